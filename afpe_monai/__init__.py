@@ -1,0 +1,1 @@
+"""Anisotropic Fourier Feature Positional Encoding for MONAI."""

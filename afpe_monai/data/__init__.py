@@ -1,0 +1,1 @@
+"""Files, data sets and the transforms between them and a network."""

@@ -1,0 +1,43 @@
+"""Cases and cohorts: what every source of data is turned into."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from afpe_monai.task import Task
+
+SPLITS = ("train", "val", "test")
+
+
+@dataclass(frozen=True, eq=False)
+class Case:
+    """One row of predictions.csv, before anything is decoded.
+
+    Attributes:
+        id: Unique within a split: a file's path as the data set lists it, or the row of an npz split.
+        image: An absolute path (a file, or a folder with a DICOM series), or a volume already in memory.
+        target: One number per output: one-hot for classes, NaN where unknown. `None` without labels.
+        group: The patient, where known.
+        mask: A label map that locates the object of interest in `image`.
+        label: The object's value in `mask`, or in `image` when that is itself a label map.
+        spacing: Millimetres per spatial axis, for an image whose file does not say.
+    """
+
+    id: str
+    image: Path | np.ndarray
+    target: tuple[float, ...] | None = None
+    group: str | None = None
+    mask: Path | None = None
+    label: int | None = None
+    spacing: tuple[float, ...] | None = None
+
+
+@dataclass(frozen=True)
+class Cohort:
+    """A labelled data set, with a list of cases (perhaps empty) under each name in `SPLITS`."""
+
+    name: str
+    task: Task
+    splits: dict[str, list[Case]]
+    synthetic: bool = False

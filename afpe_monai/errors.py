@@ -1,0 +1,38 @@
+"""The error that users are meant to read, and helpers that word it."""
+
+import difflib
+from collections.abc import Iterable, Sequence
+
+MAX_LISTED_PROBLEMS = 20
+
+
+class InputError(ValueError):
+    """A file or setting cannot be used. The message names the cause and the mend, and needs no traceback."""
+
+
+def find_input_error(error: BaseException | None) -> InputError | None:
+    """Return the `InputError` behind the wrappers that MONAI's parser and `Compose` put around it."""
+    while error is not None and not isinstance(error, InputError):
+        error = error.__cause__
+    return error
+
+
+def unknown_name(what: str, name: object, options: Iterable[str]) -> InputError:
+    """An error for a name that is not among `options`, with the nearest one or else all of them."""
+    options = list(options)
+    nearest = difflib.get_close_matches(str(name).lower(), options, n=1)
+    mend = f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(options)}."
+    return InputError(f"Unknown {what} {name!r}. {mend}")
+
+
+def list_problems(heading: str, problems: Sequence[str]) -> str:
+    """Put `problems` under `heading`, one to a line, and count those that do not fit."""
+    lines = [heading, *(f"  {problem}" for problem in problems[:MAX_LISTED_PROBLEMS])]
+    if len(problems) > MAX_LISTED_PROBLEMS:
+        lines.append(f"  and {len(problems) - MAX_LISTED_PROBLEMS} more")
+    return "\n".join(lines)
+
+
+def missing_extra(package: str, extra: str) -> InputError:
+    """An error for an optional package that is not installed."""
+    return InputError(f'This needs {package}. In a clone of afpe-monai, run: pip install ".[{extra}]"')

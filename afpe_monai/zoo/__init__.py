@@ -1,0 +1,1 @@
+"""Finished bundles: finding, loading, predicting, packing and serving them."""
