@@ -1,0 +1,251 @@
+"""The one place that reads and writes CSV, in the forms that spreadsheets save."""
+
+import codecs
+import csv
+import io
+import math
+import re
+import statistics
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+
+from afpe_monai.errors import InputError, list_problems
+from afpe_monai.files import write_text
+
+_DELIMITERS = "\t;,|"  # A tie goes to the first, as commas also turn up inside numbers and names.
+_SAMPLE_ROWS = 50
+_MISSING = frozenset({"", "na", "n/a", "#n/a", "nan", "null"})
+_DECIMAL = re.compile(r"[+-]?(?:\d+|\d*([.,])\d+|\d+\.)(?:[eE][+-]?\d+)?")
+_MAYBE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
+_GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}([., '\u2019\xa0\u202f])\d{3}(?:\1\d{3})*(?:(?!\1)[.,]\d+)?")
+# An apostrophe guards text from being run as a formula, and its outer spaces from being trimmed.
+_UNSAFE_START = re.compile(r"'*[\s=+\-@]")
+_UNSAFE_END = re.compile(r"\s'*\Z")
+
+_Record = tuple[int, list[str]]
+
+
+def name_key(name: str) -> str:
+    """What is left of a name when case, spaces and underscores do not count."""
+    return re.sub(r"[\s_]+", "", name).casefold()
+
+
+def is_missing(text: str) -> bool:
+    """Whether a cell that should hold a value is empty, or says so as R, pandas and Excel do."""
+    return text.lower() in _MISSING
+
+
+@dataclass(frozen=True)
+class Row:
+    """A row's line in the file, and its text by column name: `row["id"]` is `row.cells["id"]`."""
+
+    line: int
+    cells: dict[str, str]
+
+    def __getitem__(self, column: str) -> str:
+        return self.cells[column]
+
+
+@dataclass(frozen=True)
+class Table:
+    """Rows of text under named columns. Nothing becomes a number until `number` is asked."""
+
+    path: Path
+    columns: list[str]
+    rows: list[Row]
+    delimiter: str = ","
+
+    def find(self, *names: str) -> str | None:
+        """The column that matches the earliest of `names`, ignoring case, spaces and underscores."""
+        for name in names:
+            found = [column for column in self.columns if name_key(column) == name_key(name)]
+            if len(found) > 1:
+                raise InputError(f"{self.path} has both {found[0]!r} and {found[1]!r}. Rename or remove one.")
+            if found:
+                return found[0]
+        return None
+
+    def column(self, *names: str) -> str:
+        """Like `find`, for a column that must be there."""
+        if (found := self.find(*names)) is None:
+            raise InputError(f"{self.path} has no column {names[0]!r}. It has: {', '.join(self.columns)}.")
+        return found
+
+    def where(self, row: Row) -> str:
+        """The place of `row`, to open a message with."""
+        return f"{self.path.name}, line {row.line}"
+
+    def number(self, row: Row, column: str) -> float:
+        """The cell as a number, with a decimal point or comma. NaN where it `is_missing`."""
+        text = row[column].replace("−", "-")
+        if match := _DECIMAL.fullmatch(text):
+            if not _MAYBE_THOUSANDS.fullmatch(text) or self._decimal_marks[column] == {match[1]}:
+                return float(text.replace(",", "."))
+            cause = f"could be a decimal or thousands. Write {text}0 or {text.replace(match[1], '')}"
+        elif is_missing(text):
+            return math.nan
+        elif match := _GROUPED.fullmatch(text):
+            return float(text.replace(match[1], "").replace(",", "."))
+        else:
+            cause = "is not a number. Write it in digits, without a unit"
+        raise InputError(f"{self.where(row)}: {column} {row[column]!r} {cause}.")
+
+    @cached_property
+    def _decimal_marks(self) -> dict[str, set[str]]:
+        """Per column, the marks that its clear numbers use; else the table's; else the delimiter's custom."""
+        marks: dict[str, set[str]] = {}
+        for column in self.columns:
+            matches = (_DECIMAL.fullmatch(text) for text in {row[column] for row in self.rows})
+            marks[column] = {m[1] for m in matches if m and m[1] and not _MAYBE_THOUSANDS.fullmatch(m[0])}
+        fallback = set().union(*marks.values()) or {"," if self.delimiter == ";" else "."}
+        return {column: found or fallback for column, found in marks.items()}
+
+
+def read_table(path: Path, required: Sequence[str] = ()) -> Table:
+    """Read a CSV that has the `required` columns (as `Table.find` matches them), skipping title rows."""
+    text, delimiters = _decode(path), _DELIMITERS
+    if declared := re.match(r'"?sep=(.)"?[,;\t]*(?=[\r\n])', text, re.IGNORECASE):
+        text, delimiters = text[declared.end() :], declared[1]
+    delimiter = max(delimiters, key=lambda candidate: _fit(text, candidate, required))
+    records = list(_records(text, delimiter, path))
+    if not records:
+        raise InputError(f"{path} is empty.")
+    start = _header_index(records[:_SAMPLE_ROWS], required)
+    header = records[start][1]
+    columns = [name for name in header if name]
+    for name in required:
+        Table(path, columns, []).column(name)
+    return Table(path, columns, _rows(path, header, records[start + 1 :]), delimiter)
+
+
+def write_table(path: Path, columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Write UTF-8 CSV, each row in the order of `columns`. No spreadsheet runs its text as a formula."""
+    buffer = io.StringIO()
+    misleading = any(delimiter in name for name in columns for delimiter in _DELIMITERS)
+    csv.writer(buffer, quoting=csv.QUOTE_ALL if misleading else csv.QUOTE_MINIMAL).writerow(
+        map(_cell, columns)
+    )
+    csv.writer(buffer).writerows(
+        [_cell(value) for _, value in zip(columns, row, strict=True)] for row in rows
+    )
+    # A file name that is not valid UTF-8 must not cost the whole table.
+    write_text(path, buffer.getvalue().encode(errors="backslashreplace").decode())
+
+
+def _cell(value: object) -> str:
+    if not isinstance(value, str | Path):
+        return "" if value is None or value != value else str(value)
+    text = str(value)
+    return ("'" if _UNSAFE_START.match(text) else "") + text + ("'" if _UNSAFE_END.search(text) else "")
+
+
+def _text(cell: str) -> str:
+    text = cell.strip()
+    if "'" in text:
+        if _UNSAFE_START.match(text):
+            text = text.removeprefix("'")
+        if _UNSAFE_END.search(text):
+            text = text.removesuffix("'")
+    return text
+
+
+def _decode(path: Path) -> str:
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+    if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+        raise InputError(f"{path} is a workbook or an archive. Save the sheet as CSV.")
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encodings = ["utf-16"]
+    elif 0 in data[:2]:
+        encodings = ["utf-16-be" if data[0] == 0 else "utf-16-le"]
+    else:
+        encodings = ["utf-8", "cp1252"]
+    for encoding in encodings:
+        try:
+            text = data.decode(encoding)
+        except UnicodeError:
+            continue
+        if "\0" not in text:
+            return text.lstrip("\ufeff").removesuffix("\x1a")
+    raise InputError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as CSV UTF-8.")
+
+
+def _records(text: str, delimiter: str, path: Path | None = None) -> Iterator[_Record]:
+    """The rows that are not blank, each with the line that it starts on."""
+    # The blank line at the end is swallowed only by a quote that is never closed.
+    lines = [*io.StringIO(text, newline=""), "\n"]
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+    line = 1
+    try:
+        for cells in reader:
+            if cells and reader.line_num == len(lines):
+                raise csv.Error
+            if any(cells := [_text(cell) for cell in cells]):
+                yield line, cells
+            line = reader.line_num + 1
+    except csv.Error as error:
+        if path:
+            raise InputError(
+                f'{path}, line {line}: a quote (") is never closed. Close or remove it.'
+            ) from error
+
+
+def _header_index(sample: Sequence[_Record], required: Sequence[str]) -> int:
+    """The first row that spans most of the table, preferring one with the required names."""
+    width = statistics.median_high(len(cells) for _, cells in sample)
+
+    def rank(index: int) -> tuple[bool, bool]:
+        cells = sample[index][1]
+        has_words = any(cell and not _DECIMAL.fullmatch(cell) for cell in cells)
+        return _holds(cells, required), has_words and _extent(cells) > width / 2
+
+    return max(range(len(sample)), key=rank)
+
+
+def _fit(text: str, delimiter: str, required: Sequence[str]) -> tuple[bool, bool, int, bool]:
+    """How well `delimiter` explains the first rows; larger is better."""
+    sample = list(islice(_records(text[:1_000_000], delimiter), _SAMPLE_ROWS))
+    if not sample:
+        return False, False, 0, False
+    start = _header_index(sample, required)
+    header = sample[start][1]
+    width = _extent(header)
+    even = sum(_extent(cells) <= width <= len(cells) for _, cells in sample[start:]) if len(header) > 1 else 0
+    return _holds(header, required), '"' not in "".join(header), even, not even and delimiter == ","
+
+
+def _holds(cells: Sequence[str], names: Sequence[str]) -> bool:
+    return set(map(name_key, names)) <= set(map(name_key, cells))
+
+
+def _extent(cells: Sequence[str]) -> int:
+    """The number of cells up to the last one that is filled."""
+    return next(count for count in range(len(cells), 0, -1) if cells[count - 1])
+
+
+def _rows(path: Path, header: list[str], records: Sequence[_Record]) -> list[Row]:
+    width = _extent(header)
+    # A first column without a name is the row index that pandas and R write.
+    unnamed = [index for index in range(1, width) if not header[index]]
+    repeated = [name for name, count in Counter(header).items() if name and count > 1]
+    problems = [f"The column {name!r} is there more than once. Rename or remove one." for name in repeated]
+    rows = []
+    for line, cells in records:
+        if len(cells) < width or any(cells[width:]):
+            problems.append(
+                f"line {line}: {max(_extent(cells), min(len(cells), width))} cells under {width} columns. "
+                "Give each column one cell, and put quotes around a cell that holds the separator."
+            )
+        elif stray := [cells[index] for index in unnamed if cells[index]]:
+            problems.append(f"line {line}: {stray[0]!r} is in a column without a name. Name the column.")
+        elif cells != header:  # Tables that were joined end to end repeat it.
+            rows.append(Row(line, {name: cell for name, cell in zip(header, cells, strict=False) if name}))
+    if problems:
+        raise InputError(list_problems(f"{path} is not a regular table:", problems))
+    return rows
