@@ -1,0 +1,1 @@
+"""Metrics, statistics and reports, from arrays and files."""

@@ -1,0 +1,164 @@
+"""The files that the evaluation of one run leaves behind."""
+
+import platform
+from collections.abc import Mapping, Sequence
+from importlib import metadata
+from itertools import compress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from afpe_monai.analysis import plots
+from afpe_monai.analysis.bootstrap import Estimate, bootstrap, count_units, finite_or_none
+from afpe_monai.analysis.metrics import headline, known_truth, scorable_outputs
+from afpe_monai.analysis.predictions import Predictions
+from afpe_monai.analysis.report import SYNTHETIC_WARNING, PlotSection, Section, TableSection, write_report
+from afpe_monai.files import write_json
+from afpe_monai.version import __version__
+
+FEW_UNITS = 30
+
+
+def write_evaluation(
+    predictions: Predictions,
+    folder: Path,
+    context: Mapping[str, Any],
+    *,
+    seed: int,
+    resamples: int = 1000,
+    history: Sequence[Mapping[str, float]] = (),
+    report: bool = True,
+) -> str:
+    """Write predictions.csv, metrics.json and the report into `folder`, and return a summary to print.
+
+    Args:
+        context: What was scored, such as the bundle, data and split. It joins the top level of metrics.json.
+        seed: Seeds the bootstrap.
+        history: One row per epoch, with `epoch` and whatever else should be drawn as a learning curve.
+        report: Whether to write the page and its tables.
+    """
+    predictions.write(folder / "predictions.csv")
+    estimates = bootstrap(predictions, resamples=resamples, seed=seed)
+    facts = {name: str(fact) if isinstance(fact, Path) else fact for name, fact in context.items()}
+    facts |= {**describe_cases(predictions), "seed": int(seed), "resamples": resamples}
+    versions = {"afpe_monai": __version__, "python": platform.python_version()}
+    versions |= {package: metadata.version(package) for package in ("monai", "torch", "numpy")}
+    record = {
+        "format_version": 1,
+        **facts,
+        "synthetic": predictions.synthetic,
+        "unknown_labels": int(np.isnan(known_truth(predictions)).sum()),
+        "left_out": _left_out(predictions),
+        "versions": versions,
+    }
+    if predictions.task.kind == "multilabel":
+        facts["prevalence_auprc"] = record["prevalence_auprc"] = finite_or_none(_prevalence(predictions))
+    record["metrics"] = {name: estimate.to_json() for name, estimate in estimates.items()}
+    write_json(folder / "metrics.json", record)
+
+    shown = headline({name: estimate.value for name, estimate in estimates.items()}, predictions.task)
+    scores = estimate_table("scores", "Scores", "metric", {name: estimates[name] for name in shown})
+    cautions = list_cautions(predictions)
+    lines = [SYNTHETIC_WARNING] if predictions.synthetic else []
+    lines += [scores.to_text(), f"{len(predictions.ids):,} cases, {resamples:,} resamples.", *cautions]
+    if predictions.task.kind == "multilabel" and record["prevalence_auprc"] is not None:
+        lines.append(f"Guessing by prevalence gives an AUPRC of {record['prevalence_auprc']:.4f}.")
+    if report:
+        page = write_report(
+            folder,
+            "Evaluation",
+            [scores, *_detail_sections(predictions, estimates), *_history_sections(history)],
+            facts={**facts, "versions": versions},
+            cautions=cautions,
+            synthetic=predictions.synthetic,
+        )
+        lines.append(f"Report: {page}")
+    return "\n".join(lines)
+
+
+def estimate_table(name: str, title: str, key: str, estimates: Mapping[str, Estimate]) -> TableSection:
+    """One row for each estimate, under the heading `key`."""
+    return TableSection(
+        name,
+        title,
+        [key, "value", "mean", "std", "95% low", "95% high"],
+        [[label, each.value, each.mean, each.std, *each.ci95] for label, each in estimates.items()],
+        note="The value is the score on all cases. Its mean, deviation and interval come from the bootstrap.",
+    )
+
+
+def describe_cases(predictions: Predictions) -> dict[str, Any]:
+    return {
+        "task": predictions.task.kind,
+        "cases": len(predictions.ids),
+        "groups": count_units(predictions) if predictions.groups else None,
+    }
+
+
+def list_cautions(predictions: Predictions) -> list[str]:
+    """What a reader must know before trusting the scores of these predictions."""
+    cautions = []
+    if broken := int((~np.isfinite(predictions.predicted)).any(axis=1).sum()):
+        cautions.append(f"No scores: the prediction is NaN or infinite for {broken:,} of the cases.")
+    if unknown := int(np.isnan(known_truth(predictions)).sum()):
+        cautions.append(f"Unknown labels, left out of the scores: {unknown:,}.")
+    if left_out := _left_out(predictions):
+        reason = "no R² without two different true values"
+        if predictions.task.kind != "regression":
+            reason = "no positive or no negative case"
+        cautions.append(f"Left out of the mean ({reason}): {', '.join(left_out)}.")
+    if (units := count_units(predictions)) < FEW_UNITS:
+        noun = "groups" if predictions.groups else "cases"
+        cautions.append(f"Too few {noun} ({units}) for intervals and p-values that can be trusted.")
+    return cautions
+
+
+def _left_out(predictions: Predictions) -> list[str]:
+    return list(compress(predictions.task.outputs, ~scorable_outputs(predictions)))
+
+
+def _prevalence(predictions: Predictions) -> float:
+    """The macro AUPRC of giving every case the same prediction."""
+    true = known_truth(predictions)[:, scorable_outputs(predictions)]
+    return float(np.nanmean(true, axis=0).mean()) if true.size else np.nan
+
+
+def _detail_sections(predictions: Predictions, estimates: Mapping[str, Estimate]) -> list[Section]:
+    if not np.isfinite(predictions.predicted).all():
+        return []
+    if predictions.task.kind == "regression":
+        figure = plots.predicted_against_true(predictions)
+        return [PlotSection("Predicted against true", figure, "The dashed line is a perfect prediction.")]
+
+    multiclass = predictions.task.kind == "multiclass"
+    sections: list[Section] = [_class_table(predictions, estimates)]
+    if multiclass and np.isfinite(estimates["accuracy"].value):
+        note = "Numbers of cases, shaded by their share of the true class."
+        sections.append(PlotSection("Confusion matrix", plots.confusion(predictions), note))
+    if scorable_outputs(predictions).any():
+        title = "ROC curves" if multiclass else "Precision-recall curves"
+        note = "Each class against the rest. The dashed line is chance."
+        sections.append(PlotSection(title, plots.class_curves(predictions), note))
+    return sections
+
+
+def _class_table(predictions: Predictions, estimates: Mapping[str, Estimate]) -> TableSection:
+    metrics = ["auroc"] if predictions.task.kind == "multiclass" else ["auprc", "auroc"]
+    columns = ["class", "positives", "negatives"]
+    for metric in metrics:
+        columns += [metric, f"{metric} low", f"{metric} high"]
+    rows = []
+    for name, true in zip(predictions.task.outputs, known_truth(predictions).T, strict=True):
+        row: list[Any] = [name, int((true == 1).sum()), int((true == 0).sum())]
+        for metric in metrics:
+            estimate = estimates[f"{metric}_{name}"]
+            row += [estimate.value, *estimate.ci95]
+        rows.append(row)
+    return TableSection("classes", "Scores by class", columns, rows, "Low and high bound the 95% interval.")
+
+
+def _history_sections(history: Sequence[Mapping[str, float]]) -> list[Section]:
+    if not any(key != "epoch" for row in history for key in row):
+        return []
+    return [PlotSection("Learning curves", plots.learning_curves(history))]

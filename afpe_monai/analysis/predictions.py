@@ -1,0 +1,123 @@
+"""Predictions beside their true values, and the file predictions.csv."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from afpe_monai.data.tables import Row, Table, is_missing, read_table, write_table
+from afpe_monai.errors import InputError
+from afpe_monai.task import Task, TaskKind
+
+ROUNDING = 0.05  # How far from 1 the class probabilities of a case may sum, once rounded for a file.
+
+
+@dataclass(frozen=True, eq=False)
+class Predictions:
+    """What a network said about some cases.
+
+    Attributes:
+        predicted: Shape (cases, outputs). Probabilities for classes.
+        true: The same shape, one-hot for multiclass and NaN where unknown. `None` without labels.
+        groups: Each case's patient, where known. A case with an empty one stands alone.
+        synthetic: Whether the cases, or those that the network learned from, are phantoms.
+    """
+
+    task: Task
+    ids: list[str]
+    predicted: np.ndarray
+    true: np.ndarray | None = None
+    groups: list[str] | None = None
+    synthetic: bool = False
+
+    def __post_init__(self) -> None:
+        shape = (len(self.ids), len(self.task.outputs))
+        for name, values in (("predicted", self.predicted), ("true", self.true)):
+            if values is not None and values.shape != shape:
+                raise ValueError(f"{name} has shape {values.shape}, but the ids and outputs make {shape}.")
+        if self.groups is not None and len(self.groups) != len(self.ids):
+            raise ValueError(f"There are {len(self.groups)} groups for {len(self.ids)} ids.")
+        if self.task.kind != "regression" and self.true is not None and not _holds_only(self.true, 0, 1):
+            raise InputError("The true value of a class must be 0, 1 or unknown.")
+
+    def write(self, path: Path) -> None:
+        columns: dict[str, list | np.ndarray] = {"id": self.ids}
+        if self.groups and any(self.groups):
+            columns["group"] = self.groups
+        for index, name in enumerate(self.task.outputs):
+            columns[f"pred_{name}"] = self.predicted[:, index]
+        if self.true is not None:
+            for name, true in zip(self.task.outputs, self.true.T, strict=True):
+                columns[f"true_{name}"] = [int(value) if value in (0, 1) else value for value in true]
+        if self.synthetic:
+            columns["synthetic"] = ["yes"] * len(self.ids)
+        write_table(path, list(columns), zip(*columns.values(), strict=True))
+
+
+def read_predictions(path: Path) -> Predictions:
+    """Read a predictions.csv. Its values say whether it is multiclass, multilabel or a regression."""
+    table = read_table(path, ["id"])
+    predicted_columns, true_columns = _prefixed(table, "pred_"), _prefixed(table, "true_")
+    if not predicted_columns:
+        raise InputError(f"{path} has no column pred_NAME. It has: {', '.join(table.columns)}.")
+    if true_columns and (unpaired := sorted(predicted_columns.keys() ^ true_columns.keys())):
+        raise InputError(f"{path} needs both pred_{unpaired[0]} and true_{unpaired[0]}, and has only one.")
+    if not table.rows:
+        raise InputError(f"{path} has no cases under its header.")
+
+    outputs = tuple(predicted_columns)
+    predicted = _numbers(table, [predicted_columns[name] for name in outputs])
+    true = _numbers(table, [true_columns[name] for name in outputs]) if true_columns else None
+    if true is not None and np.isinf(true).any():
+        raise InputError(f"{path} has an infinite true value. Leave an unknown one empty.")
+    groups = ["" if is_missing(group) else group for group in _texts(table, "group")]
+    return Predictions(
+        Task(_infer_kind(path, predicted, true), outputs),
+        _texts(table, "id"),
+        predicted,
+        true,
+        groups if any(groups) else None,
+        any(mark.lower() in ("yes", "true", "1") for mark in _texts(table, "synthetic")),
+    )
+
+
+def _prefixed(table: Table, prefix: str) -> dict[str, str]:
+    """The columns that start with `prefix`, by the rest of their name."""
+    return {column[len(prefix) :]: column for column in table.columns if column.lower().startswith(prefix)}
+
+
+def _texts(table: Table, name: str) -> list[str]:
+    column = table.find(name)
+    return [row[column] for row in table.rows] if column else []
+
+
+def _numbers(table: Table, columns: list[str]) -> np.ndarray:
+    def number(row: Row, column: str) -> float:
+        # A network that diverged writes these.
+        return float(row[column]) if row[column].lower() in ("inf", "-inf") else table.number(row, column)
+
+    return np.array([[number(row, column) for column in columns] for row in table.rows])
+
+
+def _infer_kind(path: Path, predicted: np.ndarray, true: np.ndarray | None) -> TaskKind:
+    finite = predicted[np.isfinite(predicted).all(axis=1)]
+    probabilities = ((finite >= 0) & (finite <= 1)).all()
+    if true is None or np.isnan(true).all():
+        if not probabilities:
+            return "regression"
+    elif not _holds_only(true, 0, 1):
+        if probabilities and _holds_only(true, -1, 0, 1):
+            raise InputError(f"{path} has true values of -1. Write 0 for absent, and nothing for unknown.")
+        return "regression"
+    elif not probabilities:
+        raise InputError(
+            f"{path} has true values of 0 and 1, so its predictions must be probabilities, 0 to 1."
+        )
+
+    one_hot = true is None or (true[~np.isnan(true).all(axis=1)].sum(axis=1) == 1).all()
+    exclusive = predicted.shape[1] > 1 and np.allclose(finite.sum(axis=1), 1, rtol=0, atol=ROUNDING)
+    return "multiclass" if one_hot and exclusive else "multilabel"
+
+
+def _holds_only(true: np.ndarray, *values: int) -> bool:
+    return bool(np.isin(true[~np.isnan(true)], values).all())

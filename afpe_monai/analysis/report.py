@@ -1,0 +1,145 @@
+"""One self-contained HTML page from tables and plots, with each table also as CSV and Markdown."""
+
+import base64
+import io
+import math
+import re
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import matplotlib
+from matplotlib.figure import Figure
+
+from afpe_monai.data.tables import write_table
+from afpe_monai.files import write_text
+from afpe_monai.version import __version__
+
+SYNTHETIC_WARNING = "SYNTHETIC: these numbers rest on generated phantoms and say nothing about real patients."
+
+Cell = str | int | float | None
+
+
+@dataclass(frozen=True)
+class TableSection:
+    """A table. `name` is the stem of its files; the CSV keeps every digit, and the others are rounded."""
+
+    name: str
+    title: str
+    columns: Sequence[str]
+    rows: Sequence[Sequence[Cell]]
+    note: str = ""
+
+    @property
+    def shown_rows(self) -> list[list[str]]:
+        return [[format_cell(cell) for cell in row] for row in self.rows]
+
+    @property
+    def numeric(self) -> list[bool]:
+        """Which columns hold no text, and so are aligned to the right."""
+        return [not any(isinstance(row[i], str) for row in self.rows) for i in range(len(self.columns))]
+
+    def to_text(self) -> str:
+        lines = [list(self.columns), *self.shown_rows]
+        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+        layout = [
+            f"{'>' if right else '<'}{width}" for right, width in zip(self.numeric, widths, strict=True)
+        ]
+        return "\n".join("  ".join(map(format, line, layout)).rstrip() for line in lines)
+
+    def to_markdown(self) -> str:
+        header, *body = (map(_escape_markdown, line) for line in [self.columns, *self.shown_rows])
+        rule = ("---:" if right else "---" for right in self.numeric)
+        return "".join(f"| {' | '.join(line)} |\n" for line in [header, rule, *body])
+
+
+@dataclass(frozen=True)
+class PlotSection:
+    title: str
+    figure: Figure
+    note: str = ""
+
+    def to_data_url(self) -> str:
+        # Text stays text in the SVG, so the browser finds a font for scripts that Matplotlib's lacks.
+        svg = io.BytesIO()
+        settings: Any = {"svg.fonttype": "none", "svg.hashsalt": "afpe_monai", "svg.image_inline": True}
+        with matplotlib.rc_context(settings), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
+            self.figure.savefig(svg, format="svg", dpi=160, metadata={"Date": None})
+        return "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()
+
+
+Section = TableSection | PlotSection
+
+
+def write_report(
+    folder: Path,
+    title: str,
+    sections: Sequence[Section],
+    *,
+    facts: Mapping[str, Any] | None = None,
+    cautions: Sequence[str] = (),
+    synthetic: bool = False,
+) -> Path:
+    """Write `report.html`, and `tables/NAME.csv` and `.md`, into `folder`. Return the page's path.
+
+    Args:
+        facts: What the numbers were made from, listed under the title.
+        cautions: What the reader must know before trusting the numbers.
+        synthetic: Marks the page and every table as resting on phantoms.
+    """
+    for section in sections:
+        if isinstance(section, TableSection):
+            _write_table_files(section, folder / "tables", synthetic)
+    pages = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+    )
+    page = pages.get_template("report.html.jinja").render(
+        title=title,
+        sections=sections,
+        facts={name: _describe(fact) for name, fact in (facts or {}).items() if fact is not None},
+        cautions=cautions,
+        banner=SYNTHETIC_WARNING if synthetic else "",
+        version=__version__,
+    )
+    write_text(folder / "report.html", page)
+    return folder / "report.html"
+
+
+def format_cell(cell: Cell) -> str:
+    if _is_undefined(cell):
+        return "n/a"
+    if isinstance(cell, float):
+        return f"{cell:.4f}" if cell == 0 or 1e-4 <= abs(cell) < 1e7 else f"{cell:.1e}"
+    return str(cell)
+
+
+def _is_undefined(cell: Cell) -> bool:
+    return cell is None or (isinstance(cell, float) and not math.isfinite(cell))
+
+
+def _write_table_files(table: TableSection, folder: Path, synthetic: bool) -> None:
+    column, mark = (["synthetic"], ["yes"]) if synthetic else ([], [])
+    rows = [[*(None if _is_undefined(cell) else cell for cell in row), *mark] for row in table.rows]
+    write_table(folder / f"{table.name}.csv", [*table.columns, *column], rows)
+    banner = f"**{SYNTHETIC_WARNING}**\n\n" if synthetic else ""
+    write_text(folder / f"{table.name}.md", banner + table.to_markdown())
+
+
+def _escape_markdown(text: str) -> str:
+    # An underscore between letters or digits is never emphasis, and stays readable.
+    return re.sub(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(text.split()))
+
+
+def _describe(fact: Any) -> str:
+    if isinstance(fact, Mapping):
+        return ", ".join(f"{name} {_describe(value)}" for name, value in fact.items())
+    if isinstance(fact, list | tuple):
+        return ", ".join(map(_describe, fact))
+    return str(fact)

@@ -1,0 +1,28 @@
+"""Seeded predictions of each kind."""
+
+import numpy as np
+from scipy.special import expit, softmax
+
+from afpe_monai.analysis.predictions import Predictions
+from afpe_monai.task import Task
+
+KINDS = ("multiclass", "multilabel", "regression")
+
+
+def example(kind, cases=120, outputs=("a", "b", "c"), *, noise=1.0, seed=0, **fields):
+    """The truth is the same for every seed. Class scores are rounded, so that many are tied."""
+    shape = (cases, len(outputs))
+    truth = np.random.default_rng(1234)
+    error = noise * np.random.default_rng(seed).normal(size=shape)
+    if kind == "multiclass":
+        true = np.eye(len(outputs))[truth.integers(len(outputs), size=cases)]
+        predicted = softmax(np.round(1.5 * true + error), axis=1)
+    elif kind == "multilabel":
+        true = (truth.random(shape) < 0.3).astype(float)
+        predicted = expit(np.round(1.5 * true + error - 1, 1))
+    else:
+        true = truth.normal(50, 2, shape)
+        predicted = true + error
+    return Predictions(
+        Task(kind, tuple(outputs)), [f"{i:04}" for i in range(cases)], predicted, true, **fields
+    )
