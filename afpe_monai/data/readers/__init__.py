@@ -1,0 +1,16 @@
+"""Readers that turn users' files into one-channel `MetaTensor`s with one axis order, or one line of error."""
+
+from afpe_monai.data.readers.radiograph import read_radiograph
+from afpe_monai.data.readers.search import find_inputs
+from afpe_monai.data.readers.video import read_video
+from afpe_monai.data.readers.volume import mask_from_array, read_mask, read_volume, volume_from_array
+
+__all__ = [
+    "find_inputs",
+    "mask_from_array",
+    "read_mask",
+    "read_radiograph",
+    "read_video",
+    "read_volume",
+    "volume_from_array",
+]

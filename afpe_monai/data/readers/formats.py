@@ -1,0 +1,100 @@
+"""Which files a folder holds, and what format each one has by its content."""
+
+import logging
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Literal
+
+from afpe_monai.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+Kind = Literal["radiograph", "volume", "video"]
+
+SUFFIXES: dict[Kind, tuple[str, ...]] = {
+    "radiograph": (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".webp", ".bmp"),
+    "volume": (".nii", ".nii.gz", ".npy", ".npz"),
+    "video": (".avi", ".mp4", ".m4v", ".mov", ".mkv", ".webm"),
+}
+_SUPPORTED: dict[Kind, str] = {
+    "radiograph": "PNG, JPEG, TIFF, WebP, BMP or DICOM",
+    "volume": "NIfTI (.nii, .nii.gz), a DICOM series, .npy or .npz",
+    "video": "AVI, MP4, MOV, MKV or ultrasound DICOM",
+}
+# The first match wins. DICOM's preamble may itself be a TIFF header, so it comes first.
+_SIGNATURES = {
+    "dicom": rb".{128}DICM",
+    "picture": rb"\x89PNG|\xff\xd8\xff|II[*+]\0|MM\0[*+]|RIFF.{4}WEBP|BM.{4}\0{4}",
+    "nifti": rb"\x1f\x8b|.{344}n\+1\0|.{4}n\+2\0",
+    "npy": rb"\x93NUMPY",
+    "npz": rb"PK\x03\x04",
+    "avi": rb"RIFF.{4}AVI ",
+    "mp4": rb".{4}(ftyp|moov|mdat|wide|free)",
+    "matroska": rb"\x1a\x45\xdf\xa3",
+}
+# Older archives leave the preamble out and start with an early tag of group 2 or 8.
+_BARE_DICOM = rb"[\x02\x08]\0[\0-\x18]\0([A-Z]{2}.\0|.\0\0\0)"
+_SKIPPED_NAMES = {"DICOMDIR", "__MACOSX"}
+
+
+def detect_format(path: Path) -> str | None:
+    """The key in `_SIGNATURES` that the file's first bytes match."""
+    if path.is_dir():
+        raise InputError("it is a folder, where one file is needed.")
+    # A pipe has size 0 too, and opening one would wait for ever.
+    if path.stat().st_size == 0:
+        raise InputError("the file is empty. Copy or export it again.")
+    with path.open("rb") as stream:
+        start = stream.read(348)
+    for name, signature in _SIGNATURES.items():
+        if re.match(signature, start, re.DOTALL):
+            return name
+    return "dicom" if re.match(_BARE_DICOM, start, re.DOTALL) else None
+
+
+def unsupported(kind: Kind) -> InputError:
+    return InputError(f"it is damaged, or not in a format for a {kind}. Use {_SUPPORTED[kind]}.")
+
+
+def looks_like_dicom(path: Path) -> bool:
+    """Whether the name or the content says DICOM. Files named as another known format are not opened."""
+    name = path.name.lower()
+    if name.endswith((".dcm", ".dicom", ".ima")):
+        return True
+    if any(name.endswith(suffixes) for suffixes in SUFFIXES.values()):
+        return False
+    try:
+        return detect_format(path) == "dicom"
+    except PermissionError:
+        return True  # It may be a slice, so let a reader report it.
+    except (InputError, OSError):
+        return False
+
+
+def list_folder(folder: Path) -> tuple[list[Path], list[Path]]:
+    """The visible files and the visible subfolders, each in sorted order."""
+    files: list[Path] = []
+    folders: list[Path] = []
+    for entry in sorted(folder.iterdir(), key=lambda entry: entry.name):
+        if not entry.name.startswith(".") and entry.name.upper() not in _SKIPPED_NAMES:
+            (folders if entry.is_dir() else files).append(entry)
+    return files, folders
+
+
+def walk(root: Path) -> Iterator[list[Path]]:
+    """Yield the files of `root`, then those of each folder below it. Links are followed, once each."""
+    seen = set()
+    pending = [root]
+    while pending:
+        folder = pending.pop()
+        if (target := folder.resolve()) in seen:
+            continue
+        seen.add(target)
+        try:
+            files, folders = list_folder(folder)
+        except OSError as error:
+            logger.warning("%s: this folder is left out: %s.", folder, error.strerror)
+            continue
+        pending.extend(reversed(folders))
+        yield files

@@ -1,0 +1,64 @@
+"""The limits on an input's size, and the boundary at which any failure becomes one line about a file."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from afpe_monai.errors import InputError
+
+MAX_PIXELS = 8192 * 8192
+MAX_VOXELS = 1024**3
+MAX_FRAMES = 20_000
+MAX_VIDEO_PIXELS = 2 * 1024**3
+
+
+@contextmanager
+def reading(name: Path | str) -> Iterator[None]:
+    """Raise whatever goes wrong in the block as an `InputError` of one line that starts with `name`."""
+    try:
+        yield
+    except Exception as error:  # Decoders raise nearly every type on a damaged file.
+        raise InputError(f"{name}: {' '.join(_cause(error).split())}") from error
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, InputError):
+        return str(error)
+    if isinstance(error, MemoryError):
+        return "there is not enough memory to read it. Crop it, or free some memory."
+    if isinstance(error, FileNotFoundError | NotADirectoryError):
+        return "no such file or folder."
+    if isinstance(error, PermissionError):
+        return "no permission to read it."
+    detail = getattr(error, "strerror", None) or str(error) or type(error).__name__
+    return str(damaged(detail[:200].rstrip(". ")))
+
+
+def damaged(detail: str) -> InputError:
+    return InputError(f"the file is damaged or cut short ({detail}). Copy or export it again.")
+
+
+def format_shape(shape: Sequence[int]) -> str:
+    return " x ".join(map(str, shape))
+
+
+def check_image_size(rows: int, columns: int) -> None:
+    _check_size((rows, columns), MAX_PIXELS, "pixels")
+
+
+def check_volume_size(shape: Sequence[int]) -> None:
+    _check_size(shape, MAX_VOXELS, "voxels")
+
+
+def check_video_size(frames: int, rows: int, columns: int) -> None:
+    check_image_size(rows, columns)
+    _check_size((frames,), MAX_FRAMES, "frames")
+    _check_size((frames, rows, columns), MAX_VIDEO_PIXELS, "pixels")
+
+
+def _check_size(shape: Sequence[int], limit: int, unit: str) -> None:
+    if min(shape) < 1:
+        raise InputError(f"it is empty or damaged: its size is {format_shape(shape)} {unit}.")
+    if math.prod(map(int, shape)) > limit:
+        raise InputError(f"{format_shape(shape)} {unit} are over the limit of {limit:,}. Crop or shrink it.")

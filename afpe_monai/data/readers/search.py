@@ -1,0 +1,59 @@
+"""From the files and folders that a user names to a list of inputs."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from pathlib import Path
+
+from afpe_monai.data.readers import dicom
+from afpe_monai.data.readers.formats import SUFFIXES, Kind, looks_like_dicom, walk
+from afpe_monai.data.readers.guards import reading
+from afpe_monai.data.readers.series import series_key
+from afpe_monai.errors import InputError, unknown_name
+
+
+def find_inputs(paths: Sequence[Path], kind: Kind) -> list[Path]:
+    """List each input once, spelt as in `paths`: the files named, and those of `kind` below the folders.
+
+    A DICOM series is one input. Files that are missing or damaged are listed, for a reader to report.
+    """
+    if kind not in SUFFIXES:
+        raise unknown_name("kind of input", kind, SUFFIXES)
+    inputs: dict[Hashable, Path] = {}
+    for path in map(Path, paths):
+        if _is_folder(path):
+            for files in walk(path):
+                for identity, found in _inputs_among(files, kind):
+                    inputs.setdefault(identity, found)
+        else:
+            series = _inspect(path)[1] if kind == "volume" and looks_like_dicom(path) else None
+            inputs.setdefault(series or path.absolute(), path)
+    return list(inputs.values())
+
+
+def _is_folder(path: Path) -> bool:
+    try:
+        return path.is_dir()
+    except OSError:
+        return False
+
+
+def _inspect(file: Path) -> tuple[str | None, Hashable | None]:
+    """A DICOM file's kind, or "damaged", and its series if it is part of a volume."""
+    try:
+        with reading(file):
+            header = dicom.read_header(file)
+            kind = dicom.kind_of(header)
+            return kind, series_key(file, header) if kind == "volume" else None
+    except InputError:
+        return "damaged", None
+
+
+def _inputs_among(files: list[Path], kind: Kind) -> Iterator[tuple[Hashable, Path]]:
+    """The inputs among one folder's files, each with a key that is the same however it is reached."""
+    inspected = {file: _inspect(file) for file in files if looks_like_dicom(file)}
+    all_series = {series for _, series in inspected.values() if series and kind == "volume"}
+    for file in files:
+        found, series = inspected.get(file, (None, None))
+        if series in all_series:
+            yield series, file.parent if len(all_series) == 1 else file
+        elif found in (kind, "damaged") or file.name.lower().endswith(SUFFIXES[kind]):
+            yield file.absolute(), file
