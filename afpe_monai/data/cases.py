@@ -35,9 +35,13 @@ class Case:
 
 @dataclass(frozen=True)
 class Cohort:
-    """A labelled data set, with a list of cases (perhaps empty) under each name in `SPLITS`."""
+    """A labelled data set, with a list of cases (perhaps empty) under each name in `SPLITS`.
+
+    `generated_split` says that the source drew some of the split itself, so it is worth saving.
+    """
 
     name: str
     task: Task
     splits: dict[str, list[Case]]
     synthetic: bool = False
+    generated_split: bool = False

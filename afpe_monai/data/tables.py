@@ -107,7 +107,7 @@ class Table:
 
 def read_table(path: Path, required: Sequence[str] = ()) -> Table:
     """Read a CSV that has the `required` columns (as `Table.find` matches them), skipping title rows."""
-    text, delimiters = _decode(path), _DELIMITERS
+    text, delimiters = read_text(path), _DELIMITERS
     if declared := re.match(r'"?sep=(.)"?[,;\t]*(?=[\r\n])', text, re.IGNORECASE):
         text, delimiters = text[declared.end() :], declared[1]
     delimiter = max(delimiters, key=lambda candidate: _fit(text, candidate, required))
@@ -153,7 +153,8 @@ def _text(cell: str) -> str:
     return text
 
 
-def _decode(path: Path) -> str:
+def read_text(path: Path) -> str:
+    """The text of a file in any encoding that spreadsheets and Windows save."""
     try:
         data = path.read_bytes()
     except OSError as error:

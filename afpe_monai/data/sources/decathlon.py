@@ -1,0 +1,85 @@
+"""Decathlon-style JSON lists, read as the table that a manifest would be."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+from afpe_monai.data.sources.problems import Problems
+from afpe_monai.data.sources.splitting import SPLIT_NAMES
+from afpe_monai.data.tables import Row, Table, name_key
+from afpe_monai.errors import InputError
+from afpe_monai.files import read_json
+
+logger = logging.getLogger(__name__)
+
+
+class _Entries(Table):
+    """A table whose rows are counted through the file's lists, as JSON has no useful lines."""
+
+    def where(self, row: Row) -> str:
+        return f"{self.path.name}, entry {row.line}"
+
+
+def read_decathlon(path: Path) -> Table:
+    """One row per entry. There is a `split` column unless all entries are under "training"."""
+    content = read_json(path)
+    lists = {key: value for key, value in _object(content).items() if name_key(key) in SPLIT_NAMES}
+    if not lists or not all(isinstance(entries, list) for entries in lists.values()):
+        raise InputError(
+            f'{path} is not a Decathlon list. It needs "training": [{{"image": ..., "label": ...}}].'
+        )
+    names = _label_names(content.get("labels"))
+    listed = [(SPLIT_NAMES[name_key(key)], entry) for key, entries in lists.items() for entry in entries]
+
+    rows = []
+    problems = Problems()
+    for number, (split, entry) in enumerate(listed, start=1):
+        with problems.collect():
+            rows.append(Row(number, _cells(entry, names, f"{path.name}, entry {number}") | {"split": split}))
+    problems.raise_if_any(path)
+
+    rows = _without_unlabelled_test(path, rows)
+    columns = list(dict.fromkeys(column for row in rows for column in row.cells))
+    if all(row["split"] == "train" for row in rows):
+        columns = [column for column in columns if column != "split"]
+    return _Entries(path, columns, [Row(r.line, {c: r.cells.get(c, "") for c in columns}) for r in rows])
+
+
+def _object(value: Any) -> dict[str, Any]:
+    return value if isinstance(value, dict) else {}
+
+
+def _label_names(labels: Any) -> dict[str, str]:
+    """Names by number, from a list, from {"0": "name"} or from nnU-Net's {"name": 0}."""
+    pairs = enumerate(labels) if isinstance(labels, list) else _object(labels).items()
+    return dict((str(a), str(b)) if str(a).isdigit() else (str(b), str(a)) for a, b in pairs)
+
+
+def _cells(entry: Any, names: dict[str, str], where: str) -> dict[str, str]:
+    fields = dict(entry) if isinstance(entry, dict) else {"image": entry}
+    if isinstance(image := fields.get("image"), list) and len(image) == 1:
+        fields["image"] = image[0]
+    if not isinstance(fields.get("image"), str):
+        raise InputError(f'{where}: "image" must be one path.')
+    label = fields.get("label")
+    if isinstance(label, list):
+        if names and len(names) != len(label):
+            raise InputError(f'{where}: "label" has {len(label)} values, but "labels" names {len(names)}.')
+        columns = [names[key] for key in sorted(names, key=lambda key: (len(key), key))]
+        fields |= zip(columns or [f"label_{i}" for i in range(len(label))], fields.pop("label"), strict=True)
+    elif names and (number := str(label).removesuffix(".0")).removeprefix("-").isdigit():
+        if number not in names:
+            raise InputError(f'{where}: the label {label} is not among "labels". Add it there.')
+        fields["label"] = names[number]
+    return {key: "" if value is None else str(value).strip() for key, value in fields.items()}
+
+
+def _without_unlabelled_test(path: Path, rows: list[Row]) -> list[Row]:
+    """The Decathlon's own test lists hold bare images, which cannot be scored."""
+    bare = [row for row in rows if set(row.cells) == {"image", "split"}]
+    if len(bare) == len(rows):
+        return rows
+    left_out = {row.line for row in bare if row["split"] == "test"}
+    if left_out:
+        logger.warning("%s: left out %d test images that have no label.", path.name, len(left_out))
+    return [row for row in rows if row.line not in left_out]

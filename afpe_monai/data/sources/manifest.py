@@ -1,0 +1,177 @@
+"""A user's own data, listed in a CSV or a Decathlon-style JSON file."""
+
+import logging
+import re
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from afpe_monai.data.cases import Case, Cohort
+from afpe_monai.data.sources.decathlon import read_decathlon
+from afpe_monai.data.sources.problems import Problems
+from afpe_monai.data.sources.splitting import make_cohort, read_split_name
+from afpe_monai.data.sources.targets import find_targets
+from afpe_monai.data.tables import Row, Table, is_missing, read_table
+from afpe_monai.errors import InputError
+from afpe_monai.task import Task, TaskKind
+
+logger = logging.getLogger(__name__)
+
+# The columns that are not targets, each under the names that it goes by.
+_ROLES = {
+    "image": ("image",),
+    "split": ("split", "subset", "partition", "set"),
+    "group": ("group", "patient_id", "patient", "subject_id", "subject", "subj_id", "participant_id", "pid"),
+    "mask": ("mask",),
+    "label": ("mask_label",),
+    "spacing": ("spacing",),
+}
+_FILE_NAME = re.compile(r".+\.(nii|nii\.gz|npy|npz|nrrd|mha|mhd|dcm|png|tiff?)", re.IGNORECASE)
+
+
+def read_manifest(
+    path: Path,
+    *,
+    default_kind: TaskKind,
+    seed: int,
+    targets: Sequence[str] | None = None,
+    task: Task | None = None,
+    needs_targets: bool = True,
+    root: Path | None = None,
+) -> Cohort:
+    """Read a manifest (see docs/own-data.md) without opening any image.
+
+    Args:
+        path: A CSV, or a Decathlon-style `.json`.
+        default_kind: The kind of task to take where the targets fit several.
+        seed: Seeds whatever part of the split the manifest leaves open.
+        targets: The columns to predict, where that is not clear.
+        task: A trained bundle's task, to read the targets in its kind and order.
+        needs_targets: False where the caller computes the targets itself.
+        root: The folder that paths are relative to, instead of the manifest's.
+    """
+    table = read_decathlon(path) if path.suffix.lower() == ".json" else read_table(path, required=["image"])
+    if not table.rows:
+        raise InputError(f"{path} lists no images. Add a row for each.")
+    targets = [targets] if isinstance(targets, str) else targets
+    roles = _find_roles(table, targets or (), needs_targets)
+    readers = _cell_readers(table, (root or path.parent).resolve())
+
+    problems = Problems()
+    chosen = None
+    if needs_targets:
+        with problems.collect():
+            free = [column for column in table.columns if column not in roles.values()]
+            chosen = find_targets(table, free, targets, default_kind, task)
+
+    listed = []
+    lines: dict[tuple[Any, ...], int] = {}
+    for row, name in zip(table.rows, _names(table, roles), strict=True):
+        fields: dict[str, Any] = {}
+        for role, column in roles.items():
+            with problems.collect():
+                fields[role] = (
+                    readers[role](row, column) if row[column] or role in ("image", "split") else None
+                )
+        with problems.collect():
+            fields["target"] = chosen.read(table, row) if chosen else None
+        if not fields.keys() > roles.keys():
+            continue
+        split = fields.pop("split", None)
+        case = Case(id=name, **fields)
+        case = case if case.label is None else replace(case, id=f"{name}#{case.label}")
+        if (first := lines.setdefault((case.image, case.mask, case.label), row.line)) != row.line:
+            problems.append(f"{table.where(row)}: {case.id} is listed twice (also at {first}). Remove one.")
+        listed.append((split, case))
+    problems.raise_if_any(path)
+
+    if "group" in roles and (count := sum(case.group is None for _, case in listed)):
+        logger.warning(
+            "%s: %d rows have no %s; each counts as its own patient.", path.name, count, roles["group"]
+        )
+    return make_cohort(path.stem, chosen.task if chosen else Task("regression", ()), listed, seed)
+
+
+def _find_roles(table: Table, targets: Sequence[str], needs_targets: bool) -> dict[str, str]:
+    """The column for each role that the table fills. A column named as a target has no other role."""
+    taken = {table.find(name) for name in targets}
+    roles = {"image": table.column("image")}
+    for role, names in _ROLES.items():
+        if found := [column for name in names if (column := table.find(name)) and column not in taken]:
+            roles[role] = found[0]
+    if (label := table.find("label")) and label not in taken:
+        if any(_FILE_NAME.fullmatch(row[label]) for row in table.rows):
+            roles.setdefault("mask", label)
+        elif not needs_targets:
+            roles.setdefault("label", label)
+    return {
+        role: column
+        for role, column in roles.items()
+        if role == "image" or any(r[column] for r in table.rows)
+    }
+
+
+def _cell_readers(table: Table, folder: Path) -> dict[str, Callable[[Row, str], Any]]:
+    return {
+        "image": lambda row, column: _read_path(table, row, column, folder),
+        "split": lambda row, column: read_split_name(table, row, column),
+        "group": lambda row, column: row[column],
+        "mask": lambda row, column: _read_path(table, row, column, folder),
+        "label": lambda row, column: _read_mask_label(table, row, column),
+        "spacing": lambda row, column: _read_spacing(table, row, column),
+    }
+
+
+def _names(table: Table, roles: dict[str, str]) -> list[str]:
+    """Each row's image as listed, followed by its mask where one image has several."""
+    images = [_portable(row[roles["image"]]) for row in table.rows]
+    masks = [_portable(row[roles["mask"]]) if "mask" in roles else "" for row in table.rows]
+    masks_of = defaultdict(set)
+    for image, mask in zip(images, masks, strict=True):
+        masks_of[image].add(mask)
+    return [f"{i}#{m}" if m and len(masks_of[i]) > 1 else i for i, m in zip(images, masks, strict=True)]
+
+
+def _portable(text: str) -> str:
+    return str(PurePosixPath(text.replace("\\", "/"))) if text else ""
+
+
+def _read_path(table: Table, row: Row, column: str, folder: Path) -> Path:
+    if not row[column]:
+        raise InputError(f"{table.where(row)}: {column} is empty. Fill it in or remove the row.")
+    path = folder / _portable(row[column])
+    try:
+        path.stat()
+    except OSError as error:
+        raise InputError(
+            f"{table.where(row)}: cannot find the {column} {path} ({error.strerror})."
+        ) from error
+    # A linked file keeps its own name, whose suffix tells the format.
+    return path.parent.resolve() / path.name
+
+
+def _read_mask_label(table: Table, row: Row, column: str) -> int | None:
+    if is_missing(row[column]):
+        return None
+    value = table.number(row, column)
+    if not value.is_integer() or value < 1:
+        raise InputError(f"{table.where(row)}: {column} is {row[column]!r}. Write a whole number from 1 up.")
+    return int(value)
+
+
+def _read_spacing(table: Table, row: Row, column: str) -> tuple[float, ...] | None:
+    if is_missing(row[column]):
+        return None
+    text = row[column].lower().replace("mm", " ").strip("[]() ")
+    parts = re.split(r",\s+|[\sx×;\\]+", text)
+    if len(parts) == 1 and ("." in text or text.count(",") == 2):
+        parts = text.split(",")
+    if len(parts) in (2, 3) and all(re.fullmatch(r"\d*[.,]?\d+", part) for part in parts):
+        spacing = tuple(float(part.replace(",", ".")) for part in parts)
+        if min(spacing) > 0:
+            return spacing
+    raise InputError(
+        f"{table.where(row)}: {column} is {row[column]!r}. Write mm per axis, such as 0.7 0.7 3."
+    )

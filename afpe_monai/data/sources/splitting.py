@@ -1,0 +1,159 @@
+"""Dealing cases into train, val and test, and saving the deal."""
+
+import hashlib
+import logging
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from scipy.cluster.hierarchy import DisjointSet
+
+from afpe_monai.data.cases import SPLITS, Case, Cohort
+from afpe_monai.data.sources.problems import Problems
+from afpe_monai.data.tables import Row, Table, name_key, read_table, write_table
+from afpe_monai.errors import InputError, list_problems
+from afpe_monai.task import Task
+
+logger = logging.getLogger(__name__)
+
+SHARES = {"train": 0.70, "val": 0.15, "test": 0.15}
+SPLIT_NAMES = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validate", "validation"), "val"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+_CASES_PER_QUANTILE = 20
+_MAX_QUANTILES = 10
+
+
+def read_split_name(table: Table, row: Row, column: str) -> str:
+    """The cell as one of `SPLITS`."""
+    if split := SPLIT_NAMES.get(name_key(row[column])):
+        return split
+    raise InputError(f"{table.where(row)}: unknown split {row[column]!r}. Write train, val or test.")
+
+
+def make_cohort(name: str, task: Task, listed: Sequence[tuple[str | None, Case]], seed: int) -> Cohort:
+    """Put each case into its listed split. Those with none are dealt; a missing val is carved from train."""
+    splits = {split: [case for given, case in listed if given == split] for split in SPLITS}
+    if unassigned := [case for given, case in listed if given is None]:
+        drawn = deal(unassigned, task, SPLITS, seed)
+    elif splits["train"] and not splits["val"]:
+        drawn = deal(splits["train"], task, ("train", "val"), seed)
+    else:
+        drawn = {}
+    cohort = Cohort(name, task, splits | drawn, generated_split=bool(drawn))
+    warn_of_leaks(cohort)
+    return cohort
+
+
+def deal(cases: Sequence[Case], task: Task, splits: Sequence[str], seed: int) -> dict[str, list[Case]]:
+    """Deal whole groups so that each stratum is spread as `SHARES` says, whatever the order of `cases`."""
+    cases = sorted(cases, key=lambda case: case.id)
+    strata = _strata(cases, task)
+    frequency = Counter(strata)
+
+    def lot(group: list[int]) -> bytes:
+        return hashlib.sha256(f"{seed}:{cases[group[0]].id}".encode(errors="replace")).digest()
+
+    def rarest(group: list[int]) -> str:
+        return min((strata[index] for index in group), key=lambda stratum: (frequency[stratum], stratum))
+
+    held: dict[str, Counter[str]] = {split: Counter() for split in splits}
+    hands: dict[str, list[list[int]]] = {split: [] for split in splits}
+    # Rare strata go first, while there is still room to place them well.
+    for group in sorted(_groups(cases), key=lambda group: (frequency[rarest(group)], lot(group))):
+        stratum, counts = rarest(group), Counter(strata[index] for index in group)
+        # Sainte-Laguë's rule for sharing out seats; a tie goes to the split that is emptier overall.
+        _, _, split = min(
+            ((held[s][stratum] + counts[stratum] / 2) / SHARES[s], held[s].total() / SHARES[s], s)
+            for s in reversed(splits)
+        )
+        held[split].update(counts)
+        hands[split].append(group)
+    for split in splits:
+        if not hands[split] and len(hands["train"]) > 1:
+            hands[split].append(hands["train"].pop())
+    return {
+        split: [cases[i] for i in sorted(i for group in hand for i in group)] for split, hand in hands.items()
+    }
+
+
+def warn_of_leaks(cohort: Cohort) -> None:
+    """Name the patients and images that lie in several splits. Published splits do, so it is no error."""
+    places: dict[tuple[str, str], dict[str, Case]] = defaultdict(dict)
+    for split, cases in cohort.splits.items():
+        for case in cases:
+            for tie in _ties(case):
+                places[tie][split] = case
+    leaks = [
+        f"{kind} {next(iter(found.values())).group if kind == 'patient' else key}: {' and '.join(found)}"
+        for (kind, key), found in places.items()
+        if len(found) > 1
+    ]
+    if leaks:
+        heading = f"DATA LEAK in {cohort.name}: these are in more than one split, so scores may be too high:"
+        logger.warning(list_problems(heading, leaks))
+
+
+def write_split(path: Path, cohort: Cohort) -> None:
+    rows = [(case.id, split, case.group) for split, cases in cohort.splits.items() for case in cases]
+    write_table(path, ("id", "split", "group"), rows)
+
+
+def apply_split(cohort: Cohort, path: Path) -> Cohort:
+    """Deal the cases as a file from `write_split` says. Cases that it does not know go to test."""
+    table = read_table(path, required=("id", "split"))
+    id_column, split_column = table.column("id"), table.column("split")
+    saved = defaultdict(list)
+    problems = Problems()
+    for row in table.rows:
+        with problems.collect():
+            saved[row[id_column]].append(read_split_name(table, row, split_column))
+    problems.raise_if_any(path)
+
+    splits: dict[str, list[Case]] = {split: [] for split in SPLITS}
+    for split, cases in cohort.splits.items():
+        for case in cases:
+            # An id is unique only within its split, so the file may hold it more than once.
+            options = saved.get(case.id, ["test"])
+            splits[split if split in options else options[0]].append(case)
+    dealt = replace(
+        cohort, splits={s: sorted(cases, key=lambda case: case.id) for s, cases in splits.items()}
+    )
+    warn_of_leaks(dealt)
+    return dealt
+
+
+def _ties(case: Case) -> list[tuple[str, str]]:
+    """What a case must not share with one in another split."""
+    patient = [("patient", case.group.casefold())] if case.group else []
+    return patient + ([("image", str(case.image))] if isinstance(case.image, Path) else [])
+
+
+def _groups(cases: Sequence[Case]) -> list[list[int]]:
+    """The indices of cases that share a patient or an image, directly or through others."""
+    groups = DisjointSet(range(len(cases)))
+    first: dict[tuple[str, str], int] = {}
+    for index, case in enumerate(cases):
+        for tie in _ties(case):
+            groups.merge(index, first.setdefault(tie, index))
+    return [sorted(group) for group in groups.subsets()]
+
+
+def _strata(cases: Sequence[Case], task: Task) -> list[str]:
+    """Each case's class, rarest label or quantile. Outputs count by name, so their order does not matter."""
+    if not task.outputs:
+        return [""] * len(cases)
+    targets = np.array([case.target for case in cases], dtype=float)
+    if task.kind == "regression":
+        values = targets[:, task.outputs.index(min(task.outputs))]
+        count = int(np.clip(len(cases) // _CASES_PER_QUANTILE, 1, _MAX_QUANTILES))
+        edges = np.quantile(values, np.arange(1, count) / count)
+        return [str(quantile) for quantile in np.searchsorted(edges, values)]
+    positive = targets == 1
+    totals = positive.sum(axis=0)
+    order = sorted(range(len(task.outputs)), key=lambda index: (totals[index], name_key(task.outputs[index])))
+    return [name_key(task.outputs[order[row.argmax()]]) if row.any() else "" for row in positive[:, order]]
