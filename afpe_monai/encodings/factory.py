@@ -1,0 +1,51 @@
+"""Encodings by name."""
+
+from collections.abc import Sequence
+
+from afpe_monai.encodings.base import NoEncoding, PositionEncoding
+from afpe_monai.encodings.fourier import AFPE, IFPE, LFPE
+from afpe_monai.encodings.learnable import LearnableEncoding
+from afpe_monai.encodings.scales import check_scales
+from afpe_monai.encodings.sinusoidal import SPE
+from afpe_monai.errors import InputError, unknown_name
+
+ENCODINGS = ("afpe", "ifpe", "lfpe", "spe", "learnable", "none")
+SCALED_ENCODINGS = ("afpe", "ifpe", "lfpe")
+
+
+def build_encoding(
+    name: str,
+    dim: int,
+    axes: int,
+    scales: float | Sequence[float] | None = None,
+    seed: int = 0,
+    temperature: float = 1e4,
+    grid_size: Sequence[int] | None = None,
+    learn_scales: bool = False,
+    tied_axes: Sequence[int] = (),
+) -> PositionEncoding:
+    """Build one of `ENCODINGS`. Scales default to 1; only "learnable" needs `grid_size`."""
+    if name not in ENCODINGS:
+        raise unknown_name("encoding", name, ENCODINGS)
+    if scales is not None and name not in SCALED_ENCODINGS:
+        raise InputError(f"The encoding {name!r} has no scales. Leave them out, or use 'afpe'.")
+    if learn_scales and name not in ("afpe", "ifpe"):
+        raise InputError(f"learn_scales works with 'afpe' and 'ifpe', not with {name!r}.")
+    per_axis = check_scales(1.0 if scales is None else scales, axes)
+    match name:
+        case "afpe":
+            return AFPE(dim, per_axis, seed, learn_scales, tied_axes)
+        case "ifpe":
+            if len(set(per_axis)) > 1:
+                raise InputError(f"'ifpe' has one scale for all axes; got {scales}. Give one, or use 'afpe'.")
+            return IFPE(dim, axes, per_axis[0], seed, learn_scales)
+        case "lfpe":
+            return LFPE(dim, axes, per_axis, seed)
+        case "spe":
+            return SPE(dim, axes, temperature)
+        case "learnable":
+            if grid_size is None or len(grid_size) != axes:
+                raise InputError("'learnable' needs the size of its table: give img_size, or grid_size.")
+            return LearnableEncoding(dim, grid_size, seed)
+        case _:
+            return NoEncoding(dim, axes)

@@ -1,0 +1,7 @@
+"""Networks that take their positions from an encoding."""
+
+from afpe_monai.networks.feret import FeretMLP
+from afpe_monai.networks.swap import use_encoding
+from afpe_monai.networks.vit import AFPEViT
+
+__all__ = ["AFPEViT", "FeretMLP", "use_encoding"]

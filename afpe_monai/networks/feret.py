@@ -1,0 +1,103 @@
+"""The paper's network for Feret diameters: an MLP on encoded points, pooled by the maximum."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from afpe_monai.encodings.scales import Scales
+from afpe_monai.errors import InputError
+from afpe_monai.networks.positions import Positions, name_axes
+
+LEARNABLE_NODES = 16
+
+
+class FeretMLP(nn.Module):
+    """Maps a shape's points `(batch, spatial_dims, points)`, in mm, to `(batch, num_classes)`.
+
+    Neither the order of the points nor repeats matter, so pad a batch by repeating points.
+
+    Args:
+        spatial_dims: Number of coordinates per point.
+        num_classes: Number of outputs.
+        encoding_dim: Number of features that the encoding gives each point.
+        hidden_size: Width of the two hidden layers.
+        extent: The length in mm that normalized coordinates call 1.
+        rescale: Centre each shape and scale it to fill `extent`, and scale the outputs back. A shape twice
+            as large then gives exactly twice the outputs.
+        encoding: "afpe", "ifpe", "lfpe", "spe", "learnable" or "none". "spe" always reads mm.
+        scales: One per axis or one for all; with physical coordinates also lengths, as in "20 mm".
+        learn_scales: Train the scales.
+        tied_axes: Axes that share one learned scale.
+        temperature: The temperature of "spe".
+        coordinates: "normalized" (mm divided by `extent`) or "physical" (mm).
+        seed: Seeds the encoding.
+    """
+
+    def __init__(
+        self,
+        spatial_dims: int = 3,
+        num_classes: int = 2,
+        encoding_dim: int = 258,
+        hidden_size: int = 256,
+        *,
+        extent: float = 64.0,
+        rescale: bool = False,
+        encoding: str = "afpe",
+        scales: Scales | None = None,
+        learn_scales: bool = False,
+        tied_axes: Sequence[int] = (),
+        temperature: float = 1e4,
+        coordinates: str = "normalized",
+        seed: int = 0,
+    ) -> None:
+        super().__init__()
+        self.spatial_dims = spatial_dims
+        self.extent = float(extent)
+        self.rescale = rescale
+        self.positions = Positions(
+            encoding_dim,
+            name_axes(spatial_dims, None),
+            encoding,
+            coordinates,
+            scales,
+            seed=seed,
+            temperature=temperature,
+            grid_size=[LEARNABLE_NODES] * spatial_dims,
+            learn_scales=learn_scales,
+            tied_axes=tied_axes,
+        )
+        self.unit = 1.0 if self.positions.physical or self.positions.encoding.reads_indices else self.extent
+        self.linear1 = nn.Linear(encoding_dim, hidden_size)
+        self.linear2 = nn.Linear(hidden_size, hidden_size)
+        self.head = nn.Linear(hidden_size, num_classes)
+
+    def forward(self, image: Tensor) -> Tensor:
+        if image.dim() != 3 or image.shape[1] != self.spatial_dims:
+            raise InputError(
+                f"Expected points as (batch, {self.spatial_dims}, count); got {list(image.shape)}."
+            )
+        points = image.transpose(1, 2)
+        if not self.rescale:
+            return self.head(self.forward_features(points))
+        low, high = points.amin(dim=1, keepdim=True), points.amax(dim=1, keepdim=True)
+        zoom = (high - low).amax(dim=2, keepdim=True) / self.extent
+        points = (points - (low + high) / 2) / zoom.clamp(min=1e-9) + self.extent / 2
+        return self.head(self.forward_features(points)) * zoom[:, 0]
+
+    def forward_features(self, points: Tensor) -> Tensor:
+        """The pooled features `(batch, hidden_size)` of points `(batch, count, spatial_dims)`."""
+        if self.training and points.shape[1] > self.linear2.out_features:
+            return self._pool_winners(points)
+        return self.linear2(self._hidden(points)).max(dim=1).values.relu()
+
+    def _hidden(self, points: Tensor) -> Tensor:
+        features = self.positions(points / self.unit)
+        return self.linear1(features.to(self.linear1.weight.dtype)).relu_()
+
+    def _pool_winners(self, points: Tensor) -> Tensor:
+        """Only the point that wins a channel gets its gradient: find it first, then record just that one."""
+        with torch.no_grad():
+            winners = (self.linear2.weight @ self._hidden(points).transpose(1, 2)).max(dim=2).indices
+        hidden = self._hidden(points.gather(1, winners.unsqueeze(2).expand(-1, -1, self.spatial_dims)))
+        return ((hidden * self.linear2.weight).sum(dim=2) + self.linear2.bias).relu()

@@ -1,0 +1,34 @@
+"""Putting our networks into `monai.networks.nets`, which has no plug-in hook."""
+
+import functools
+import sys
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from monai.networks import nets
+from torch import nn
+
+SHIM_MODULE = "monai.networks.nets.afpe_monai"
+
+
+def register_networks(*networks: type[nn.Module]) -> None:
+    """Make each network resolve as `monai.networks.nets.X` and as the bare `_target_` name `X`.
+
+    MONAI looks bare names up among callables whose `__module__` is a loaded `monai.*` module. Rewriting the
+    classes' own `__module__` would break unpickling, so a shim module holds a factory for each instead.
+    """
+    shim = sys.modules.setdefault(SHIM_MODULE, ModuleType(SHIM_MODULE))
+    setattr(nets, SHIM_MODULE.rpartition(".")[2], shim)
+    for network in networks:
+        setattr(nets, network.__name__, network)
+        setattr(shim, network.__name__, _factory(network))
+
+
+def _factory(network: type[nn.Module]) -> Callable[..., nn.Module]:
+    @functools.wraps(network, assigned=("__name__", "__qualname__", "__doc__"), updated=())
+    def build(*args: Any, **kwargs: Any) -> nn.Module:
+        return network(*args, **kwargs)
+
+    build.__module__ = SHIM_MODULE
+    return build

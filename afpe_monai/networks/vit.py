@@ -1,0 +1,195 @@
+"""A vision transformer for images, volumes and videos of any size and spacing."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from afpe_monai.encodings.coordinates import grid_indices
+from afpe_monai.encodings.scales import Scales
+from afpe_monai.errors import InputError
+from afpe_monai.networks.blocks import TransformerBlock
+from afpe_monai.networks.patches import patch_grid, to_patches, zero_beyond
+from afpe_monai.networks.positions import Positions, name_axes
+
+
+class AFPEViT(nn.Module):
+    """A class-token ViT that computes its position encoding on each call, so no size is built in.
+
+    Args:
+        in_channels: Number of input channels.
+        img_size: Needed only by the "learnable" encoding, to size its table.
+        patch_size: Voxels per patch, for all axes or for each. Images are padded to a multiple of it.
+        hidden_size: Width of the tokens.
+        mlp_dim: Width of each block's MLP.
+        num_layers: Number of blocks.
+        num_heads: Number of attention heads.
+        dim_head: Width of each head; by default `hidden_size // num_heads`.
+        num_classes: Number of outputs.
+        spatial_dims: Number of axes, time included.
+        dropout_rate: Dropout on the tokens and in each block.
+        qkv_bias: Whether queries, keys and values have a bias.
+        patch_norm: Put a LayerNorm before and after the patch projection.
+        post_norm: Normalise after each residual sum instead of before each branch.
+        final_norm_eps: Epsilon of the LayerNorm before the head.
+        encoding: "afpe", "ifpe", "lfpe", "spe", "learnable" or "none".
+        scales: One per axis or one for all; with physical coordinates also lengths, as in "20 mm, 0.2 s".
+        learn_scales: Train the scales.
+        tied_axes: Axes that share one learned scale.
+        temperature: The temperature of "spe".
+        coordinates: "normalized" (0 to 1 on each axis) or "physical" (mm and seconds).
+        axes: The name of each axis, saved with the weights. One named "time" is in seconds.
+        train_tokens: While training, keep only this many random patches of each image.
+        seed: Seeds the encoding.
+    """
+
+    patch_voxels: Tensor
+
+    def __init__(
+        self,
+        in_channels: int = 1,
+        img_size: Sequence[int] | int | None = None,
+        patch_size: Sequence[int] | int = 16,
+        hidden_size: int = 768,
+        mlp_dim: int = 3072,
+        num_layers: int = 12,
+        num_heads: int = 12,
+        *,
+        dim_head: int | None = None,
+        num_classes: int = 2,
+        spatial_dims: int = 3,
+        dropout_rate: float = 0.0,
+        qkv_bias: bool = False,
+        patch_norm: bool = False,
+        post_norm: bool = False,
+        final_norm_eps: float = 1e-5,
+        encoding: str = "afpe",
+        scales: Scales | None = None,
+        learn_scales: bool = False,
+        tied_axes: Sequence[int] = (),
+        temperature: float = 1e4,
+        coordinates: str = "normalized",
+        axes: Sequence[str] | None = None,
+        train_tokens: int | None = None,
+        seed: int = 0,
+    ) -> None:
+        super().__init__()
+        axes = name_axes(spatial_dims, axes)
+        if num_layers < 1:
+            raise InputError(f"num_layers must be at least 1, not {num_layers}.")
+        if dim_head is None and hidden_size % num_heads:
+            raise InputError(f"{num_heads} heads do not divide hidden_size {hidden_size}. Give dim_head.")
+        self.in_channels = in_channels
+        self.patch_size = _per_axis("patch_size", patch_size, spatial_dims)
+        self.train_tokens = train_tokens or 0
+        self.register_buffer("patch_voxels", torch.tensor(self.patch_size))
+
+        patch_values = in_channels * math.prod(self.patch_size)
+        self.patch_embedding = nn.Sequential(
+            nn.LayerNorm(patch_values) if patch_norm else nn.Identity(),
+            nn.Linear(patch_values, hidden_size),
+            nn.LayerNorm(hidden_size) if patch_norm else nn.Identity(),
+        )
+        size = None if img_size is None else _per_axis("img_size", img_size, spatial_dims)
+        self.positions = Positions(
+            hidden_size,
+            axes,
+            encoding,
+            coordinates,
+            scales,
+            seed=seed,
+            temperature=temperature,
+            grid_size=None if size is None else patch_grid(size, self.patch_size),
+            learn_scales=learn_scales,
+            tied_axes=tied_axes,
+        )
+        self.cls_token = nn.Parameter(0.02 * torch.randn(1, 1, hidden_size))
+        self.dropout = nn.Dropout(dropout_rate)
+        dim_head = dim_head or hidden_size // num_heads
+        *blocks, last_block = (
+            TransformerBlock(hidden_size, mlp_dim, num_heads, dim_head, dropout_rate, qkv_bias, post_norm)
+            for _ in range(num_layers)
+        )
+        self.blocks = nn.ModuleList(blocks)
+        self.last_block = last_block
+        self.norm = nn.LayerNorm(hidden_size, eps=final_norm_eps)
+        self.head = nn.Linear(hidden_size, num_classes)
+
+    def forward(
+        self,
+        image: Tensor,
+        spacing: Tensor | None = None,
+        size: Tensor | None = None,
+        origin: Tensor | None = None,
+    ) -> Tensor:
+        """Return `(batch, num_classes)` for `image` `(batch, channels, *axes)`.
+
+        Args:
+            image: The images, padded at the far ends where their sizes differ.
+            spacing: mm or seconds per voxel, `(axes,)` or `(batch, axes)`. Physical coordinates need it.
+            size: Each image's voxel counts before padding, `(batch, axes)`.
+            origin: The physical position of each first voxel. By default each image is centred on zero.
+        """
+        return self.head(self.forward_features(image, spacing, size, origin)[0])
+
+    def forward_features(
+        self,
+        image: Tensor,
+        spacing: Tensor | None = None,
+        size: Tensor | None = None,
+        origin: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """The class token's features, and its attention in the last block `(batch, heads, patches)`."""
+        tokens, valid = self.embed(image, spacing, size, origin)
+        for block in self.blocks:
+            tokens = block(tokens, valid)
+        features, attention = self.last_block.first_token(tokens, valid)
+        return self.norm(features), attention[..., 1:]
+
+    def embed(
+        self, image: Tensor, spacing: Tensor | None, size: Tensor | None, origin: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        """The class token and the patch tokens, and with `size` which of them are more than padding."""
+        if image.dim() != len(self.patch_size) + 2 or image.shape[1] != self.in_channels:
+            raise InputError(
+                f"Expected a batch with {self.in_channels} channel(s) and {len(self.patch_size)} axes; "
+                f"got the shape {list(image.shape)}."
+            )
+        shape = list(image.shape[2:])
+        indices = grid_indices(patch_grid(shape, self.patch_size), image.device).unsqueeze(0)
+        valid: Tensor | None = None
+        if size is None:
+            size = torch.tensor(shape, device=image.device)
+        else:
+            image = zero_beyond(image, size)
+            valid = (indices * self.patch_voxels < size.unsqueeze(1)).all(dim=-1)
+        patches = to_patches(image, self.patch_size)
+        if self.training and 0 < self.train_tokens < patches.shape[1]:
+            patches, indices, valid = _random_subset(patches, indices, valid, self.train_tokens)
+
+        tokens = self.patch_embedding(patches)
+        tokens = tokens + self.positions(
+            self.positions.locate_patches(indices, self.patch_voxels, size, spacing, origin)
+        )
+        tokens = torch.cat([self.cls_token.expand(image.shape[0], -1, -1), tokens], dim=1)
+        if valid is not None:
+            valid = torch.cat([torch.ones_like(valid[:, :1]), valid], dim=1)
+        return self.dropout(tokens.to(self.cls_token.dtype)), valid
+
+
+def _random_subset(
+    patches: Tensor, indices: Tensor, valid: Tensor | None, count: int
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Keep `count` random patches of each image, taking padding only when the image runs out."""
+    priority = torch.rand(patches.shape[:2], device=patches.device)
+    chosen = (priority if valid is None else priority + valid).topk(count, dim=1, sorted=False).indices
+    images = torch.arange(patches.shape[0], device=patches.device).unsqueeze(1)
+    return patches[images, chosen], indices[0][chosen], None if valid is None else valid[images, chosen]
+
+
+def _per_axis(name: str, value: Sequence[int] | int, axes: int) -> list[int]:
+    values = list(value) if isinstance(value, Sequence) else [value] * axes
+    if len(values) != axes or not all(isinstance(item, int) and item > 0 for item in values):
+        raise InputError(f"{name} must be one positive whole number, or {axes} of them; got {value!r}.")
+    return values

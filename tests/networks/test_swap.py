@@ -1,0 +1,78 @@
+import copy
+import io
+
+import pytest
+import torch
+from monai.bundle import ConfigParser
+from monai.data import MetaTensor
+from monai.networks.nets import UNETR, ViT, ViTAutoEnc
+
+from afpe_monai import AFPE, InputError, use_encoding
+from afpe_monai.encodings import ENCODINGS
+
+SIZE = (32, 32, 16)
+WIDTHS = {"hidden_size": 24, "mlp_dim": 16, "num_heads": 2}
+NETWORKS = {
+    "vit": lambda: ViT(1, SIZE, (16, 8, 4), num_layers=1, **WIDTHS),
+    "perceptron": lambda: ViT(1, SIZE, (16, 8, 4), num_layers=1, proj_type="perceptron", **WIDTHS),
+    "unetr": lambda: UNETR(1, 2, SIZE, feature_size=2, **WIDTHS),
+    "autoencoder": lambda: ViTAutoEnc(1, SIZE, (4, 4, 4), num_layers=1, deconv_chns=2, **WIDTHS),
+}
+
+
+def first(output):
+    return output[0] if isinstance(output, tuple) else output
+
+
+def reloaded(content, **options):
+    file = io.BytesIO()
+    torch.save(content, file)
+    file.seek(0)
+    return torch.load(file, **options)
+
+
+@pytest.mark.parametrize(
+    ("name", "grid"), [("vit", (2, 4, 4)), ("perceptron", (2, 4, 4)), ("unetr", (2, 2, 1))]
+)
+def test_equals_the_stock_network_with_the_same_table(name, grid):
+    stock = NETWORKS[name]().eval()
+    swapped = use_encoding(copy.deepcopy(stock), scales=(0.5, 0.5, 2))
+    table = AFPE(24, (0.5, 0.5, 2)).on_grid(grid).reshape(1, -1, 24)
+    getattr(stock, "vit", stock).patch_embedding.position_embeddings.data = table
+    image = torch.randn(2, 1, *SIZE)
+    torch.testing.assert_close(first(swapped(image)), first(stock(image)))
+
+
+@pytest.mark.parametrize("encoding", ENCODINGS)
+@pytest.mark.parametrize("name", ["vit", "unetr", "autoencoder"])
+def test_survives_saving_and_loading(name, encoding):
+    saved, fresh = (
+        use_encoding(NETWORKS[name](), encoding, img_size=SIZE, seed=seed).eval() for seed in (1, 2)
+    )
+    fresh.load_state_dict(reloaded(saved.state_dict()))
+    image = torch.randn(1, 1, *SIZE)
+    for network in (fresh, reloaded(saved, weights_only=False)):
+        assert torch.equal(first(network(image)), first(saved(image)))
+
+
+def test_from_a_config():
+    stock = {"_target_": "UNETR", "in_channels": 1, "out_channels": 2, "img_size": SIZE, **WIDTHS}
+    config = {"net": {"_target_": "afpe_monai.use_encoding", "network": stock, "scales": [0.5, 0.5, 2]}}
+    network = ConfigParser(config).get_parsed_content("net")
+    assert network.vit.patch_embedding.positions.encoding.scales.tolist() == [0.5, 0.5, 2]
+
+
+def test_physical_coordinates_come_from_the_affine():
+    stock, image = NETWORKS["vit"]().eval(), torch.randn(1, 1, *SIZE)
+    by_affine = use_encoding(copy.deepcopy(stock), scales="20 mm", coordinates="physical")
+    by_argument = use_encoding(stock, scales="20 mm", coordinates="physical", spacing=(1, 2, 5))
+    thick = MetaTensor(image, affine=torch.diag(torch.tensor([-1.0, 2, 5, 1])))
+    torch.testing.assert_close(by_affine(thick)[0].as_tensor(), by_argument(image)[0])
+    for without_spacing in (image, MetaTensor(image)):
+        with pytest.raises(InputError, match="no spacing"):
+            by_affine(without_spacing)
+
+
+def test_a_network_without_patches_is_refused():
+    with pytest.raises(InputError, match="no PatchEmbeddingBlock"):
+        use_encoding(torch.nn.Linear(2, 2))
