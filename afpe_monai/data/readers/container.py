@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -16,66 +18,90 @@ if TYPE_CHECKING:
 
 CONTAINERS = ("avi", "mp4", "matroska")
 
-_AUDIO_SLACK_S = 0.2  # An audio encoder's padding may count in the stated duration.
+_ROUNDING_S = 0.002
+_AUDIO_PADDING_S = 0.2  # An audio encoder's padding may count in the stated duration.
 
 
 def read_container(path: Path, file_format: str) -> tuple[np.ndarray, np.ndarray]:
     """Grey frames as (frames, rows, columns), and the seconds from the first to each."""
+    with _open(path, file_format) as (container, stream):
+        _check_packets(container, stream)
+    with _open(path, file_format) as (container, stream):
+        frames, times = _decode(container, stream)
+    if len(frames) < 2:
+        raise damaged(f"only {len(frames)} of its frames can be decoded")
+    # Frames leave the decoder in display order, but from an AVI they carry the times of decoding order.
+    timestamps = np.sort(np.array(times, dtype=np.float64))
+    if not (np.diff(timestamps) > 0).all():
+        raise InputError("its frames have no usable timing. Convert it again with a stated frame rate.")
+    return np.stack(frames), timestamps - timestamps[0]
+
+
+@contextmanager
+def _open(path: Path, file_format: str) -> Iterator[tuple[InputContainer, VideoStream]]:
     import av
 
     # Given an open file and its format, FFmpeg never takes a name for a protocol or content for a playlist.
-    with (
-        path.open("rb") as file,
-        av.open(file, format=file_format, metadata_errors="replace") as container,
-    ):
+    with path.open("rb") as file, av.open(file, format=file_format, metadata_errors="replace") as container:
         stream = container.streams.best("video")
         if not isinstance(stream, av.VideoStream):
-            raise InputError("it holds no video track.")
+            raise InputError("it is damaged, or holds no video track.")
         if stream.codec_context is None:
             raise InputError("its codec cannot be decoded. Convert it to H.264 in MP4.")
-        check_video_size(_stated_frames(stream), stream.height, stream.width)
-        stream.codec_context.options = {"max_pixels": str(2 * MAX_PIXELS)}
-        frames, times, end = _decode(container, stream)
-        if len(frames) > 1:
-            timestamps = _timestamps(times)
-            _check_complete(container, stream, timestamps, end)
-            return np.stack(frames), timestamps
-        if stream.frames > 1 or not frames:
-            raise damaged(f"only {len(frames)} of its frames can be decoded")
-        raise InputError("it is a still picture of one frame, not a video.")
+        yield container, stream
 
 
-def _stated_frames(stream: VideoStream) -> int:
-    """The header's count, or for MKV, which has none, an estimate."""
-    seconds = (getattr(stream.container, "duration", None) or 0) / 1e6
-    return max(1, stream.frames or int(seconds * (stream.average_rate or 0)))
+def _check_packets(container: InputContainer, stream: VideoStream) -> None:
+    """Refuse a video that is too long, cut short or a still, without decoding it.
 
-
-def _decode(container: InputContainer, stream: VideoStream) -> tuple[list[np.ndarray], list[float], float]:
-    """The frames, their times, and the time at which the last packet of any track ends."""
-    from av.video.reformatter import VideoReformatter
-
-    reformatter = VideoReformatter()  # One for all frames: setting it up costs more than a small frame.
-    frames: list[np.ndarray] = []
+    The header's count will not do: MKV has none, and a sound AVI or MP4 states more frames than it
+    shows if some were dropped or trimmed. So packets are counted, and completeness is judged by time.
+    """
+    is_avi = container.format.name == "avi"
     times = []
     end = 0.0
     for packet in container.demux():
-        if packet.pts is not None and packet.time_base:
-            end = max(end, float((packet.pts + (packet.duration or 0)) * packet.time_base))
-        if packet.stream is not stream:
+        if not packet.size or packet.is_corrupt:
             continue
-        if packet.is_corrupt:
-            raise damaged(f"it breaks off after {len(frames)} of {_stated_frames(stream)} frames")
-        for frame in stream.decode(packet):
-            if frame.is_corrupt:
-                raise damaged(f"frame {len(frames) + 1} has errors")
-            check_video_size(len(frames) + 1, frame.height, frame.width)
-            grey = reformatter.reformat(frame, format="gray").to_ndarray()
-            frames.append(_upright(grey, frame).copy())
-            times.append(frame.time)
-            if frames[-1].shape != frames[0].shape:
-                raise InputError(f"its size changes at frame {len(frames)}. Cut it into separate videos.")
-    return frames, times, end
+        start = packet.dts if is_avi else packet.pts
+        seconds = float((start or 0) * (packet.time_base or 0))
+        end = max(end, seconds + float((packet.duration or 0) * (packet.time_base or 0)))
+        if packet.stream is stream:
+            times.append(seconds)
+            check_video_size(len(times), stream.height, stream.width)
+    interval = (max(times) - min(times)) / (len(times) - 1) if len(times) > 1 else 0.0
+    slack = max(interval / 2, _ROUNDING_S)
+    if is_avi:
+        # FFmpeg shortens the duration of a cut AVI to fit, but leaves its count.
+        stated = float(stream.frames * (stream.time_base or 0))
+        end = max(times, default=0) + (interval or float(stream.time_base or 0))
+    else:
+        stated = (container.duration or 0) / 1e6
+        slack += _AUDIO_PADDING_S * (len(container.streams) > 1)
+    if not times or end + slack < stated:
+        expected = f" of {stream.frames}" if stream.frames else ""
+        raise damaged(f"it breaks off after {len(times)}{expected} frames")
+    if len(times) == 1:
+        raise InputError("it is a still picture of one frame, not a video.")
+
+
+def _decode(container: InputContainer, stream: VideoStream) -> tuple[list[np.ndarray], list[float]]:
+    from av.video.reformatter import VideoReformatter
+
+    stream.codec_context.options = {"max_pixels": str(2 * MAX_PIXELS)}  # FFmpeg counts its padding too.
+    reformatter = VideoReformatter()  # One for all frames: setting it up costs more than a small frame.
+    frames: list[np.ndarray] = []
+    times = []
+    for frame in container.decode(stream):
+        if frame.is_corrupt:
+            raise damaged(f"frame {len(frames) + 1} has errors")
+        check_video_size(len(frames) + 1, frame.height, frame.width)
+        grey = reformatter.reformat(frame, format="gray").to_ndarray()
+        frames.append(_upright(grey, frame).copy())
+        times.append(frame.time)
+        if frames[-1].shape != frames[0].shape:
+            raise InputError(f"its size changes at frame {len(frames)}. Cut it into separate videos.")
+    return frames, times
 
 
 def _upright(grey: np.ndarray, frame: VideoFrame) -> np.ndarray:
@@ -87,27 +113,3 @@ def _upright(grey: np.ndarray, frame: VideoFrame) -> np.ndarray:
     if abs(b) > abs(a):
         grey, a, d = grey.T, c, b
     return grey[:: -1 if d < 0 else 1, :: -1 if a < 0 else 1]
-
-
-def _timestamps(times: list[float]) -> np.ndarray:
-    # Frames leave the decoder in display order, but from an AVI they carry the times of decoding order.
-    ordered = np.sort(np.array(times, dtype=np.float64))
-    if not (np.diff(ordered) > 0).all():
-        raise InputError("its frames have no usable timing. Convert it again with a stated frame rate.")
-    return ordered - ordered[0]
-
-
-def _check_complete(
-    container: InputContainer, stream: VideoStream, timestamps: np.ndarray, end: float
-) -> None:
-    """Compare time, not counts: a sound file has fewer frames than it states if some were dropped or trimmed."""
-    interval = timestamps[-1] / (len(timestamps) - 1)
-    slack = interval / 2
-    if container.format.name == "avi":
-        # FFmpeg shortens the duration of a cut AVI to fit, but leaves its count.
-        stated, end = float(stream.frames * (stream.time_base or 0)), timestamps[-1] + interval
-    else:
-        stated = (container.duration or 0) / 1e6
-        slack += _AUDIO_SLACK_S * (len(container.streams) > 1)
-    if end + slack < stated:
-        raise damaged(f"it breaks off after {len(timestamps)} of {_stated_frames(stream)} frames")

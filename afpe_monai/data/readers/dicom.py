@@ -11,7 +11,7 @@ from pydicom.multival import MultiValue
 
 from afpe_monai.data.readers.formats import Kind, detect_format
 from afpe_monai.data.readers.guards import damaged
-from afpe_monai.data.readers.pixels import luma, stretch
+from afpe_monai.data.readers.pixels import check_finite, luma, stretch
 from afpe_monai.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -28,12 +28,17 @@ def read_header(path: Path) -> Dataset:
     if detect_format(path) != "dicom":
         raise damaged("no DICOM header")
     header = pydicom.dcmread(path, stop_before_pixels=True, force=True)
-    # pydicom stops without complaint where a header is cut.
-    sop_class = _sop_class(header)
-    if "Rows" not in header and ("Image Storage" in sop_class or not sop_class[:1].isalpha()):
-        if "Modality" not in header or modality(header) in _RADIOGRAPHY | _TOMOGRAPHY | {"US"}:
-            raise damaged("the DICOM header describes no image")
+    if "Rows" not in header and _promises_image(header):  # pydicom stops quietly where a header is cut.
+        raise damaged("the DICOM header describes no image")
     return header
+
+
+def _promises_image(header: Dataset) -> bool:
+    sop_class = _sop_class(header)
+    if sop_class[:1].isalpha():
+        return "Image Storage" in sop_class
+    # Vendors' private classes hold raw data under an image's modality.
+    return not sop_class or "Modality" not in header
 
 
 def _sop_class(header: Dataset) -> str:
@@ -52,7 +57,7 @@ def frame_count(header: Dataset) -> int:
 
 
 def kind_of(header: Dataset) -> Kind | None:
-    """What the file can be read as. `None` for reports, localizers, screenshots, ultrasound stills and so on."""
+    """What the file can be read as. `None` for reports, localizers, ultrasound stills and the like."""
     if "Rows" not in header or "LOCALIZER" in (header.get("ImageType") or ()):
         return None
     source = modality(header)
@@ -142,7 +147,7 @@ def _check_decoder(dataset: Dataset) -> None:
 
 
 def rescale(stored: np.ndarray, dataset: Dataset) -> np.ndarray:
-    """Apply the modality's table or its slope and intercept. `stored` itself comes back if they change nothing."""
+    """Apply the modality's table, or slope and intercept. Return `stored` itself if nothing changes."""
     from pydicom.pixels import apply_modality_lut
 
     if dataset.get("ModalityLUTSequence"):
@@ -151,25 +156,37 @@ def rescale(stored: np.ndarray, dataset: Dataset) -> np.ndarray:
     return stored if (slope, intercept) == (1, 0) else stored.astype(np.float64) * slope + intercept
 
 
-def read_display_frames(path: Path, header: Dataset) -> np.ndarray:
-    """(frames, rows, columns) in 0..255 as a viewer shows them: uint8 for 8-bit files, else float."""
+def read_display_frames(path: Path, header: Dataset, dtype: type[np.uint8 | np.float32]) -> np.ndarray:
+    """(frames, rows, columns) in 0..255, as a viewer shows them."""
     frames = np.stack([_to_grey(frame, header) for frame in read_frames(path)])
-    photometric = header.PhotometricInterpretation
-    if photometric.startswith("MONOCHROME"):
-        frames = rescale(frames, header)
-        windowed = _apply_window(frames, header)
-        if windowed is not None and np.ptp(windowed) == 0 and np.ptp(frames) > 0:
+    rounding = 0.5 if dtype is np.uint8 else 0
+    if frames.dtype not in (np.uint8, np.uint16):
+        return (_display(frames, header, path) + rounding).astype(dtype)
+    # Map each level in use once, so that a long cine is never held as floats.
+    table = np.zeros(2**16, dtype)
+    table[frames] = 1
+    levels = np.flatnonzero(table).astype(frames.dtype)
+    table[levels] = _display(levels, header, path) + rounding
+    return table[frames]
+
+
+def _display(values: np.ndarray, header: Dataset, path: Path) -> np.ndarray:
+    if header.PhotometricInterpretation.startswith("MONOCHROME"):
+        check_finite(values)
+        values = rescale(values, header)
+        windowed = _apply_window(values, header)
+        if windowed is not None and np.ptp(windowed) == 0 and values.min() < values.max():
             logger.warning("%s: its window hides the whole image, so it is ignored.", path)
         elif windowed is not None:
             return _invert_if_negative(windowed, header)
-    return _invert_if_negative(frames if frames.dtype == np.uint8 else stretch(frames), header)
+    return _invert_if_negative(values if values.dtype == np.uint8 else stretch(values), header)
 
 
-def _invert_if_negative(frames: np.ndarray, header: Dataset) -> np.ndarray:
+def _invert_if_negative(values: np.ndarray, header: Dataset) -> np.ndarray:
     # Digital radiographs state both, and mean one inversion.
     if header.PhotometricInterpretation == "MONOCHROME1" or header.get("PresentationLUTShape") == "INVERSE":
-        return 255 - frames
-    return frames
+        return 255 - values
+    return values
 
 
 def _to_grey(frame: np.ndarray, header: Dataset) -> np.ndarray:

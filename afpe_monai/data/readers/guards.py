@@ -53,8 +53,11 @@ def check_volume_size(shape: Sequence[int]) -> None:
 
 def check_video_size(frames: int, rows: int, columns: int) -> None:
     check_image_size(rows, columns)
-    _check_size((frames,), MAX_FRAMES, "frames")
-    _check_size((frames, rows, columns), MAX_VIDEO_PIXELS, "pixels")
+    limit = min(MAX_FRAMES, MAX_VIDEO_PIXELS // (rows * columns))
+    if frames > limit:
+        raise InputError(
+            f"it is over the limit of {limit:,} frames of {rows} x {columns} pixels. Shorten or shrink it."
+        )
 
 
 def _check_size(shape: Sequence[int], limit: int, unit: str) -> None:

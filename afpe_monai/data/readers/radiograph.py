@@ -1,5 +1,7 @@
 """Radiographs from picture files and DICOM."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -25,7 +27,8 @@ def read_radiograph(path: Path) -> MetaTensor:
             header = dicom.read_header(path)
             dicom.require_kind(header, "radiograph")
             check_image_size(header.Rows, header.Columns)
-            values, spacing = dicom.read_display_frames(path, header)[0], dicom.pixel_spacing(header)
+            values = dicom.read_display_frames(path, header, np.float32)[0]
+            spacing = dicom.pixel_spacing(header)
         elif file_format == "picture":
             values, spacing = _read_picture(path), None
         else:
@@ -51,19 +54,18 @@ def _read_picture(path: Path) -> np.ndarray:
         return 255 - values if negative and picture.format == "TIFF" else values
 
 
-def _open_picture(path: Path) -> Image.Image:
-    try:
-        picture = Image.open(path, formats=_PILLOW_FORMATS)
-    except Image.DecompressionBombError:
-        raise InputError(f"its pixels are over the limit of {MAX_PIXELS:,}. Crop or shrink it.") from None
-    except UnidentifiedImageError:
-        raise damaged("its header cannot be read") from None
-    try:
+@contextmanager
+def _open_picture(path: Path) -> Iterator[Image.Image]:
+    # Given a name, Pillow maps an uncompressed TIFF into memory, which scrambles a rotated one.
+    with path.open("rb") as stream:
+        try:
+            picture = Image.open(stream, formats=_PILLOW_FORMATS)
+        except Image.DecompressionBombError:
+            raise InputError(f"its pixels are over the limit of {MAX_PIXELS:,}. Crop or shrink it.") from None
+        except UnidentifiedImageError:
+            raise damaged("its header cannot be read") from None
         check_image_size(picture.height, picture.width)
-    except InputError:
-        picture.close()
-        raise
-    return picture
+        yield picture
 
 
 def _check_single_image(picture: Image.Image) -> None:

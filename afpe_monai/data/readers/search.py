@@ -1,13 +1,16 @@
 """From the files and folders that a user names to a list of inputs."""
 
-from collections.abc import Hashable, Iterator, Sequence
+import logging
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from afpe_monai.data.readers import dicom
 from afpe_monai.data.readers.formats import SUFFIXES, Kind, looks_like_dicom, walk
 from afpe_monai.data.readers.guards import reading
-from afpe_monai.data.readers.series import series_key
+from afpe_monai.data.readers.series import SeriesKey, series_key
 from afpe_monai.errors import InputError, unknown_name
+
+logger = logging.getLogger(__name__)
 
 
 def find_inputs(paths: Sequence[Path], kind: Kind) -> list[Path]:
@@ -17,7 +20,7 @@ def find_inputs(paths: Sequence[Path], kind: Kind) -> list[Path]:
     """
     if kind not in SUFFIXES:
         raise unknown_name("kind of input", kind, SUFFIXES)
-    inputs: dict[Hashable, Path] = {}
+    inputs: dict[SeriesKey | Path, Path] = {}
     for path in map(Path, paths):
         if _is_folder(path):
             for files in walk(path):
@@ -26,7 +29,19 @@ def find_inputs(paths: Sequence[Path], kind: Kind) -> list[Path]:
         else:
             series = _inspect(path)[1] if kind == "volume" and looks_like_dicom(path) else None
             inputs.setdefault(series or path.absolute(), path)
+    _warn_of_split_series(inputs)
     return list(inputs.values())
+
+
+def _warn_of_split_series(inputs: dict[SeriesKey | Path, Path]) -> None:
+    first_seen: dict[str, Path] = {}
+    for key, path in inputs.items():
+        if isinstance(key, SeriesKey) and key.uid and first_seen.setdefault(key.uid, path) != path:
+            logger.warning(
+                "%s: its series is also in %s. If they are parts of one volume, put them in one folder.",
+                path,
+                first_seen[key.uid],
+            )
 
 
 def _is_folder(path: Path) -> bool:
@@ -36,7 +51,7 @@ def _is_folder(path: Path) -> bool:
         return False
 
 
-def _inspect(file: Path) -> tuple[str | None, Hashable | None]:
+def _inspect(file: Path) -> tuple[str | None, SeriesKey | None]:
     """A DICOM file's kind, or "damaged", and its series if it is part of a volume."""
     try:
         with reading(file):
@@ -47,13 +62,13 @@ def _inspect(file: Path) -> tuple[str | None, Hashable | None]:
         return "damaged", None
 
 
-def _inputs_among(files: list[Path], kind: Kind) -> Iterator[tuple[Hashable, Path]]:
+def _inputs_among(files: list[Path], kind: Kind) -> Iterator[tuple[SeriesKey | Path, Path]]:
     """The inputs among one folder's files, each with a key that is the same however it is reached."""
     inspected = {file: _inspect(file) for file in files if looks_like_dicom(file)}
     all_series = {series for _, series in inspected.values() if series and kind == "volume"}
     for file in files:
         found, series = inspected.get(file, (None, None))
-        if series in all_series:
+        if series and series in all_series:
             yield series, file.parent if len(all_series) == 1 else file
         elif found in (kind, "damaged") or file.name.lower().endswith(SUFFIXES[kind]):
             yield file.absolute(), file

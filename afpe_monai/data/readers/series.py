@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from pydicom import Dataset
@@ -16,7 +17,7 @@ from afpe_monai.errors import InputError
 
 _LISTED_SERIES = 8
 _SAME_POSITION_MM = 1e-3
-_POSITION_TOLERANCE = 0.1  # Of the slice distance; scanners round positions.
+_POSITION_TOLERANCE = 0.2  # Of the slice distance. Scanners round; a missing slice gives at least 1/3.
 
 
 @dataclass(frozen=True)
@@ -30,14 +31,22 @@ class _Slice:
     rescaling: Dataset
 
 
-def series_key(path: Path, header: Dataset) -> tuple[object, ...]:
-    """Equal for the slices of one series in one folder. A multi-frame file is a series of its own."""
-    if dicom.frame_count(header) > 1:
-        return (path.absolute(),)
+class SeriesKey(NamedTuple):
+    """Equal for the slices of one series in one folder."""
+
+    place: Path
+    uid: str = ""
+    stand_ins: tuple[str, ...] = ()
+
+
+def series_key(path: Path, header: Dataset) -> SeriesKey:
+    if dicom.frame_count(header) > 1:  # A whole volume in one file.
+        return SeriesKey(path.absolute())
+    if uid := header.get("SeriesInstanceUID"):
+        return SeriesKey(path.absolute().parent, str(uid))
     # Some anonymisers blank the UID.
-    fallback = ("SeriesNumber", "SeriesDescription", "FrameOfReferenceUID", "Modality")
-    keywords = ("SeriesInstanceUID",) if header.get("SeriesInstanceUID") else fallback
-    return (path.absolute().parent, *(str(header.get(keyword)) for keyword in keywords))
+    keywords = ("SeriesNumber", "SeriesDescription", "FrameOfReferenceUID", "Modality")
+    return SeriesKey(path.absolute().parent, "", tuple(str(header.get(keyword)) for keyword in keywords))
 
 
 def read_series(path: Path) -> tuple[np.ndarray, np.ndarray, bool, str]:
@@ -54,9 +63,9 @@ def read_series(path: Path) -> tuple[np.ndarray, np.ndarray, bool, str]:
     return _stack(slices), affine, slices[0].spacing is not None, dicom.modality(first)
 
 
-def _group(files: Iterable[Path]) -> dict[tuple[object, ...], dict[Path, Dataset]]:
+def _group(files: Iterable[Path]) -> dict[SeriesKey, dict[Path, Dataset]]:
     """The header of each file, by series. An unreadable one is an error, since it may be the last slice."""
-    series: dict[tuple[object, ...], dict[Path, Dataset]] = {}
+    series: dict[SeriesKey, dict[Path, Dataset]] = {}
     for file in filter(looks_like_dicom, files):
         with reading(file.name):
             header = dicom.read_header(file)

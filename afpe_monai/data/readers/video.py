@@ -41,7 +41,7 @@ def _read_cine(path: Path) -> tuple[np.ndarray, np.ndarray, tuple[float, float] 
     dicom.require_kind(header, "video")
     check_video_size(dicom.frame_count(header), header.Rows, header.Columns)
     timestamps = _cine_timestamps(header)
-    frames = dicom.read_display_frames(path, header).round().astype(np.uint8, copy=False)
+    frames = dicom.read_display_frames(path, header, np.uint8)
     return frames, timestamps, _cine_spacing(header, path)
 
 
@@ -68,9 +68,10 @@ def _cine_spacing(header: Dataset, path: Path) -> tuple[float, float] | None:
         if units != (_CENTIMETRES, _CENTIMETRES) or len(cm) != 2 or not cm.all():
             continue
         bottom, right = region.get("RegionLocationMaxY1") or 0, region.get("RegionLocationMaxX1") or 0
+        # Whoever resized the pixels left the old calibration behind.
         if bottom > header.Rows or right > header.Columns:
             logger.warning(
-                "%s: its ultrasound region reaches past the image, as after resizing, so its spacing is ignored.",
+                "%s: its spacing is ignored: the ultrasound region is larger than the image.",
                 path,
             )
             return None

@@ -1,0 +1,183 @@
+"""Writers of small synthetic files in each supported format. Each returns the path that it wrote."""
+
+import io
+from fractions import Fraction
+
+import av
+import nibabel
+import numpy as np
+from PIL import Image
+from pydicom import Dataset, FileMetaDataset, uid
+from pydicom.encaps import encapsulate
+
+SOP_CLASSES = {
+    "CR": uid.ComputedRadiographyImageStorage,
+    "CT": uid.CTImageStorage,
+    "MR": uid.MRImageStorage,
+    "NM": uid.NuclearMedicineImageStorage,
+    "US": uid.UltrasoundMultiFrameImageStorage,
+}
+
+
+def picture(rows=40, columns=60):
+    """A smooth uint8 image that spans 0..255 and changes under every flip and turn."""
+    y, x = np.mgrid[0 : 1 : rows * 1j, 0 : 1 : columns * 1j]
+    return np.rint(255 * (0.7 * x + 0.3 * y**2)).astype(np.uint8)
+
+
+def movie(frames=12, rows=32, columns=48):
+    """uint8 (frames, rows, columns): `picture`, fading to half its brightness."""
+    return np.rint(np.linspace(1, 0.5, frames)[:, None, None] * picture(rows, columns)).astype(np.uint8)
+
+
+def numbered_volume(shape=(6, 5, 4)):
+    """int16 values in LPS order, all different and some negative."""
+    return (np.arange(np.prod(shape)).reshape(shape) - 50).astype(np.int16)
+
+
+def item(**tags):
+    """A DICOM data set with these keywords, as in a sequence."""
+    dataset = Dataset()
+    dataset.update(tags)
+    return dataset
+
+
+def write_dicom(path, pixels, modality="CR", photometric="MONOCHROME2", syntax=None, **tags):
+    """Write ([frames,] rows, columns[, 3]) pixels. `tags` override the header; `None` removes one.
+
+    RLE, baseline JPEG and JPEG 2000 are really encoded, JPEG from RGB. Other compressions are only labelled.
+    """
+    colour = photometric == "RGB" or photometric.startswith("YBR")
+    frames = pixels.reshape(-1, *pixels.shape[-3 if colour else -2 :])
+    bits = 8 * pixels.itemsize
+    dataset = item(
+        SOPClassUID=SOP_CLASSES.get(modality, uid.SecondaryCaptureImageStorage),
+        SOPInstanceUID=uid.generate_uid(entropy_srcs=[path.name]),
+        Modality=modality,
+        Rows=frames.shape[1],
+        Columns=frames.shape[2],
+        SamplesPerPixel=3 if colour else 1,
+        PhotometricInterpretation=photometric,
+        BitsAllocated=bits,
+        BitsStored=bits,
+        HighBit=bits - 1,
+        PixelRepresentation=int(pixels.dtype.kind == "i"),
+    )
+    if colour:
+        dataset.PlanarConfiguration = 0
+    if len(frames) > 1:
+        dataset.NumberOfFrames = len(frames)
+    dataset.file_meta = FileMetaDataset()
+    _store_pixels(dataset, frames, syntax or uid.ExplicitVRLittleEndian)
+    for keyword, value in tags.items():
+        if value is None:
+            dataset.pop(keyword, None)
+        else:
+            setattr(dataset, keyword, value)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    dataset.save_as(path, enforce_file_format=True)
+    return path
+
+
+def _store_pixels(dataset, frames, syntax):
+    if syntax == uid.RLELossless or not syntax.is_compressed:
+        dataset.file_meta.TransferSyntaxUID = uid.ExplicitVRLittleEndian if syntax.is_compressed else syntax
+        dataset.PixelData = frames.tobytes()
+        if syntax.is_compressed:
+            dataset.compress(syntax, generate_instance_uid=False)
+        return
+    options = {"format": "JPEG", "quality": 95, "subsampling": "4:2:2"}
+    if syntax != uid.JPEGBaseline8Bit:
+        options = {"format": "JPEG2000", "no_jp2": True}
+    streams = [io.BytesIO() for _ in frames]
+    for frame, stream in zip(frames, streams, strict=True):
+        Image.fromarray(frame).save(stream, **options)
+    dataset.file_meta.TransferSyntaxUID = syntax
+    dataset.PixelData = encapsulate([stream.getvalue() for stream in streams])
+
+
+def write_series(folder, volume, spacing=(0.5, 0.8, 2.5), axes=None, origin=(0, 0, 0), names=None, **tags):
+    """Write `volume[column, row, slice]` as CT slices, named `names` or 000.dcm onward.
+
+    `axes` holds the LPS direction of each array axis as a row. A tag may be a function of the slice's index.
+    """
+    axes = np.eye(3) if axes is None else np.asarray(axes, float)
+    for index in range(volume.shape[2]):
+        header = {
+            "SeriesInstanceUID": uid.generate_uid(entropy_srcs=[str(folder)]),
+            "InstanceNumber": index + 1,
+            "PixelSpacing": [spacing[1], spacing[0]],
+            "ImageOrientationPatient": axes[:2].ravel().round(6).tolist(),
+            "ImagePositionPatient": (origin + index * spacing[2] * axes[2]).round(4).tolist(),
+            "modality": "CT",
+        } | {keyword: value(index) if callable(value) else value for keyword, value in tags.items()}
+        write_dicom(folder / (names[index] if names else f"{index:03}.dcm"), volume[..., index].T, **header)
+    return folder
+
+
+def write_cine(path, frames, **tags):
+    """Write an ultrasound loop, at 50 frames a second unless `tags` say otherwise."""
+    return write_dicom(path, frames, **{"modality": "US", "FrameTime": 20} | tags)
+
+
+def write_nifti(path, volume, spacing=(0.5, 0.8, 2.5), affine=None, **fields):
+    """Write `volume`, in LPS order unless a RAS `affine` is given. `fields` overwrite those of the header."""
+    if affine is None:
+        affine = np.diag([-spacing[0], -spacing[1], spacing[2], 1])
+    header = nibabel.Nifti1Image(volume, affine, dtype=volume.dtype).header
+    for name, value in {"vox_offset": 352, **fields}.items():
+        header[name] = value
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with nibabel.openers.Opener(str(path), "wb") as stream:
+        stream.write(header.binaryblock + bytes(4) + volume.tobytes(order="F"))
+    return path
+
+
+def write_video(
+    path,
+    frames,
+    fps=50,
+    codec=None,
+    pixel_format=None,
+    milliseconds=None,
+    rotation=0,
+    mirror=False,
+    audio_seconds=0,
+    options=None,
+):
+    """Write grey or RGB uint8 frames: Motion JPEG into .avi, else H.264, unless `codec` is given.
+
+    `milliseconds` gives each frame's time. A player turns the frames by `rotation` degrees anticlockwise,
+    then mirrors them. `options` go to the muxer.
+    """
+    codec = codec or ("mjpeg" if path.suffix.lower() == ".avi" else "libx264")
+    tick = 1 / Fraction(fps) if milliseconds is None else Fraction(1, 1000)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with av.open(str(path.absolute()), "w", container_options=options or {}) as container:
+        quality = {"qmin": "1", "qmax": "2"} if codec in ("mjpeg", "mpeg4") else {"crf": "10"}
+        stream = container.add_stream(codec, rate=Fraction(fps), options=quality)
+        stream.height, stream.width = frames.shape[1:3]
+        stream.pix_fmt = pixel_format or {"mjpeg": "yuvj420p", "ffv1": "gray"}.get(codec, "yuv420p")
+        stream.time_base = stream.codec_context.time_base = tick
+        if rotation or mirror:
+            stream.set_display_rotation(rotation, hflip=mirror)
+        audio = container.add_stream("aac", rate=8000, layout="mono") if audio_seconds else None
+        for index, pixels in enumerate(frames):
+            rgb = pixels if pixels.ndim == 3 else np.stack([pixels] * 3, axis=-1)
+            frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(rgb), format="rgb24")
+            frame.pts, frame.time_base = index if milliseconds is None else milliseconds[index], tick
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode())
+        if audio:
+            silence = np.zeros((1, int(8000 * audio_seconds)), np.float32)
+            sound = av.AudioFrame.from_ndarray(silence, format="fltp", layout="mono")
+            sound.sample_rate, sound.pts = 8000, 0
+            container.mux(audio.encode(sound) + audio.encode())
+    return path
+
+
+def cut(path, fraction):
+    """Keep only this fraction of a file, as an interrupted copy does."""
+    content = path.read_bytes()
+    path.write_bytes(content[: int(len(content) * fraction)])
+    return path

@@ -1,0 +1,170 @@
+import shutil
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy.spatial.transform import Rotation
+
+from afpe_monai.data.readers import read_mask, read_volume
+from tests.data.readers.builders import cut, item, numbered_volume, picture, write_dicom, write_series
+from tests.data.readers.checks import assert_refused
+
+VOLUME = numbered_volume((6, 5, 7))
+AFFINE = np.diag([-0.5, -0.8, 2.5, 1])
+
+
+def assert_is_volume(path):
+    image = read_volume(path)
+    assert_array_equal(image[0], VOLUME)
+    assert_allclose(image.affine, AFFINE)
+    return image
+
+
+@pytest.mark.parametrize(
+    "untidiness",
+    [
+        {},
+        {"names": list("dagcfbe")},
+        {"names": [f"IM{index}.DCM" for index in range(7, 14)]},
+        {"InstanceNumber": lambda index: 7 - index},
+        {"InstanceNumber": lambda index: index * 3 % 7},
+        {"InstanceNumber": 1},
+        {"InstanceNumber": ""},
+        {"InstanceNumber": None},
+        {"SeriesInstanceUID": ""},
+        {"SliceThickness": 3, "SpacingBetweenSlices": 9},
+        {"WindowCenter": 40, "WindowWidth": 10},
+    ],
+)
+def test_slices_are_stacked_by_position(tmp_path, untidiness):
+    image = assert_is_volume(write_series(tmp_path, VOLUME, **untidiness))
+    assert (image.meta["modality"], image.meta["stored_dtype"], image.meta["has_spacing"]) == (
+        "CT",
+        "int16",
+        True,
+    )
+
+
+def test_other_files_beside_the_slices_are_ignored(tmp_path):
+    write_series(tmp_path, VOLUME, SeriesInstanceUID="1.2")
+    for name in ("notes.txt", "._000.dcm", "DICOMDIR", "VERSION"):
+        (tmp_path / name).write_text("text")
+    write_dicom(
+        tmp_path / "scout", picture(), "CT", SeriesInstanceUID="1.2", ImageType=["A", "B", "LOCALIZER"]
+    )
+    write_dicom(tmp_path / "dose", picture(), "CT", SOPClassUID="1.2.840.10008.5.1.4.1.1.7")
+    write_dicom(tmp_path / "report", picture(), "SR", SOPClassUID="1.2.840.10008.5.1.4.1.1.88.11", Rows=None)
+    write_dicom(tmp_path / "raw", picture(), "CT", SOPClassUID="1.3.12.2.1107.5.9.1", Rows=None)
+    write_dicom(tmp_path / "chest", picture())
+    shutil.copy(tmp_path / "003.dcm", tmp_path / "003 (copy).dcm")
+    assert_is_volume(tmp_path)
+
+
+def test_series_in_a_subfolder_with_brackets(tmp_path):
+    write_series(tmp_path / "scan [1]" / "Ünter" / "s", VOLUME)
+    assert_is_volume(tmp_path / "scan [1]")
+
+
+def test_each_slice_is_rescaled_once_by_its_own_slope(tmp_path):
+    write_series(
+        tmp_path, VOLUME, RescaleSlope=lambda index: 1 + index / 2, RescaleIntercept=lambda i: -1024 * i
+    )
+    image = read_volume(tmp_path)
+    assert_array_equal(image[0], VOLUME * (1 + np.arange(7) / 2) - 1024 * np.arange(7))
+    assert image.meta["stored_dtype"] == "float32"
+
+
+def test_sagittal_series_is_reordered(tmp_path):
+    stored = VOLUME.transpose(1, 2, 0)[:, ::-1]
+    axes = [[0, 1, 0], [0, 0, -1], [1, 0, 0]]
+    assert_is_volume(write_series(tmp_path, stored, (0.8, 2.5, 0.5), axes, origin=(0, 0, 15)))
+
+
+@pytest.mark.parametrize(
+    "axes",
+    [Rotation.from_euler("xz", [20, -10], degrees=True).as_matrix(), [[1, 0, 0], [0, 0.96, 0.28], [0, 0, 1]]],
+    ids=["oblique", "gantry tilt"],
+)
+def test_oblique_geometry_is_kept(tmp_path, axes):
+    image = read_volume(write_series(tmp_path, VOLUME, axes=axes, origin=(10, 20, 30)))
+    assert_array_equal(image[0], VOLUME)
+    lps = np.array([10, 20, 30]) + np.array([5 * 0.5, 4 * 0.8, 6 * 2.5]) @ np.array(axes)
+    assert_allclose(image.affine.numpy()[:3] @ [5, 4, 6, 1], lps * [-1, -1, 1], atol=1e-3)
+
+
+def test_rounded_positions_are_even_enough(tmp_path):
+    write_series(tmp_path, VOLUME, ImagePositionPatient=lambda index: [0, 0, round(index * 0.625, 1)])
+    assert read_volume(tmp_path).affine[2, 2].item() == pytest.approx(0.625, abs=0.01)
+
+
+def test_no_pixel_spacing(tmp_path):
+    image = read_volume(write_series(tmp_path, VOLUME, PixelSpacing=None))
+    assert image.meta["has_spacing"] is False
+    assert_allclose(image.affine, np.diag([-1, -1, 1, 1]))
+
+
+def test_missing_slice_names_the_gap(tmp_path):
+    (write_series(tmp_path, VOLUME) / "004.dcm").unlink()
+    assert_refused(read_volume, tmp_path, r"gap of 5 mm between 003.dcm and 005.dcm, where 2.5 mm")
+
+
+@pytest.mark.parametrize("fraction", [0, 0.1, 0.3, 0.5, 0.7, 0.85, 0.97])
+def test_damaged_last_slice_is_not_left_out(tmp_path, fraction):
+    cut(write_series(tmp_path, VOLUME) / "006.dcm", fraction)
+    assert_refused(read_volume, tmp_path, "006.dcm")
+
+
+@pytest.mark.parametrize(
+    ("tags", "cause"),
+    [
+        ({"ImagePositionPatient": lambda index: [0, 0, index // 2]}, "two slices lie at one position"),
+        ({"ImagePositionPatient": lambda index: [0, 0, index] if index else None}, "000.dcm.*Position"),
+        ({"ImageOrientationPatient": [0] * 6}, "perpendicular"),
+        (
+            {"ImageOrientationPatient": lambda i: [1, 0, 0, 0, int(i > 0), int(i == 0)]},
+            "000.dcm.*orientation",
+        ),
+        ({"PixelSpacing": lambda index: [1, 1 + (index == 6)]}, "006.dcm.*pixel spacing"),
+        ({"Rows": lambda index: 5 - (index == 6)}, "006.dcm.*size"),
+        ({"ImageType": ["ORIGINAL", "PRIMARY", "MOSAIC"]}, "mosaic"),
+    ],
+)
+def test_slices_that_form_no_volume_are_refused(tmp_path, tags, cause):
+    assert_refused(read_volume, write_series(tmp_path, VOLUME, **tags), cause)
+
+
+@pytest.mark.parametrize("uids", [("1.1", "1.2"), ("", "")])
+def test_two_series_are_listed_and_one_file_chooses(tmp_path, uids):
+    write_series(tmp_path, VOLUME, SeriesInstanceUID=uids[0], SeriesDescription="venous")
+    write_series(
+        tmp_path, -VOLUME, names=list("abcdefg"), SeriesInstanceUID=uids[1], SeriesDescription="late"
+    )
+    assert_refused(
+        read_volume, tmp_path, r"2 series.*venous \(7 slices, such as 000.dcm.*late.*one of its files"
+    )
+    assert_is_volume(tmp_path / "003.dcm")
+    assert_array_equal(read_volume(tmp_path / "c")[0], -VOLUME)
+
+
+def test_wrong_things_are_refused(tmp_path):
+    assert_refused(read_volume, tmp_path, "no DICOM series")
+    assert_refused(read_volume, write_dicom(tmp_path / "chest", picture()), "CR.*not a volume")
+    assert_refused(read_volume, write_series(tmp_path / "one", VOLUME[..., :1]), "only one slice")
+    assert_refused(read_volume, write_dicom(tmp_path / "nm", VOLUME.T, "NM"), "where each of its frames lies")
+
+
+def test_enhanced_multi_frame_file(tmp_path):
+    order = [3, 0, 6, 1, 5, 2, 4]
+    shared = item(
+        PlaneOrientationSequence=[item(ImageOrientationPatient=[1, 0, 0, 0, 1, 0])],
+        PixelMeasuresSequence=[item(PixelSpacing=[0.8, 0.5])],
+        PixelValueTransformationSequence=[item(RescaleSlope=1, RescaleIntercept=-1024)],
+    )
+    per_frame = [item(PlanePositionSequence=[item(ImagePositionPatient=[0, 0, 2.5 * k])]) for k in order]
+    groups = {"SharedFunctionalGroupsSequence": [shared], "PerFrameFunctionalGroupsSequence": per_frame}
+    assert_is_volume(write_dicom(tmp_path / "a", VOLUME.T[order] + 1024, "CT", **groups))
+    assert_is_volume(tmp_path)
+
+
+def test_series_as_a_mask(tmp_path):
+    assert_array_equal(read_mask(write_series(tmp_path, VOLUME % 3))[0], VOLUME % 3)

@@ -1,0 +1,183 @@
+from fractions import Fraction
+from pathlib import Path
+
+import av
+import numpy as np
+import pytest
+import torch
+from numpy.testing import assert_allclose, assert_array_equal
+from PIL import Image
+from pydicom import uid
+
+from afpe_monai.data.readers import read_video
+from tests.data.readers.builders import cut, item, movie, picture, write_cine, write_video
+from tests.data.readers.checks import assert_refused
+
+MOVIE = movie()
+RGB = np.stack([MOVIE] * 3, axis=-1)
+NOISE = np.random.default_rng(0).integers(0, 256, (40, 32, 48), np.uint8)
+
+
+def assert_is_movie(path, loss):
+    video = read_video(path)
+    assert (video.shape, video.dtype) == ((1, 12, 32, 48), torch.uint8)
+    assert_allclose(video.numpy()[0].astype(int), MOVIE, atol=loss)
+    assert_allclose(video.meta["timestamps"], np.arange(12) / 50)
+    assert_allclose(video.affine, np.diag([0.02, 1, 1, 1]))
+    assert video.meta["has_spacing"] is False
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "loss"),
+    [
+        ("a.avi", {}, 4),
+        ("a.avi", {"codec": "ffv1"}, 0),
+        ("a.avi", {"codec": "rawvideo", "pixel_format": "bgr24"}, 0),
+        ("a.avi", {"codec": "mpeg4"}, 6),
+        ("a.avi", {"codec": "libx264"}, 6),
+        ("a.mp4", {}, 6),
+        ("a.mp4", {"pixel_format": "yuvj420p"}, 6),
+        ("a.mp4", {"pixel_format": "yuv420p10le"}, 6),
+        ("a.mp4", {"audio_seconds": 2}, 6),
+        ("a.mp4", {"options": {"movflags": "frag_keyframe+empty_moov"}}, 6),
+        ("Écho 1.MOV", {}, 6),
+        ("a.mkv", {}, 6),
+        ("a.mkv", {"codec": "ffv1"}, 0),
+        ("a.mkv", {"audio_seconds": 2}, 6),
+        ("a.webm", {"codec": "libvpx-vp9"}, 6),
+    ],
+)
+def test_every_container_reads_the_same(tmp_path, name, options, loss):
+    assert_is_movie(write_video(tmp_path / name, MOVIE, **options), loss)
+
+
+@pytest.mark.parametrize(
+    ("pixels", "options", "loss"),
+    [
+        (MOVIE, {}, 0),
+        (MOVIE, {"WindowCenter": 128, "WindowWidth": 256, "syntax": uid.RLELossless}, 0),
+        (MOVIE.astype(np.int16) * 4, {}, 0),
+        (255 - MOVIE, {"photometric": "MONOCHROME1"}, 0),
+        (RGB, {"photometric": "RGB"}, 0),
+        (RGB, {"photometric": "YBR_FULL_422", "syntax": uid.JPEGBaseline8Bit}, 3),
+        (np.where([True, False, False], RGB, 128).astype(np.uint8), {"photometric": "YBR_FULL"}, 0),
+        (MOVIE, {"FrameTime": None, "CineRate": 50}, 0),
+        (MOVIE, {"FrameTime": 0, "RecommendedDisplayFrameRate": 50}, 0),
+    ],
+)
+def test_every_cine_reads_the_same(tmp_path, pixels, options, loss):
+    assert_is_movie(write_cine(tmp_path / "a", pixels, **options), loss)
+
+
+def test_h264_black_is_0_and_white_is_255(tmp_path):
+    frames = np.zeros((4, 32, 48), np.uint8)
+    frames[2:] = 255
+    assert_allclose(
+        read_video(write_video(tmp_path / "a.mp4", frames)).numpy()[0].astype(int), frames, atol=1
+    )
+
+
+@pytest.mark.parametrize("mirror", [False, True])
+@pytest.mark.parametrize("turns", range(4))
+def test_rotation_flag_is_applied(tmp_path, turns, mirror):
+    stored = np.rot90(MOVIE[..., ::-1] if mirror else MOVIE, -turns, axes=(1, 2))
+    assert_is_movie(write_video(tmp_path / "a.mp4", stored, rotation=90 * turns, mirror=mirror), 6)
+
+
+@pytest.mark.parametrize("name", ["a.mp4", "a.mkv", "a.avi", "a.dcm"])
+def test_variable_rate_keeps_each_time(tmp_path, name):
+    times = np.array([0, 20, 40, 100, 120, 300])
+    if name == "a.dcm":
+        path = write_cine(tmp_path / name, MOVIE[:6], FrameTimeVector=np.diff(times, prepend=0).tolist())
+    else:
+        path = write_video(tmp_path / name, MOVIE[:6], milliseconds=times.tolist())
+    video = read_video(path)
+    assert_allclose(video.meta["timestamps"], times / 1000)
+    assert video.affine[0, 0].item() == pytest.approx(0.06)
+
+
+@pytest.mark.parametrize("name", ["a.mp4", "a.mkv", "a.avi"])
+@pytest.mark.parametrize("fps", [1, 18, Fraction(30000, 1001), 138])
+def test_other_rates(tmp_path, name, fps):
+    video = read_video(write_video(tmp_path / name, MOVIE, fps))
+    assert_allclose(video.meta["timestamps"], np.arange(12) / float(fps), atol=1e-3)
+
+
+@pytest.mark.parametrize("name", ["a.mp4", "a.mkv"])
+def test_time_counts_from_the_first_frame(tmp_path, name):
+    assert_is_movie(write_video(tmp_path / name, MOVIE, milliseconds=range(5000, 5240, 20)), 6)
+
+
+def test_mp4_trimmed_by_an_edit_list_is_not_damaged(tmp_path):
+    path = write_video(
+        tmp_path / "a.mp4", np.concatenate([MOVIE[:3], MOVIE]), milliseconds=range(-60, 240, 20)
+    )
+    with av.open(str(path)) as container:
+        assert container.streams.video[0].frames == 15
+    assert_is_movie(path, 6)
+
+
+def test_relative_name_with_a_colon(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert_is_movie(write_video(Path("echo:1.avi"), MOVIE), 4)
+
+
+@pytest.mark.parametrize("fraction", [0.3, 0.5, 0.9, 0.97])
+@pytest.mark.parametrize(
+    ("name", "options"), [("a.avi", {}), ("a.mkv", {}), ("a.mp4", {}), ("a.mp4", {"movflags": "faststart"})]
+)
+def test_truncated_video_is_refused(tmp_path, name, options, fraction):
+    assert_refused(
+        read_video, cut(write_video(tmp_path / name, NOISE, options=options), fraction), "cut short"
+    )
+
+
+def test_avi_cut_between_frames_gives_both_counts(tmp_path):
+    path = write_video(tmp_path / "a.avi", NOISE)
+    with av.open(str(path)) as container:
+        start = list(container.demux())[18].pos
+    path.write_bytes(path.read_bytes()[: start - 8])
+    assert_refused(read_video, path, "18 of 40 frames")
+
+
+def test_cine_with_fewer_frames_than_it_states(tmp_path):
+    path = write_cine(tmp_path / "a", MOVIE, syntax=uid.JPEGBaseline8Bit, NumberOfFrames=13)
+    assert_refused(read_video, path, "damaged")
+
+
+def test_stills_are_refused(tmp_path):
+    Image.fromarray(picture()).save(tmp_path / "a.png")
+    assert_refused(read_video, tmp_path / "a.png", "still picture")
+    for name in ("a.avi", "a.mp4", "a.mkv"):
+        assert_refused(read_video, write_video(tmp_path / name, MOVIE[:1]), "still picture")
+    assert_refused(read_video, write_cine(tmp_path / "a", MOVIE[0]), r"1 frame\) is not a video")
+
+
+def test_cine_without_timing_is_refused(tmp_path):
+    assert_refused(read_video, write_cine(tmp_path / "a", MOVIE, FrameTime=None), "no timing")
+
+
+def region(units_x=3, right=47):
+    return item(
+        PhysicalUnitsXDirection=units_x,
+        PhysicalUnitsYDirection=3,
+        PhysicalDeltaX=0.03,
+        PhysicalDeltaY=0.05,
+        RegionLocationMaxX1=right,
+        RegionLocationMaxY1=31,
+    )
+
+
+def test_spacing_comes_from_the_region_that_measures_length(tmp_path):
+    m_mode = region(units_x=4)
+    m_mode.PhysicalDeltaX = 0.004
+    video = read_video(write_cine(tmp_path / "a", MOVIE, SequenceOfUltrasoundRegions=[m_mode, region()]))
+    assert video.meta["has_spacing"] is True
+    assert_allclose(video.affine, np.diag([0.02, 0.5, 0.3, 1]))
+
+
+def test_region_of_a_resized_cine_is_not_believed(tmp_path, caplog):
+    video = read_video(write_cine(tmp_path / "a", MOVIE, SequenceOfUltrasoundRegions=[region(right=95)]))
+    assert video.meta["has_spacing"] is False
+    assert_array_equal(video.affine.diag()[1:], [1, 1, 1])
+    assert "spacing is ignored" in caplog.text
