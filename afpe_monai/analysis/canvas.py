@@ -5,6 +5,7 @@ import textwrap
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 
 BLUE, ORANGE, GREY = "#0072b2", "#d55e00", "#8a94a0"
 PAGE_WIDTH = 10.0  # Inches; the width of a report.
@@ -14,7 +15,8 @@ def new_panels(count: int, *, columns: int, size: tuple[float, float]) -> tuple[
     """A figure of `count` panels, each `size` inches, at most `columns` to a row. It never touches pyplot."""
     rows = math.ceil(count / columns)
     columns = math.ceil(count / rows)
-    figure = Figure(figsize=(size[0] * columns, size[1] * rows), layout="constrained")
+    layout = ConstrainedLayoutEngine(h_pad=0.08, w_pad=0.08)
+    figure = Figure(figsize=(size[0] * columns, size[1] * rows), layout=layout)
     panels = [figure.add_subplot(rows, columns, index + 1) for index in range(count)]
     for panel in panels:
         panel.spines[["top", "right"]].set_visible(False)

@@ -107,7 +107,9 @@ def intervals(
     zero_line: bool = False,
 ) -> Figure:
     """A point and a bar for each `(name, value, (low, high))`, from the top down."""
-    figure, (panel,) = new_panels(1, columns=1, size=(8.0, 0.9 + 0.3 * len(rows)))
+    labels = [plain(name, 50) for name, _, _ in rows]
+    row_height = 0.3 + 0.15 * max(label.count("\n") for label in labels)
+    figure, (panel,) = new_panels(1, columns=1, size=(8.0, 0.9 + row_height * len(rows)))
     for index, (_, value, bounds) in enumerate(rows):
         marked = not highlighted or highlighted[index]
         colour = BLUE if marked else GREY
@@ -115,7 +117,7 @@ def intervals(
         panel.plot(value, index, "o", color=colour, markerfacecolor=colour if marked else "white")
     if zero_line:
         panel.axvline(0, color=ORANGE, linewidth=1, zorder=0)
-    panel.set_yticks(range(len(rows)), [plain(name, 50) for name, _, _ in rows])
+    panel.set_yticks(range(len(rows)), labels)
     panel.set(ylim=(len(rows) - 0.4, -0.6), xlabel=plain(axis_label, 60))
     panel.grid(axis="x", color="#e1e5ea")
     return figure

@@ -142,4 +142,4 @@ def _describe(fact: Any) -> str:
         return ", ".join(f"{name} {_describe(value)}" for name, value in fact.items())
     if isinstance(fact, list | tuple):
         return ", ".join(map(_describe, fact))
-    return str(fact)
+    return f"{fact:.4g}" if isinstance(fact, float) else str(fact)

@@ -1,0 +1,141 @@
+"""What a search over scales found: the paper's Figures 2 and 3, from plain records."""
+
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import combinations
+from pathlib import Path
+
+import numpy as np
+from matplotlib.axis import Axis
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, MaxNLocator
+from scipy import stats
+
+from afpe_monai.analysis.canvas import BLUE, GREY, ORANGE, PAGE_WIDTH, new_panels, plain
+from afpe_monai.analysis.metrics import higher_is_better
+from afpe_monai.data.tables import name_key, read_table
+from afpe_monai.errors import InputError
+
+RATIO_LABEL = "Row scale ÷ column scale of the best trial"
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One scale for each axis, and the validation scores that they gave, named as `score` names them."""
+
+    scales: tuple[float, ...]
+    scores: Mapping[str, float]
+
+
+@dataclass(frozen=True)
+class BestRatio:
+    """A class's best score in a search, and the first scale over the second in the trial that gave it."""
+
+    name: str
+    ratio: float
+    score: float
+
+
+def best_ratios(trials: Sequence[Trial], metric: str) -> list[BestRatio]:
+    """For each class with scores `METRIC_CLASS` (higher is better), by rising ratio.
+
+    Trials that tie for best give their geometric mean. A class on which all trials tie is left out.
+    """
+    found = []
+    for key in dict.fromkeys(key for trial in trials for key in trial.scores if key.startswith(f"{metric}_")):
+        scored = _scored(trials, key)
+        if len(scores := {trial.scores[key] for trial in scored}) > 1:
+            best = max(scores)
+            ratios = [trial.scales[0] / trial.scales[1] for trial in scored if trial.scores[key] == best]
+            found.append(BestRatio(key.removeprefix(f"{metric}_"), statistics.geometric_mean(ratios), best))
+    return sorted(found, key=lambda best: best.ratio)
+
+
+def read_box_shapes(path: Path) -> dict[str, float]:
+    """Each finding's median box height over width, from NIH's BBox_List_2017.csv."""
+    table = read_table(path, ["Finding Label"])
+    # NIH's header is `Bbox [x,y,w,h]` without quotes, so it falls apart at the commas.
+    finding, width, height = table.column("Finding Label"), table.column("w"), table.column("h]", "h")
+    shapes = defaultdict(list)
+    for row in table.rows:
+        across, down = table.number(row, width), table.number(row, height)
+        if not (across > 0 and down > 0):
+            raise InputError(f"{table.where(row)}: a box needs a width and a height above 0.")
+        # The label tables spell this finding differently.
+        shapes[row[finding].replace("Infiltrate", "Infiltration")].append(down / across)
+    return {name: statistics.median(values) for name, values in shapes.items()}
+
+
+def ratio_by_class(ratios: Sequence[BestRatio], metric: str) -> Figure:
+    """Figure 2, left: each class's best ratio, with its score beside its name."""
+    figure, (panel,) = new_panels(1, columns=1, size=(7.0, 1.1 + 0.24 * len(ratios)))
+    exponents = np.log2([best.ratio for best in ratios])
+    panel.barh(range(len(ratios)), exponents, 0.65, color=[BLUE if x < 0 else ORANGE for x in exponents])
+    panel.axvline(0, color=GREY, linewidth=1)
+    panel.set_yticks(range(len(ratios)), [f"{plain(best.name, 40)} ({best.score:.3f})" for best in ratios])
+    panel.set(xlabel=RATIO_LABEL, ylabel=f"Class (best {plain(metric)})", ylim=(len(ratios) - 0.4, -0.6))
+    _show_powers_of_two(panel.xaxis)
+    return figure
+
+
+def ratio_against_box_shape(ratios: Sequence[BestRatio], shapes: Mapping[str, float]) -> Figure:
+    """Figure 2, right: best ratio against box shape, and the least-squares line through their logarithms."""
+    shape_of = {name_key(name): shape for name, shape in shapes.items()}
+    boxed = [best for best in ratios if name_key(best.name) in shape_of]
+    x, y = np.log2([shape_of[name_key(best.name)] for best in boxed]), np.log2([best.ratio for best in boxed])
+    if len(set(x)) < 3:
+        raise InputError(f"A fit needs three classes with boxes. Boxes are known for: {', '.join(shapes)}.")
+
+    figure, (panel,) = new_panels(1, columns=1, size=(5.6, 4.4))
+    fit = stats.linregress(x, y)
+    panel.plot(np.sort(x), fit.intercept + fit.slope * np.sort(x), color=ORANGE)
+    panel.scatter(x, y, color=BLUE, zorder=3)
+    for best, point in zip(boxed, zip(x, y, strict=True), strict=True):
+        panel.annotate(plain(best.name), point, (0, 6), textcoords="offset points", ha="center", fontsize=8)
+    panel.margins(0.14)
+    panel.set_title(f"R² = {fit.rvalue**2:.2f}, p = {fit.pvalue:.2g}, {len(boxed)} classes", fontsize=10)
+    panel.set(xlabel="Median box height ÷ width", ylabel=RATIO_LABEL)
+    _show_powers_of_two(panel.xaxis)
+    _show_powers_of_two(panel.yaxis)
+    return figure
+
+
+def search_landscape(trials: Sequence[Trial], metric: str, axes: Mapping[str, int]) -> Figure:
+    """Figure 3: the score of every trial over each pair of searched scales, with the best one ringed.
+
+    Args:
+        axes: The name of each searched scale and its index in `Trial.scales`. Tied axes are named once.
+    """
+    trials = _scored(trials, metric)
+    if not trials:
+        raise InputError(f"No trial has a score for {metric}, so there is nothing to draw.")
+    scores = np.array([trial.scores[metric] for trial in trials])
+    higher = higher_is_better(metric)
+    best = scores.argmax() if higher else scores.argmin()
+    series = [(f"{name} scale", [trial.scales[axis] for trial in trials]) for name, axis in axes.items()]
+    views = list(combinations(series, 2)) or [(series[0], (metric, scores.tolist()))]
+
+    size = (5.6, 4.4) if len(views) == 1 else (PAGE_WIDTH / 3, 3.0)
+    figure, panels = new_panels(len(views), columns=3, size=size)
+    for panel, ((x_name, x), (y_name, y)) in zip(panels, views, strict=True):
+        colours = "viridis" if higher else "viridis_r"
+        points = panel.scatter(x, y, 90, scores, cmap=colours, edgecolors="white", linewidths=0.7)
+        panel.scatter(x[best], y[best], 260, facecolors="none", edgecolors=ORANGE, linewidths=2)
+        panel.set(xlabel=plain(x_name), ylabel=plain(y_name))
+    figure.colorbar(points, ax=panels, label=plain(f"Validation {metric}"))
+    where = ", ".join(f"{name} {trials[best].scales[axis]:.3g}" for name, axis in axes.items())
+    figure.suptitle(plain(f"Best of {len(trials)} trials: {scores[best]:.3f} at {where}", 70), fontsize=10)
+    return figure
+
+
+def _scored(trials: Sequence[Trial], key: str) -> list[Trial]:
+    return [trial for trial in trials if math.isfinite(trial.scores.get(key, math.nan))]
+
+
+def _show_powers_of_two(axis: Axis) -> None:
+    """Label an axis of base-2 logarithms with the ratios themselves."""
+    axis.set_major_locator(MaxNLocator(8, steps=[1, 5, 10]))
+    axis.set_major_formatter(FuncFormatter(lambda exponent, _: f"{2**exponent:.3g}"))
