@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,6 +17,8 @@ if TYPE_CHECKING:
     from av import VideoFrame, VideoStream
     from av.container import InputContainer
 
+logger = logging.getLogger(__name__)
+
 CONTAINERS = ("avi", "mp4", "matroska")
 
 _ROUNDING_S = 0.002
@@ -25,11 +28,13 @@ _AUDIO_PADDING_S = 0.2  # An audio encoder's padding may count in the stated dur
 def read_container(path: Path, file_format: str) -> tuple[np.ndarray, np.ndarray]:
     """Grey frames as (frames, rows, columns), and the seconds from the first to each."""
     with _open(path, file_format) as (container, stream):
-        _check_packets(container, stream)
+        count = _count_frames(container, stream)
     with _open(path, file_format) as (container, stream):
         frames, times = _decode(container, stream)
     if len(frames) < 2:
         raise damaged(f"only {len(frames)} of its frames can be decoded")
+    if len(frames) < count:  # No error: a video cut between key frames starts with some that no player shows.
+        logger.warning("%s: only %d of its %d frames can be decoded.", path, len(frames), count)
     # Frames leave the decoder in display order, but from an AVI they carry the times of decoding order.
     timestamps = np.sort(np.array(times, dtype=np.float64))
     if not (np.diff(timestamps) > 0).all():
@@ -42,7 +47,10 @@ def _open(path: Path, file_format: str) -> Iterator[tuple[InputContainer, VideoS
     import av
 
     # Given an open file and its format, FFmpeg never takes a name for a protocol or content for a playlist.
-    with path.open("rb") as file, av.open(file, format=file_format, metadata_errors="replace") as container:
+    with (
+        path.open("rb") as file,
+        av.open(file, "r", format=file_format, metadata_errors="replace") as container,
+    ):
         stream = container.streams.best("video")
         if not isinstance(stream, av.VideoStream):
             raise InputError("it is damaged, or holds no video track.")
@@ -51,14 +59,15 @@ def _open(path: Path, file_format: str) -> Iterator[tuple[InputContainer, VideoS
         yield container, stream
 
 
-def _check_packets(container: InputContainer, stream: VideoStream) -> None:
-    """Refuse a video that is too long, cut short or a still, without decoding it.
+def _count_frames(container: InputContainer, stream: VideoStream) -> int:
+    """Count the frames without decoding them, and refuse a video that is too long, cut short or a still.
 
     The header's count will not do: MKV has none, and a sound AVI or MP4 states more frames than it
     shows if some were dropped or trimmed. So packets are counted, and completeness is judged by time.
     """
     is_avi = container.format.name == "avi"
     times = []
+    trimmed = 0
     end = 0.0
     for packet in container.demux():
         if not packet.size or packet.is_corrupt:
@@ -68,6 +77,7 @@ def _check_packets(container: InputContainer, stream: VideoStream) -> None:
         end = max(end, seconds + float((packet.duration or 0) * (packet.time_base or 0)))
         if packet.stream is stream:
             times.append(seconds)
+            trimmed += packet.is_discard
             check_video_size(len(times), stream.height, stream.width)
     interval = (max(times) - min(times)) / (len(times) - 1) if len(times) > 1 else 0.0
     slack = max(interval / 2, _ROUNDING_S)
@@ -83,6 +93,7 @@ def _check_packets(container: InputContainer, stream: VideoStream) -> None:
         raise damaged(f"it breaks off after {len(times)}{expected} frames")
     if len(times) == 1:
         raise InputError("it is a still picture of one frame, not a video.")
+    return len(times) - trimmed
 
 
 def _decode(container: InputContainer, stream: VideoStream) -> tuple[list[np.ndarray], list[float]]:

@@ -102,7 +102,7 @@ def pixel_spacing(dataset: Dataset) -> tuple[float, float] | None:
 def read_frames(path: Path) -> Iterator[np.ndarray]:
     """Yield each frame as stored, but with YBR turned into RGB. Check the size from the header first."""
     try:
-        from pydicom.pixels import iter_pixels
+        from pydicom.pixels import iter_pixels, pixel_array
     except ImportError:
         raise InputError(
             f"reading DICOM needs pydicom 3, and this environment has {pydicom.__version__}. "
@@ -117,7 +117,8 @@ def read_frames(path: Path) -> Iterator[np.ndarray]:
     if not any(f"{prefix}PixelData" in dataset for prefix in ("", "Float", "DoubleFloat")):
         raise damaged("no complete pixel data")
     _check_decoder(dataset)
-    frames = iter_pixels(dataset)
+    # Only `pixel_array` copes with JPEG 2000 whose sign differs from the header's, as some CT has it.
+    frames = iter_pixels(dataset) if frame_count(dataset) > 1 else iter([pixel_array(dataset, index=0)])
     for index in range(frame_count(dataset)):
         if (frame := next(frames, None)) is None:
             raise damaged(f"{index} of {frame_count(dataset)} frames")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 from monai.data import MetaTensor
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
 
 from afpe_monai.data.readers import dicom
 from afpe_monai.data.readers.formats import detect_format, unsupported
@@ -55,7 +55,7 @@ def _read_picture(path: Path) -> np.ndarray:
 
 
 @contextmanager
-def _open_picture(path: Path) -> Iterator[Image.Image]:
+def _open_picture(path: Path) -> Iterator[ImageFile.ImageFile]:
     # Given a name, Pillow maps an uncompressed TIFF into memory, which scrambles a rotated one.
     with path.open("rb") as stream:
         try:
@@ -78,7 +78,7 @@ def _check_single_image(picture: Image.Image) -> None:
         picture.seek(0)
 
 
-def _has_deep_colour(picture: Image.Image) -> bool:
+def _has_deep_colour(picture: ImageFile.ImageFile) -> bool:
     """Whether it has several 16-bit channels, of which Pillow would keep only the high bytes."""
     return picture.mode in ("RGB", "RGBA") and any(";16" in str(tile[3]) for tile in picture.tile[:1])
 
@@ -86,7 +86,10 @@ def _has_deep_colour(picture: Image.Image) -> bool:
 def _decode_deep_colour(path: Path, picture: Image.Image) -> Image.Image:
     import av
 
-    with path.open("rb") as stream, av.open(stream, format=f"{picture.format}_pipe".lower()) as container:
+    with (
+        path.open("rb") as stream,
+        av.open(stream, "r", format=f"{picture.format}_pipe".lower()) as container,
+    ):
         frame = next(container.decode(video=0))
         if frame.format.name.startswith("ya16"):
             values = frame.to_ndarray(format="gray16le")

@@ -3,6 +3,7 @@ import shutil
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from pydicom.uid import JPEG2000Lossless
 from scipy.spatial.transform import Rotation
 
 from afpe_monai.data.readers import read_mask, read_volume
@@ -72,6 +73,12 @@ def test_each_slice_is_rescaled_once_by_its_own_slope(tmp_path):
     image = read_volume(tmp_path)
     assert_array_equal(image[0], VOLUME * (1 + np.arange(7) / 2) - 1024 * np.arange(7))
     assert image.meta["stored_dtype"] == "float32"
+
+
+def test_signed_values_in_an_unsigned_jpeg_2000_stream(tmp_path):
+    assert_is_volume(
+        write_series(tmp_path, VOLUME.view(np.uint16), syntax=JPEG2000Lossless, PixelRepresentation=1)
+    )
 
 
 def test_sagittal_series_is_reordered(tmp_path):

@@ -108,13 +108,27 @@ def test_time_counts_from_the_first_frame(tmp_path, name):
     assert_is_movie(write_video(tmp_path / name, MOVIE, milliseconds=range(5000, 5240, 20)), 6)
 
 
-def test_mp4_trimmed_by_an_edit_list_is_not_damaged(tmp_path):
+def test_mp4_trimmed_by_an_edit_list_is_not_damaged(tmp_path, caplog):
     path = write_video(
         tmp_path / "a.mp4", np.concatenate([MOVIE[:3], MOVIE]), milliseconds=range(-60, 240, 20)
     )
     with av.open(str(path)) as container:
         assert container.streams.video[0].frames == 15
     assert_is_movie(path, 6)
+    assert not caplog.text
+
+
+def test_frames_before_the_first_key_frame_are_reported(tmp_path, caplog):
+    whole = write_video(tmp_path / "whole.mkv", np.tile(MOVIE[:1], (300, 1, 1)))
+    with av.open(str(whole)) as source, av.open(str(tmp_path / "a.mkv"), "w") as target:
+        stream = target.add_stream_from_template(source.streams.video[0])
+        packets = [packet for packet in source.demux() if packet.size][10:]
+        shown = len(packets) - [packet.is_keyframe for packet in packets].index(True)
+        for packet in packets:
+            packet.stream = stream
+            target.mux(packet)
+    assert read_video(tmp_path / "a.mkv").shape[1] == shown
+    assert f"only {shown} of its 290 frames" in caplog.text
 
 
 def test_relative_name_with_a_colon(tmp_path, monkeypatch):
