@@ -6,6 +6,7 @@ import io
 import math
 import re
 import statistics
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -31,7 +32,7 @@ _Record = tuple[int, list[str]]
 
 def name_key(name: str) -> str:
     """What is left of a name when case, spaces and underscores do not count."""
-    return re.sub(r"[\s_]+", "", name).casefold()
+    return re.sub(r"[\s_]+", "", unicodedata.normalize("NFKC", name)).casefold()
 
 
 def is_missing(text: str) -> bool:
@@ -85,7 +86,9 @@ class Table:
         if match := _DECIMAL.fullmatch(text):
             if not _MAYBE_THOUSANDS.fullmatch(text) or self._decimal_marks[column] == {match[1]}:
                 return float(text.replace(",", "."))
-            cause = f"could be a decimal or thousands. Write {text}0 or {text.replace(match[1], '')}"
+            cause = (
+                f"could be a decimal or thousands. Write {text}0 for a decimal, else drop the {match[1]!r}"
+            )
         elif is_missing(text):
             return math.nan
         elif match := _GROUPED.fullmatch(text):
@@ -110,6 +113,8 @@ def read_table(path: Path, required: Sequence[str] = ()) -> Table:
     text, delimiters = read_text(path), _DELIMITERS
     if declared := re.match(r'"?sep=(.)"?[,;\t]*(?=[\r\n])', text, re.IGNORECASE):
         text, delimiters = text[declared.end() :], declared[1]
+    elif quoted := re.match(r'"(?:[^"]|"")*"([,;\t])', text):
+        delimiters = quoted[1]
     delimiter = max(delimiters, key=lambda candidate: _fit(text, candidate, required))
     records = list(_records(text, delimiter, path))
     if not records:
@@ -117,15 +122,15 @@ def read_table(path: Path, required: Sequence[str] = ()) -> Table:
     start = _header_index(records[:_SAMPLE_ROWS], required)
     header = records[start][1]
     columns = [name for name in header if name]
-    for name in required:
-        Table(path, columns, []).column(name)
+    if missing := [repr(name) for name in required if not _holds(columns, [name])]:
+        raise InputError(f"{path} has no column {', '.join(missing)}. It has: {', '.join(columns)}.")
     return Table(path, columns, _rows(path, header, records[start + 1 :]), delimiter)
 
 
 def write_table(path: Path, columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Write UTF-8 CSV, each row in the order of `columns`. No spreadsheet runs its text as a formula."""
     buffer = io.StringIO()
-    misleading = any(delimiter in name for name in columns for delimiter in _DELIMITERS)
+    misleading = any(mark in name for name in columns for mark in f'{_DELIMITERS}"\r\n')
     csv.writer(buffer, quoting=csv.QUOTE_ALL if misleading else csv.QUOTE_MINIMAL).writerow(
         map(_cell, columns)
     )
@@ -174,7 +179,7 @@ def read_text(path: Path) -> str:
             continue
         if "\0" not in text:
             return text.lstrip("\ufeff").removesuffix("\x1a")
-    raise InputError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as CSV UTF-8.")
+    raise InputError(f"{path} is binary, or not in UTF-8, UTF-16 or Windows-1252. Save it as CSV UTF-8.")
 
 
 def _records(text: str, delimiter: str, path: Path | None = None) -> Iterator[_Record]:
@@ -209,16 +214,17 @@ def _header_index(sample: Sequence[_Record], required: Sequence[str]) -> int:
     return max(range(len(sample)), key=rank)
 
 
-def _fit(text: str, delimiter: str, required: Sequence[str]) -> tuple[bool, bool, int, bool]:
+def _fit(text: str, delimiter: str, required: Sequence[str]) -> tuple[bool, int, int, bool]:
     """How well `delimiter` explains the first rows; larger is better."""
     sample = list(islice(_records(text[:1_000_000], delimiter), _SAMPLE_ROWS))
     if not sample:
-        return False, False, 0, False
+        return False, 0, 0, False
     start = _header_index(sample, required)
     header = sample[start][1]
     width = _extent(header)
     even = sum(_extent(cells) <= width <= len(cells) for _, cells in sample[start:]) if len(header) > 1 else 0
-    return _holds(header, required), '"' not in "".join(header), even, not even and delimiter == ","
+    stray_quotes = sum(cell.count('"') for _, cells in sample[: start + 1] for cell in cells)
+    return _holds(header, required), -stray_quotes, even, not even and delimiter == ","
 
 
 def _holds(cells: Sequence[str], names: Sequence[str]) -> bool:
@@ -240,12 +246,12 @@ def _rows(path: Path, header: list[str], records: Sequence[_Record]) -> list[Row
     for line, cells in records:
         if len(cells) < width or any(cells[width:]):
             problems.append(
-                f"line {line}: {max(_extent(cells), min(len(cells), width))} cells under {width} columns. "
+                f"line {line} has {max(_extent(cells), min(len(cells), width))} cell(s) for {width} columns. "
                 "Give each column one cell, and put quotes around a cell that holds the separator."
             )
         elif stray := [cells[index] for index in unnamed if cells[index]]:
             problems.append(f"line {line}: {stray[0]!r} is in a column without a name. Name the column.")
-        elif cells != header:  # Tables that were joined end to end repeat it.
+        elif cells != header or width == 1:  # Tables that were joined end to end repeat it.
             rows.append(Row(line, {name: cell for name, cell in zip(header, cells, strict=False) if name}))
     if problems:
         raise InputError(list_problems(f"{path} is not a regular table:", problems))

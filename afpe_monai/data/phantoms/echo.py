@@ -18,7 +18,8 @@ _CM_PER_PIXEL = 0.17
 _LONG_AXIS_POWER = 0.2
 _POSES = 48  # Drawing these once is quicker than drawing each frame.
 _SPECKLE_PATTERNS = 8
-_Y, _X = np.indices((FRAME_SIZE, FRAME_SIZE), dtype=np.float32) - np.float32([[[0]], [[FRAME_SIZE / 2]]])
+_Y = np.arange(FRAME_SIZE, dtype=np.float32)[:, None]  # From the probe, at the middle of the top edge.
+_X = _Y.T - FRAME_SIZE / 2
 _SECTOR = (np.abs(np.arctan2(_X, _Y)) < math.radians(41)) & (np.hypot(_X, _Y) < FRAME_SIZE - 4)
 
 

@@ -20,15 +20,18 @@ class _Entries(Table):
         return f"{self.path.name}, entry {row.line}"
 
 
-def read_decathlon(path: Path) -> Table:
-    """One row per entry. There is a `split` column unless all entries are under "training"."""
+def read_decathlon(path: Path, *, name_classes: bool) -> Table:
+    """One row per entry. There is a `split` column unless all entries are under "training".
+
+    With `name_classes`, a numbered label is replaced by its name under "labels".
+    """
     content = read_json(path)
     lists = {key: value for key, value in _object(content).items() if name_key(key) in SPLIT_NAMES}
     if not lists or not all(isinstance(entries, list) for entries in lists.values()):
         raise InputError(
             f'{path} is not a Decathlon list. It needs "training": [{{"image": ..., "label": ...}}].'
         )
-    names = _label_names(content.get("labels"))
+    names = _label_names(content.get("labels")) if name_classes else {}
     listed = [(SPLIT_NAMES[name_key(key)], entry) for key, entries in lists.items() for entry in entries]
 
     rows = []

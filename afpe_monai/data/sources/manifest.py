@@ -2,9 +2,12 @@
 
 import logging
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -52,12 +55,23 @@ def read_manifest(
         needs_targets: False where the caller computes the targets itself.
         root: The folder that paths are relative to, instead of the manifest's.
     """
-    table = read_decathlon(path) if path.suffix.lower() == ".json" else read_table(path, required=["image"])
+    if path.suffix.lower() == ".json":
+        table = read_decathlon(path, name_classes=needs_targets)
+    else:
+        table = read_table(path, required=["image"])
     if not table.rows:
         raise InputError(f"{path} lists no images. Add a row for each.")
     targets = [targets] if isinstance(targets, str) else targets
     roles = _find_roles(table, targets or (), needs_targets)
-    readers = _cell_readers(table, (root or path.parent).resolve())
+    read_path = partial(_read_path, folder=(root or path.parent).resolve())
+    readers: dict[str, Callable[[Table, Row, str], Any]] = {
+        "image": read_path,
+        "split": read_split_name,
+        "group": lambda _, row, column: row[column],
+        "mask": read_path,
+        "label": _read_mask_label,
+        "spacing": _read_spacing,
+    }
 
     problems = Problems()
     chosen = None
@@ -72,12 +86,11 @@ def read_manifest(
         fields: dict[str, Any] = {}
         for role, column in roles.items():
             with problems.collect():
-                fields[role] = (
-                    readers[role](row, column) if row[column] or role in ("image", "split") else None
-                )
+                omitted = not row[column] and role not in ("image", "split")
+                fields[role] = None if omitted else readers[role](table, row, column)
         with problems.collect():
             fields["target"] = chosen.read(table, row) if chosen else None
-        if not fields.keys() > roles.keys():
+        if len(fields) <= len(roles):  # A cell could not be read.
             continue
         split = fields.pop("split", None)
         case = Case(id=name, **fields)
@@ -106,27 +119,14 @@ def _find_roles(table: Table, targets: Sequence[str], needs_targets: bool) -> di
             roles.setdefault("mask", label)
         elif not needs_targets:
             roles.setdefault("label", label)
-    return {
-        role: column
-        for role, column in roles.items()
-        if role == "image" or any(r[column] for r in table.rows)
-    }
-
-
-def _cell_readers(table: Table, folder: Path) -> dict[str, Callable[[Row, str], Any]]:
-    return {
-        "image": lambda row, column: _read_path(table, row, column, folder),
-        "split": lambda row, column: read_split_name(table, row, column),
-        "group": lambda row, column: row[column],
-        "mask": lambda row, column: _read_path(table, row, column, folder),
-        "label": lambda row, column: _read_mask_label(table, row, column),
-        "spacing": lambda row, column: _read_spacing(table, row, column),
-    }
+    if "split" in roles and not any(row[roles["split"]] for row in table.rows):
+        del roles["split"]
+    return roles
 
 
 def _names(table: Table, roles: dict[str, str]) -> list[str]:
     """Each row's image as listed, followed by its mask where one image has several."""
-    images = [_portable(row[roles["image"]]) for row in table.rows]
+    images = [unicodedata.normalize("NFC", _portable(row[roles["image"]])) for row in table.rows]
     masks = [_portable(row[roles["mask"]]) if "mask" in roles else "" for row in table.rows]
     masks_of = defaultdict(set)
     for image, mask in zip(images, masks, strict=True):
@@ -141,15 +141,14 @@ def _portable(text: str) -> str:
 def _read_path(table: Table, row: Row, column: str, folder: Path) -> Path:
     if not row[column]:
         raise InputError(f"{table.where(row)}: {column} is empty. Fill it in or remove the row.")
-    path = folder / _portable(row[column])
-    try:
-        path.stat()
-    except OSError as error:
-        raise InputError(
-            f"{table.where(row)}: cannot find the {column} {path} ({error.strerror})."
-        ) from error
-    # A linked file keeps its own name, whose suffix tells the format.
-    return path.parent.resolve() / path.name
+    name = _portable(row[column])
+    # macOS and other systems spell accents in file names differently.
+    for spelling in (name, unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name)):
+        path = folder / spelling
+        with suppress(OSError, ValueError):
+            if path.exists():
+                return path.parent.resolve() / path.name  # A link keeps its name, which tells the format.
+    raise InputError(f"{table.where(row)}: cannot find the {column} {folder / name}. Correct the path.")
 
 
 def _read_mask_label(table: Table, row: Row, column: str) -> int | None:

@@ -60,8 +60,6 @@ def read_nih(folder: Path, *, seed: int, labels: str | None = None) -> Cohort:
     read, outputs = (_read_lt, LT_LABELS) if labels == "nih-cxr-lt" else (_read_data_entry, NIH_LABELS)
     listed = read(folder, _Images(folder, problems), problems)
     problems.raise_if_any(folder)
-    if not listed:
-        raise InputError(f"The label tables in {folder} have no rows. Download them again.")
     if unknown := sum(sum(map(math.isnan, case.target or ())) for _, case in listed):
         logger.warning("%s: %d label cells are empty and count as unknown.", labels, unknown)
     return make_cohort(labels, Task("multilabel", outputs), listed, seed)
@@ -86,6 +84,8 @@ class _Images:
         patient_column: str,
         read_target: Callable[[Row], tuple[float, ...]],
     ) -> Iterator[Case]:
+        if not table.rows:
+            self._problems.append(f"{table.path.name} has no rows. Download it again.")
         for row in table.rows:
             name, where = row[name_column], table.where(row)
             if (path := self._paths.get(name.lower())) is None:

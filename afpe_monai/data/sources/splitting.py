@@ -45,7 +45,7 @@ def make_cohort(name: str, task: Task, listed: Sequence[tuple[str | None, Case]]
     else:
         drawn = {}
     cohort = Cohort(name, task, splits | drawn, generated_split=bool(drawn))
-    warn_of_leaks(cohort)
+    _warn_of_leaks(name, cohort.splits)
     return cohort
 
 
@@ -81,10 +81,10 @@ def deal(cases: Sequence[Case], task: Task, splits: Sequence[str], seed: int) ->
     }
 
 
-def warn_of_leaks(cohort: Cohort) -> None:
+def _warn_of_leaks(name: str, splits: dict[str, list[Case]]) -> None:
     """Name the patients and images that lie in several splits. Published splits do, so it is no error."""
     places: dict[tuple[str, str], dict[str, Case]] = defaultdict(dict)
-    for split, cases in cohort.splits.items():
+    for split, cases in splits.items():
         for case in cases:
             for tie in _ties(case):
                 places[tie][split] = case
@@ -94,7 +94,7 @@ def warn_of_leaks(cohort: Cohort) -> None:
         if len(found) > 1
     ]
     if leaks:
-        heading = f"DATA LEAK in {cohort.name}: these are in more than one split, so scores may be too high:"
+        heading = f"DATA LEAK in {name}: these are in more than one split, so scores may be too high:"
         logger.warning(list_problems(heading, leaks))
 
 
@@ -123,7 +123,14 @@ def apply_split(cohort: Cohort, path: Path) -> Cohort:
     dealt = replace(
         cohort, splits={s: sorted(cases, key=lambda case: case.id) for s, cases in splits.items()}
     )
-    warn_of_leaks(dealt)
+    # The file remembers training patients whose own images this cohort may no longer list.
+    group_column = table.find("group")
+    seen = [
+        Case(row[id_column], np.empty(0), group=row[group_column])
+        for row in table.rows
+        if group_column and saved[row[id_column]] == ["train"]
+    ]
+    _warn_of_leaks(cohort.name, dealt.splits | {"train": dealt.splits["train"] + seen})
     return dealt
 
 

@@ -18,10 +18,11 @@ _FLAGS = {
     **dict.fromkeys(("0", "0.0", "no", "n", "false"), 0.0),
 }
 _TARGET_NAMES = ("label", "labels", "class", "target")
-# Columns that describe a case rather than its outcome, matched against the last word of the name.
+# Columns that describe a case rather than its outcome. They are targets only when the user names them.
 _DESCRIPTIVE = re.compile(
-    r"(^|[\W_]|(?<=[a-z])(?=[A-Z]))(?i:u?id|index|name|notes?|comments?|remarks?|description|age|sex|gender|"
-    r"date|time|site|scanner|view|fold|patient|subject|unnamed: \d+)$"
+    r"(?i:(patient|subject|case|study|series|image|file|scan)?[ _]?(u?id|index|name|age|sex|gender|date))"
+    r"|(?i:notes?|comments?|remarks?|description|site|hospital|scanner|view|fold)"
+    r"|(?i:patient|subject|unnamed: \d+)|.+(?i:[ _](u?id|notes?|date))|.+[a-z]U?ID"
 )
 _NUMBER = re.compile(r"[-+−]?\d*[.,]?\d+([eE][-+]?\d+)?")
 _MAX_UNEXPLAINED_CLASSES = 20
@@ -93,7 +94,7 @@ def find_targets(
 
 def _choose(table: Table, free: Sequence[str]) -> list[str]:
     """The target columns, where the table leaves no doubt."""
-    candidates = [column for column in free if _values(table, [column]) and not _DESCRIPTIVE.search(column)]
+    candidates = [column for column in free if not _DESCRIPTIVE.fullmatch(column)]
     candidates = [column for column in candidates if name_key(column) in _TARGET_NAMES] or candidates
     if len(candidates) == 1 or (candidates and all(_are_flags(_values(table, [c])) for c in candidates)):
         return candidates
@@ -101,7 +102,7 @@ def _choose(table: Table, free: Sequence[str]) -> list[str]:
         raise InputError(f"{table.path} has no targets. Add a column 'label', or one column for each output.")
     example = ",".join(repr(column) for column in (candidates or free)[:2])
     raise InputError(
-        f"{table.path}: it is not clear which of these columns to predict: {', '.join(free)}.\n"
+        f"{table.path}: it is not clear which of these columns to predict: {', '.join(free)}. "
         f'Name them, such as --targets "[{example}]".'
     )
 
@@ -115,7 +116,7 @@ def _infer(table: Table, columns: list[str], default_kind: TaskKind) -> Targets:
         kind = _kind_of_column(values, default_kind)
         if kind == "multiclass":
             return Targets(Task(kind, _classes(table, columns[0], values)), tuple(columns))
-    elif not _are_flags(values):
+    elif not _are_flags(values) or (default_kind == "regression" and _are_counts(values)):
         kind = "regression"
     elif default_kind == "multiclass" and all(_is_one_hot(row, columns) for row in table.rows):
         kind = "multiclass"
@@ -153,6 +154,11 @@ def _classes(table: Table, column: str, values: list[str]) -> tuple[str, ...]:
         raise InputError(
             f"{table.path}: {column} has {len(spellings)} values in {len(values)} rows: too many classes. "
             "Write measurements as plain numbers, or name another column with --targets."
+        )
+    sizes = Counter(map(_class_key, values))
+    if lone := [spellings[key] for key in spellings if sizes[key] == 1]:
+        logger.warning(
+            "%s: only one row has the class %s. Check its spelling.", table.path.name, ", ".join(lone)
         )
     order = sorted(spellings, key=lambda key: (_number(key) is None, _number(key) or 0, key))
     return tuple(spellings[key] for key in order)
@@ -202,6 +208,10 @@ def _are_flags(values: list[str]) -> bool:
     """Mostly is enough: a stray 2 or -1 must be reported as a bad cell, not turn labels into measurements."""
     others = [value for value in values if _flag(value) is None]
     return len(others) < len(values) / 2 and all((_number(value) or 0.0).is_integer() for value in others)
+
+
+def _are_counts(values: list[str]) -> bool:
+    return any((_number(value) or 0) > 1 for value in values)
 
 
 def _is_one_hot(row: Row, columns: Sequence[str]) -> bool:

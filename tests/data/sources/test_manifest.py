@@ -1,0 +1,246 @@
+import json
+import logging
+import math
+import unicodedata
+
+import numpy as np
+import pytest
+
+from afpe_monai.data.sources.manifest import read_manifest
+from afpe_monai.errors import InputError
+from afpe_monai.task import Task
+
+
+@pytest.fixture
+def read(tmp_path):
+    """Reads CSV text or a JSON object, beside the empty files 0.png to 39.png and m.nii.gz."""
+    for name in [*(f"{index}.png" for index in range(40)), "m.nii.gz"]:
+        (tmp_path / name).touch()
+
+    def read(content, default_kind="multiclass", **options):
+        path = tmp_path / ("list.csv" if isinstance(content, str) else "list.json")
+        path.write_text(content if isinstance(content, str) else json.dumps(content), encoding="utf-8")
+        return read_manifest(path, default_kind=default_kind, seed=0, **options)
+
+    return read
+
+
+def manifest(columns, rows):
+    return f"image,{columns}\n" + "".join(f"{index}.png,{row}\n" for index, row in enumerate(rows))
+
+
+def cases(cohort):
+    return sorted((case for found in cohort.splits.values() for case in found), key=lambda case: case.id)
+
+
+def ids(cohort):
+    return {split: [case.id for case in found] for split, found in cohort.splits.items()}
+
+
+def test_every_column_reaches_the_case(read, tmp_path):
+    (tmp_path / "series" / "ct").mkdir(parents=True)
+    cohort = read(
+        "Image;Split;Patient ID;Mask;Mask Label;Spacing;Label;Age;Notes\n"
+        ".\\series\\ct;Training;007;m.nii.gz;5;0,7 0,7 3;Liver;61;ok\n"
+        "series/ct;train;007;m.nii.gz;1;;spleen;61;\n"
+        "0.png;VALID;NA;;;;liver;40;\n"
+        "1.png;test;9;;;;liver;50;\n"
+    )
+    assert cohort.task == Task("multiclass", ("liver", "spleen"))
+    assert ids(cohort) == {"train": ["series/ct#5", "series/ct#1"], "val": ["0.png"], "test": ["1.png"]}
+    assert vars(cohort.splits["train"][0]) == {
+        "id": "series/ct#5",
+        "image": tmp_path / "series" / "ct",
+        "target": (1, 0),
+        "group": "007",
+        "mask": tmp_path / "m.nii.gz",
+        "label": 5,
+        "spacing": (0.7, 0.7, 3),
+    }
+    assert cohort.splits["val"][0].group == "NA"
+    assert not cohort.generated_split
+
+
+@pytest.mark.parametrize(
+    ("columns", "rows", "default", "kind", "outputs", "first"),
+    [
+        ("organ", ["b x", "B_X", "a", "b x"], "regression", "multiclass", ("a", "b x"), (0, 1)),
+        ("grade", ["10", "2.0", "2"], "multilabel", "multiclass", ("2", "10"), (0, 1)),
+        ("grade", ["10", "2"], "regression", "regression", ("grade",), (10,)),
+        ("size", ["1.5", "2"], "multiclass", "regression", ("size",), (1.5,)),
+        ("size", range(30, 70), "multiclass", "regression", ("size",), (30,)),
+        ("sick", ["yes", "no"], "multiclass", "multiclass", ("no", "yes"), (0, 1)),
+        ("sick", ["yes", "no", ""], "multilabel", "multilabel", ("sick",), (1,)),
+        ("a,b", ["TRUE,", "no,1.0"], "regression", "multilabel", ("a", "b"), (1, math.nan)),
+        ("a,b", ["1,0", "0,1"], "multiclass", "multiclass", ("a", "b"), (1, 0)),
+        ("a,b", ["1,0", "0,1"], "multilabel", "multilabel", ("a", "b"), (1, 0)),
+        ("a,b", ["1,1", "0,1"], "multiclass", "multilabel", ("a", "b"), (1, 1)),
+        ("id,sex,a,b,notes", ["1,0,1,1,x", "0,1,0,1,"], "multilabel", "multilabel", ("a", "b"), (1, 1)),
+        ("weight,label", ["70.5,x", "80,y"], "regression", "multiclass", ("x", "y"), (1, 0)),
+    ],
+)
+def test_the_task_comes_from_the_data(read, columns, rows, default, kind, outputs, first):
+    cohort = read(manifest(columns, rows), default)
+    assert cohort.task == Task(kind, outputs)
+    np.testing.assert_array_equal(cases(cohort)[0].target, first)
+
+
+def test_the_decision_is_logged_with_what_it_passed_over(read, caplog):
+    caplog.set_level(logging.INFO)
+    read(manifest("age,organ", ["1,liver", "2,liver", "3,livre"]))
+    assert (
+        "multiclass task from the column 'organ', with the outputs liver, livre. Not used: age."
+        in caplog.text
+    )
+    assert "only one row has the class livre" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("columns", "rows"),
+    [
+        ("age", ["61", "40"]),
+        ("ef,weight", ["55.5,70", "40,80"]),
+        ("a,b,weight", ["1,0,70", "0,1,80"]),
+        ("a,b", ["1,", "0,"]),
+        ("heart_index,machine", ["0.5,x", "0.6,y"]),
+    ],
+)
+def test_unclear_targets_must_be_named(read, columns, rows):
+    with pytest.raises(InputError, match=r"""--targets "\['"""):
+        read(manifest(columns, rows))
+
+
+def test_named_targets_are_read_in_that_order(read):
+    cohort = read(manifest("Age,EF,weight", ["61,55.5,70", "40,30,80"]), targets=["ef", "age"])
+    assert cohort.task == Task("regression", ("EF", "Age"))
+    assert cases(cohort)[0].target == (55.5, 61)
+
+
+def test_a_column_called_group_can_be_the_target(read):
+    cohort = read(manifest("group,patient", ["control,1", "sick,2"]), targets=["group"])
+    assert [(case.target, case.group) for case in cases(cohort)] == [((1, 0), "1"), ((0, 1), "2")]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("image,label\n", "lists no images"),
+        ("file,label\n0.png,a\n", "no column 'image'"),
+        ("image\n0.png\n", "has no targets"),
+        (manifest("label", ["a", "A"]), "only the class"),
+        (manifest("label", ["a|b", "a"]), "Give each a 0/1 column"),
+        (manifest("label", [f"text {i}" for i in range(30)]), "too many classes"),
+        (manifest("a,b", ["1,0", "0,1", "-1,1"]), "line 4: a is '-1'"),
+        (manifest("ef", ["55.5", "5O", "40"]), "line 3: ef '5O' is not a number"),
+        (manifest("ef", ["55.5", ""]), "line 3: ef has no value"),
+        ([], "not a Decathlon list"),
+        ({"training": [{"image": ["0.png", "1.png"], "label": 0}]}, 'entry 1: "image" must be one path'),
+        ({"labels": ["a"], "training": [{"image": "0.png", "label": 1}]}, "label 1 is not among"),
+    ],
+)
+def test_an_unusable_manifest_is_explained(read, content, message):
+    with pytest.raises(InputError, match=message):
+        read(content)
+
+
+def test_all_problems_are_listed_together(read):
+    with pytest.raises(InputError) as caught:
+        read("image,split,label\n0.png,train,a\n./0.png,test,b\nlost.png,tset,a\n1.png,val,\n,val,b\n")
+    heading, *lines = str(caught.value).splitlines()
+    assert "5 problems" in heading
+    expected = [
+        "3: 0.png is listed twice",
+        "4: cannot find",
+        "4: unknown split",
+        "5: label has no",
+        "6: image is",
+    ]
+    assert all(part in line for part, line in zip(expected, lines, strict=True))
+
+
+@pytest.mark.parametrize(
+    ("task", "columns", "row", "target"),
+    [
+        (Task("multiclass", ("spleen", "liver", "heart")), "weight,organ", "70,Liver", (0, 1, 0)),
+        (Task("multiclass", ("0", "1", "2")), "smoker,label", "1,2.0", (0, 0, 1)),
+        (Task("multiclass", ("b", "a")), "a,b", "1,0", (0, 1)),
+        (Task("multilabel", ("b b", "a")), "A,extra,B_B", "1,1,0", (0, 1)),
+        (Task("regression", ("ef",)), "age,EF", "61,1", (1,)),
+    ],
+)
+def test_a_trained_task_sets_kind_and_order(read, task, columns, row, target):
+    cohort = read(manifest(columns, [row]), task=task)
+    assert cohort.task == task
+    assert cases(cohort)[0].target == target
+
+
+def test_what_a_trained_task_does_not_know_is_refused(read):
+    with pytest.raises(InputError, match="line 3: unknown class 'c'"):
+        read(manifest("label", ["a", "c"]), task=Task("multiclass", ("a", "b")))
+    with pytest.raises(InputError, match="no column for the bundle's outputs b"):
+        read(manifest("a", ["1"]), task=Task("multilabel", ("a", "b")))
+
+
+def test_evaluation_draws_the_split_that_training_drew(read):
+    text = manifest("a,b", [f"{i % 2},{int(i % 4 < 2)}" for i in range(40)])
+    assert ids(read(text)) == ids(read(text, task=Task("multilabel", ("b", "a"))))
+
+
+def test_without_targets_label_is_the_value_in_the_mask(read):
+    cohort = read("image,label,age\nm.nii.gz,1,61\nm.nii.gz,2,61\n0.png,,40\n", needs_targets=False)
+    assert cohort.task == Task("regression", ())
+    found = [(case.id, case.label, case.target) for case in cases(cohort)]
+    assert found == [("0.png", None, None), ("m.nii.gz#1", 1, None), ("m.nii.gz#2", 2, None)]
+
+
+def test_one_image_with_two_masks_has_two_ids(read):
+    cohort = read("image,mask,label\n0.png,1.png,a\n0.png,2.png,b\n")
+    assert [case.id for case in cohort.splits["train"]] == ["0.png#1.png", "0.png#2.png"]
+
+
+@pytest.mark.parametrize(
+    "text", ["0.7x0.7x3", "0,7 × 0,7 × 3 mm", "[0.7, 0.7, 3]", "0.7,0.7,3", "0.7\\0.7\\3"]
+)
+def test_spacing_forms(read, text):
+    cohort = read(manifest("spacing", [f'"{text}"']), needs_targets=False)
+    assert cases(cohort)[0].spacing == (0.7, 0.7, 3)
+
+
+@pytest.mark.parametrize("text", ["0,7", "0 1 1", "-1 1 1", "1 1 1 1", "thin"])
+def test_bad_spacing_is_refused(read, text):
+    with pytest.raises(InputError, match="line 2: spacing is"):
+        read(manifest("spacing", [f'"{text}"']), needs_targets=False)
+
+
+@pytest.mark.parametrize(("stored", "listed"), [("NFC", "NFD"), ("NFD", "NFC")])
+def test_paths_start_at_root_and_accents_match_in_either_form(read, tmp_path, stored, listed):
+    image = tmp_path / "root" / unicodedata.normalize(stored, "ü.png")
+    image.parent.mkdir()
+    image.touch()
+    cohort = read(unicodedata.normalize(listed, "image\nü.png\n"), needs_targets=False, root=image.parent)
+    assert cases(cohort)[0].image.samefile(image)
+
+
+def test_decathlon_classes_take_their_names(read):
+    entries = [{"image": f"./{i}.png", "label": i % 2} for i in range(4)]
+    lists = {"training": entries[:2], "validation": entries[2:3], "test": entries[3:]}
+    cohort = read({"labels": {"0": "spleen", "1": "liver"}, **lists})
+    assert cohort.task == Task("multiclass", ("liver", "spleen"))
+    assert ids(cohort) == {"train": ["0.png", "1.png"], "val": ["2.png"], "test": ["3.png"]}
+    assert cases(cohort)[0].target == (0, 1)
+
+
+def test_a_decathlon_label_list_is_one_output_each(read):
+    training = [{"image": "0.png", "label": [1, None]}, {"image": "1.png", "label": [0, 1]}]
+    cohort = read({"labels": ["mass", "edema"], "training": training})
+    assert cohort.task == Task("multilabel", ("mass", "edema"))
+    np.testing.assert_array_equal(cases(cohort)[0].target, (1, math.nan))
+
+
+def test_a_decathlon_download_has_masks_and_an_unlabelled_test_list(read, tmp_path, caplog):
+    training = [{"image": f"./{i}.png", "label": "./m.nii.gz"} for i in range(20)]
+    content = {"labels": {"0": "background", "1": "PZ"}, "training": training, "test": ["./30.png"]}
+    cohort = read(content, needs_targets=False)
+    assert [len(found) for found in cohort.splits.values()] == [14, 3, 3]
+    assert {case.mask for case in cases(cohort)} == {tmp_path / "m.nii.gz"}
+    assert "left out 1 test images" in caplog.text
