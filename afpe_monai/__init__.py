@@ -1,10 +1,12 @@
 """Anisotropic Fourier Feature Positional Encoding for MONAI."""
 
+from afpe_monai import data, workflow
 from afpe_monai.encodings import AFPE, IFPE, LFPE, SPE, LearnableEncoding, NoEncoding, build_encoding
 from afpe_monai.errors import InputError
 from afpe_monai.networks import AFPEViT, FeretMLP, use_encoding
 from afpe_monai.networks.registry import register_networks
 from afpe_monai.version import __version__
+from afpe_monai.zoo.predictor import load_bundle
 
 __all__ = [
     "AFPE",
@@ -18,7 +20,10 @@ __all__ = [
     "NoEncoding",
     "__version__",
     "build_encoding",
+    "data",
+    "load_bundle",
     "use_encoding",
+    "workflow",
 ]
 
 register_networks(AFPEViT, FeretMLP)

@@ -1,7 +1,8 @@
 """The error that users are meant to read, and helpers that word it."""
 
 import difflib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 MAX_LISTED_PROBLEMS = 20
 
@@ -15,6 +16,17 @@ def find_input_error(error: BaseException | None) -> InputError | None:
     while error is not None and not isinstance(error, InputError):
         error = error.__cause__
     return error
+
+
+@contextmanager
+def unwrapped() -> Iterator[None]:
+    """Raise an `InputError` as itself, however MONAI has wrapped it."""
+    try:
+        yield
+    except RuntimeError as error:
+        if (cause := find_input_error(error)) is None:
+            raise
+        raise InputError(str(cause)) from error
 
 
 def unknown_name(what: str, name: object, options: Iterable[str]) -> InputError:

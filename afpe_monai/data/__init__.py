@@ -1,1 +1,18 @@
 """Files, data sets and the transforms between them and a network."""
+
+from afpe_monai.data.batches import collate
+from afpe_monai.data.cohorts import load_cohort
+from afpe_monai.data.dataset import CachedCases, ReadableCases
+from afpe_monai.data.feret import feret_diameters
+from afpe_monai.data.inputs import find_cases
+from afpe_monai.data.sources.medmnist import edge_length
+
+__all__ = [
+    "CachedCases",
+    "ReadableCases",
+    "collate",
+    "edge_length",
+    "feret_diameters",
+    "find_cases",
+    "load_cohort",
+]

@@ -1,6 +1,6 @@
 """Cases and cohorts: what every source of data is turned into."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -45,3 +45,9 @@ class Cohort:
     splits: dict[str, list[Case]]
     synthetic: bool = False
     generated_split: bool = False
+
+    def cases(self, split: str) -> list[Case]:
+        """The cases of one split, or with "all" of every split, their ids then starting with its name."""
+        if split != "all":
+            return self.splits[split]
+        return [replace(case, id=f"{name}/{case.id}") for name in SPLITS for case in self.splits[name]]

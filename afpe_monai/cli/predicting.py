@@ -1,0 +1,51 @@
+"""Commands that apply a bundle, or plain geometry, to files."""
+
+from pathlib import Path
+from typing import Any
+
+from afpe_monai.cli.arguments import command, given, optional_path, paths
+from afpe_monai.workflow.settings import check_values
+from afpe_monai.zoo import predict as prediction
+
+
+@command("predict", values=["spacing", "anisotropy"])
+def predict(
+    bundle: str,
+    *inputs: str,
+    output: str = "predictions.csv",
+    heatmaps: str | None = None,
+    mask: str | None = None,
+    spacing: Any = None,
+    anisotropy: int | None = None,
+    device: str | None = None,
+) -> None:
+    """Predict files and folders with a trained bundle.
+
+    Args:
+        bundle: A shipped bundle's name, or a bundle's folder.
+        inputs: Files, and folders to search.
+        output: The CSV to write.
+        heatmaps: A folder for pictures of the network's attention.
+        mask: A label map of the one input volume. Each label is cut out and predicted.
+        spacing: mm per voxel, as 0.7 or [0.7,0.7,3], for inputs that state none.
+        anisotropy: Keep every n-th slice. By default as in training.
+        device: Such as cpu or cuda:1. By default a GPU if there is one.
+    """
+    settings = given(spacing=spacing, anisotropy=anisotropy, device=device)
+    prediction.predict(
+        bundle, paths(inputs), Path(output), optional_path(heatmaps), optional_path(mask), **settings
+    )
+
+
+@command("feret", values=["edges", "spacing"])
+def feret(*masks: str, output: str = "diameters.csv", edges: bool = False, spacing: Any = None) -> None:
+    """Measure the exact minimum and maximum Feret diameter of each label, in mm.
+
+    Args:
+        masks: Label maps, and folders to search.
+        output: The CSV to write.
+        edges: Measure between the voxels' outer faces instead of their centres.
+        spacing: mm per voxel, as 0.7 or [0.7,0.7,3], for masks that state none.
+    """
+    check_values({"edges": edges, "spacing": spacing})
+    prediction.measure_feret(paths(masks), Path(output), edges, spacing)

@@ -1,0 +1,179 @@
+"""Data sets that turn cases into network inputs."""
+
+import hashlib
+import logging
+import pickle
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from monai.data import MetaTensor
+from monai.transforms import Compose
+from torch import Tensor
+from torch.utils.data import Dataset, IterableDataset
+from tqdm import tqdm
+
+from afpe_monai.data.cases import Case
+from afpe_monai.errors import InputError, list_problems, unwrapped
+from afpe_monai.files import atomic_path, cache_root
+from afpe_monai.version import __version__
+
+logger = logging.getLogger(__name__)
+
+Sample = dict[str, Any]
+MEMORY_BUDGET = 2 * 2**30
+
+
+def preprocess(case: Case, transform: Callable) -> Any:
+    """Apply `transform` to the dictionary that stands for `case`, and let an `InputError` out unwrapped."""
+    sample = {"id": case.id, "image": case.image, "mask": case.mask, "mask_label": case.label}
+    with unwrapped():
+        return transform({**sample, "spacing": case.spacing, "group": case.group})
+
+
+class CachedCases(Dataset):
+    """Labelled cases. `reading` runs once for each and is kept on disk; `sampling` runs on every access.
+
+    A cache entry is named after the case's files (path, size and time of change) and the settings of
+    `reading`, so a change to either reads the case afresh. Entries stay in memory up to `MEMORY_BUDGET`.
+
+    Args:
+        cases: The cases.
+        reading: Deterministic transforms that leave a `MetaTensor` under "image", and perhaps a "label".
+        sampling: Cheap transforms, which may be random and may return several samples for one case.
+    """
+
+    def __init__(
+        self, cases: Sequence[Case], reading: Sequence[Callable], sampling: Sequence[Callable]
+    ) -> None:
+        self.cases = cases
+        self.reading = Compose(reading)
+        self.transform = Compose(sampling)
+        settings = hashlib.sha256(pickle.dumps((__version__, list(reading)))).hexdigest()[:16]
+        self.folder = cache_root() / "cases" / settings
+        self._held: dict[int, dict[str, Tensor]] = {}
+        self._held_bytes = 0
+
+    def __len__(self) -> int:
+        return len(self.cases)
+
+    def __getitem__(self, index: int) -> Sample | list[Sample]:
+        case, entry = self.cases[index], self._entry(index)
+        image = MetaTensor(entry["image"], affine=entry["affine"].clone())
+        return self.transform(
+            {"id": case.id, "group": case.group, "image": image, "label": self._label(index)}
+        )
+
+    def labels(self) -> Tensor:
+        """Every case's target, `(cases, outputs)`."""
+        return torch.stack([self._label(index) for index in range(len(self))])
+
+    def find_problems(self, workers: int = 0) -> list[str]:
+        """Fill the cache, and say what is wrong with each case that cannot be read."""
+
+        def problem(index: int) -> str | None:
+            try:
+                self._entry(index)
+            except InputError as error:
+                return str(error)
+            return None
+
+        pool = ThreadPoolExecutor(max(workers, 1))
+        try:
+            results = pool.map(problem, range(len(self)))
+            return list(filter(None, tqdm(results, "Reading", len(self), leave=False, delay=2, disable=None)))
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    def _label(self, index: int) -> Tensor:
+        target = self.cases[index].target
+        return self._entry(index)["label"] if target is None else torch.tensor(target, dtype=torch.float32)
+
+    def _entry(self, index: int) -> dict[str, Tensor]:
+        if index in self._held:
+            return self._held[index]
+        name = _fingerprint(self.cases[index])
+        path = self.folder / name[:2] / f"{name}.pt"
+        has_room = self._held_bytes < MEMORY_BUDGET
+        entry = _load_entry(path, mmap=not has_room) or self._write_entry(self.cases[index], path)
+        if has_room:
+            self._held[index] = entry
+            self._held_bytes += entry["image"].nbytes
+        return entry
+
+    def _write_entry(self, case: Case, path: Path) -> dict[str, Tensor]:
+        sample = preprocess(case, self.reading)
+        # A clone, because saving a view would save all that it was cut from.
+        entry = {"image": sample["image"].as_tensor().clone(), "affine": sample["image"].affine.clone()}
+        if "label" in sample:
+            entry["label"] = sample["label"]
+        save_tensors(entry, path)
+        return entry
+
+
+class ReadableCases(IterableDataset):
+    """Preprocessed samples of the readable cases. What is wrong with the others goes to `problems`."""
+
+    def __init__(self, cases: Sequence[Case], transform: Callable) -> None:
+        self.cases = cases
+        self.transform = transform
+        self.problems: list[str] = []
+
+    def __iter__(self) -> Iterator[Sample | list[Sample]]:
+        self.problems = []
+        for case in tqdm(self.cases, "Predicting", leave=False, delay=2, disable=None):
+            try:
+                yield preprocess(case, self.transform)
+            except InputError as error:
+                self.problems.append(str(error))
+
+    def raise_problems(self) -> None:
+        if self.problems:
+            heading = f"{len(self.problems)} of {len(self.cases)} inputs could not be used:"
+            raise InputError(list_problems(heading, self.problems))
+
+
+def check_cases(*datasets: CachedCases, workers: int = 0) -> None:
+    """Read every case of `datasets`, and list all that fail in one error."""
+    problems = list(
+        dict.fromkeys(problem for dataset in datasets for problem in dataset.find_problems(workers))
+    )
+    if problems:
+        raise InputError(list_problems(f"Found {len(problems)} problem(s) in the data set:", problems))
+
+
+def save_tensors(content: Any, path: Path) -> None:
+    # Through a Python file, so that a full disk is an OSError and not torch's own RuntimeError.
+    with atomic_path(path) as scratch, scratch.open("wb") as file:
+        torch.save(content, file)
+
+
+def _load_entry(path: Path, mmap: bool) -> dict[str, Tensor] | None:
+    if not path.is_file():
+        return None
+    try:
+        return torch.load(path, weights_only=True, mmap=mmap)
+    except Exception:  # torch raises many kinds for a damaged file
+        logger.warning("The cache entry %s is damaged, so its case is read again.", path)
+        return None
+
+
+def _fingerprint(case: Case) -> str:
+    digest = hashlib.sha256(repr((case.label, case.spacing, _file_stamps(case.mask))).encode())
+    if isinstance(case.image, np.ndarray):
+        digest.update(repr((case.image.shape, case.image.dtype.str)).encode())
+        digest.update(np.ascontiguousarray(case.image).data)
+    else:
+        digest.update(repr(_file_stamps(case.image)).encode())
+    return digest.hexdigest()[:32]
+
+
+def _file_stamps(path: Path | None) -> list[tuple[str, int, int]]:
+    if path is None:
+        return []
+    files = sorted(path.rglob("*")) if path.is_dir() else [path]
+    stats = [(file, file.stat()) for file in files if file.is_file()]
+    return [(str(file), stat.st_size, stat.st_ctime_ns) for file, stat in stats]

@@ -1,0 +1,80 @@
+"""Exact Feret diameters: the least and greatest distance between parallel planes that hold a shape."""
+
+import itertools
+
+import numpy as np
+from scipy.spatial import ConvexHull
+from scipy.spatial.distance import pdist
+
+from afpe_monai.data.masks import bounding_box, labels_of, warn_of_separate_parts
+
+VOXEL_CORNERS = np.array(list(itertools.product((-0.5, 0.5), repeat=3)))
+RELATIVE_TOLERANCE = 1e-9
+
+
+def feret_diameters(mask: np.ndarray, affine: np.ndarray, edges: bool = False) -> tuple[float, float]:
+    """The minimum and maximum diameter of a 3D boolean `mask`, in the units of `affine`.
+
+    They are measured between voxel centres, so a flat shape's minimum is 0, or with `edges` between the
+    voxels' outer faces.
+    """
+    vertices = hull_vertices(corner_voxels(mask))
+    if edges:
+        vertices = hull_vertices((vertices[:, None] + VOXEL_CORNERS).reshape(-1, 3))
+    points = (vertices - vertices[0]) @ affine[:3, :3].T
+    is_solid = np.linalg.matrix_rank(vertices - vertices[0]) == 3
+    return _minimum_width(points) if is_solid else 0.0, float(pdist(points).max(initial=0))
+
+
+def diameters_by_label(
+    label_map: np.ndarray, affine: np.ndarray, name: str, edges: bool = False
+) -> dict[int, tuple[float, float]]:
+    diameters = {}
+    for label in labels_of(label_map, name):
+        mask = label_map == label
+        mask = mask[bounding_box(mask)]
+        warn_of_separate_parts(mask, f"Label {label} of {name}")
+        diameters[label] = feret_diameters(mask, affine, edges)
+    return diameters
+
+
+def corner_voxels(mask: np.ndarray) -> np.ndarray:
+    """Indices of the voxels that may be hull vertices: those not between two neighbours on any axis."""
+    keep = mask.copy()
+    for axis in range(mask.ndim):
+        along = mask.swapaxes(0, axis)
+        keep.swapaxes(0, axis)[1:-1] &= ~(along[:-2] & along[2:])
+    return np.argwhere(keep)
+
+
+def hull_vertices(points: np.ndarray) -> np.ndarray:
+    """The vertices of the convex hull, also of points in a plane or on a line, which Qhull refuses."""
+    offsets = points - points[0]
+    _, spread, directions = np.linalg.svd(offsets, full_matrices=False)
+    flattened = offsets @ directions[spread > RELATIVE_TOLERANCE * spread[0]].T
+    match flattened.shape[1]:
+        case 0:
+            return points[:1]
+        case 1:
+            return points[[flattened.argmin(), flattened.argmax()]]
+        case _:
+            return points[ConvexHull(flattened).vertices]
+
+
+def _minimum_width(vertices: np.ndarray) -> float:
+    """The distance from the origin to the nearest facet of the hull of all vertex differences.
+
+    There are too many differences to list. The hull of some of them bounds the answer from below and any
+    measured width bounds it from above, so the hull grows, only where it could matter, until the two meet.
+    """
+    chords = vertices - vertices[0]
+    narrowest = np.inf
+    while True:
+        facets = ConvexHull(np.concatenate([chords, -chords])).equations
+        normals = facets[-facets[:, 3] < narrowest * (1 - RELATIVE_TOLERANCE), :3]
+        heights = vertices @ normals.T
+        longest = vertices[heights.argmax(axis=0)] - vertices[heights.argmin(axis=0)]
+        narrowest = np.ptp(heights, axis=0).min(initial=narrowest)
+        known, chords = len(chords), np.unique(np.concatenate([chords, longest]), axis=0)
+        if len(chords) == known:
+            return float(narrowest)

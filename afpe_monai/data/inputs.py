@@ -1,0 +1,74 @@
+"""Turning the files and folders that a user names into cases to predict."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from afpe_monai.data.cases import Case
+from afpe_monai.data.masks import labels_of
+from afpe_monai.data.readers import find_inputs, read_mask
+from afpe_monai.data.sources.medmnist import data_set_names, holds_splits, read_split
+from afpe_monai.data.transforms.loading import ScanKind
+from afpe_monai.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+
+def find_cases(
+    paths: Path | Sequence[Path] | None,
+    kind: ScanKind,
+    mask: Path | None = None,
+    trained_on: str = "",
+) -> list[Case]:
+    """One case for each input, for each label of a label map, and for each test row of a MedMNIST file.
+
+    Args:
+        paths: Files, and folders to search.
+        kind: What to look for.
+        mask: A label map that belongs to the one volume in `paths`.
+        trained_on: Data set names. Of several MedMNIST files in a folder, only these are used, if present.
+    """
+    if not paths:
+        raise InputError("Name the files to predict: give --dataset_dir a file or a folder.")
+    named = [Path(path) for path in ([paths] if isinstance(paths, str | Path) else paths)]
+    files = find_inputs(named, "volume" if kind == "mask" else kind)
+    if not files:
+        raise InputError(f"Found no {kind} in {', '.join(map(str, named))}.")
+    if mask is not None:
+        if kind != "volume" or len(files) > 1:
+            raise InputError(f"A mask belongs to one volume, but the input is {len(files)} {kind}(s).")
+        whole = Case(str(files[0]), files[0].absolute(), mask=Path(mask).absolute())
+        return _by_label(whole, labels_in(Path(mask)))
+    files = _without_other_data_sets(files, named, data_set_names(trained_on))
+    return [case for file in files for case in _cases_in(file, kind)]
+
+
+def labels_in(path: Path) -> list[int]:
+    return labels_of(read_mask(path).numpy(), str(path))
+
+
+def _cases_in(file: Path, kind: ScanKind) -> Iterator[Case]:
+    whole = Case(str(file), file.absolute())
+    try:
+        if kind in ("volume", "mask") and holds_splits(file):
+            yield from (replace(row, id=f"{file}#{row.id}") for row in read_split(file, "test"))
+        elif kind == "mask" and len(labels := labels_in(file)) > 1:
+            yield from _by_label(whole, labels)
+        else:
+            yield whole
+    except InputError:
+        yield whole  # reading it again reports the cause beside those of the other inputs
+
+
+def _by_label(case: Case, labels: Sequence[int]) -> list[Case]:
+    return [replace(case, id=f"{case.id}#{label}", label=label) for label in labels]
+
+
+def _without_other_data_sets(files: list[Path], named: list[Path], trained_on: Sequence[str]) -> list[Path]:
+    data_sets = [file for file in files if file not in named and holds_splits(file)]
+    others = [file for file in data_sets if file.stem not in trained_on]
+    if not others or others == data_sets:
+        return files
+    logger.warning("Skipping data sets that this bundle was not trained on: %s.", ", ".join(map(str, others)))
+    return [file for file in files if file not in others]

@@ -1,0 +1,42 @@
+"""Dictionary transforms for the bundles' configs. Each works on the key "image"."""
+
+from afpe_monai.data.transforms.augmentation import (
+    RandBatchAffined,
+    RandBatchBlurd,
+    RandBatchIntensityd,
+    RandBatchSliceStepd,
+)
+from afpe_monai.data.transforms.clips import Clipsd, RandClipd, ResampleFramesd
+from afpe_monai.data.transforms.grid import DropSlicesd, FitSized, RandDropSlicesd
+from afpe_monai.data.transforms.loading import CropToMaskd, LoadScand, Standardized, WindowVolumed
+from afpe_monai.data.transforms.shapes import (
+    HullPointsd,
+    MeasureFeretd,
+    RandTurnPointsd,
+    SelectShaped,
+    VoxelPointsd,
+    WarnOfUnfamiliarShaped,
+)
+
+__all__ = [
+    "Clipsd",
+    "CropToMaskd",
+    "DropSlicesd",
+    "FitSized",
+    "HullPointsd",
+    "LoadScand",
+    "MeasureFeretd",
+    "RandBatchAffined",
+    "RandBatchBlurd",
+    "RandBatchIntensityd",
+    "RandBatchSliceStepd",
+    "RandClipd",
+    "RandDropSlicesd",
+    "RandTurnPointsd",
+    "ResampleFramesd",
+    "SelectShaped",
+    "Standardized",
+    "VoxelPointsd",
+    "WarnOfUnfamiliarShaped",
+    "WindowVolumed",
+]

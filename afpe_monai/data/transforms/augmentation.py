@@ -1,0 +1,154 @@
+"""Augmentation of a whole batch on the training device.
+
+On small inputs MONAI's per-sample transforms would take longer than the training step. These draw from
+torch's global generator, with other parameters for each image.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from monai.transforms import RandomizableTrait, Transform
+from torch import Tensor
+from torch.nn import functional
+
+from afpe_monai.data.batches import Batch
+
+
+class BatchAugmentation(Transform, RandomizableTrait):
+    """Applies `augment` to a batch's images, and keeps the padding of unequal ones out of it."""
+
+    def __call__(self, data: Batch) -> Batch:
+        if "size" not in data:
+            return {**data, "image": self.augment(data["image"])}
+        images = data["image"].clone()
+        for image, size in zip(images, data["size"].tolist(), strict=True):
+            region = (slice(None), *map(slice, size))
+            image[region] = self.augment(image[region][None])[0]
+        return {**data, "image": images}
+
+    def augment(self, images: Tensor) -> Tensor:
+        raise NotImplementedError
+
+
+@dataclass
+class RandBatchAffined(BatchAugmentation):
+    """Turn, zoom, shift, mirror and cut images in one resampling.
+
+    Args:
+        degrees: Greatest turn, in the plane of the first two spatial axes.
+        zoom: Greatest relative change of each axis's length.
+        shift: Greatest shift, as a part of each axis's length.
+        flip: The chance of mirroring the second spatial axis, which is a radiograph's left and right.
+        partial: The chance of keeping only 30% to 100% of the last axis, as when a scan ends in an organ.
+        video: The first axis is time, and all frames move alike.
+    """
+
+    degrees: float = 0.0
+    zoom: float = 0.0
+    shift: float = 0.0
+    flip: float = 0.0
+    partial: float = 0.0
+    video: bool = False
+
+    def augment(self, images: Tensor) -> Tensor:
+        planes = images.flatten(1, 2) if self.video else images
+        # affine_grid lists axes from last to first.
+        linear, offset = self._draw(planes, planes.dim() - 2)
+        matrix = torch.cat([linear.flip(1, 2), offset.flip(1).unsqueeze(2)], dim=2)
+        grid = functional.affine_grid(matrix, list(planes.shape), align_corners=False)
+        return functional.grid_sample(planes, grid, padding_mode="border", align_corners=False).view_as(
+            images
+        )
+
+    def _draw(self, images: Tensor, axes: int) -> tuple[Tensor, Tensor]:
+        lengths = 1 + _uniform(images, self.zoom, axes)
+        offset = _uniform(images, 2 * self.shift, axes)
+        lengths[:, 1] *= 1 - 2 * _chance(images, self.flip)
+        kept = 1 - _chance(images, self.partial) * (0.35 + _uniform(images, 0.35))
+        lengths[:, -1] *= kept
+        offset[:, -1] += (1 - kept) * _uniform(images, 1).sign()
+        angle = _uniform(images, math.radians(self.degrees))
+        turn = torch.eye(axes, device=images.device).repeat(len(images), 1, 1)
+        turn[:, :2, :2] = torch.stack([angle.cos(), -angle.sin(), angle.sin(), angle.cos()], 1).view(-1, 2, 2)
+        return turn * lengths.unsqueeze(1), offset
+
+
+@dataclass
+class RandBatchIntensityd(BatchAugmentation):
+    """Change contrast and brightness, and add noise, each with the chance `prob`.
+
+    Args:
+        contrast: Greatest relative change of the distance from the middle of `limits`, or from zero.
+        brightness: Greatest shift.
+        noise: Greatest standard deviation of the noise.
+        limits: Clip to this range, as another CT window would.
+    """
+
+    prob: float
+    contrast: float = 0.0
+    brightness: float = 0.0
+    noise: float = 0.0
+    limits: Sequence[float] | None = None
+
+    def augment(self, images: Tensor) -> Tensor:
+        def amount(greatest: float) -> Tensor:
+            return _per_image(_uniform(images, greatest) * _chance(images, self.prob), images)
+
+        middle = sum(self.limits) / 2 if self.limits else 0
+        changed = (images - middle) * (1 + amount(self.contrast)) + (middle + amount(self.brightness))
+        changed.addcmul_(torch.randn_like(images), amount(self.noise))
+        if self.limits is None:
+            return changed
+        # What the window had cut off stays cut off: air does not turn grey.
+        return torch.where(images <= self.limits[0], images, changed.clamp_(*self.limits))
+
+
+@dataclass
+class RandBatchBlurd(BatchAugmentation):
+    """With the chance `prob`, mix each voxel with its neighbours, by a random amount along each axis."""
+
+    prob: float
+
+    def augment(self, images: Tensor) -> Tensor:
+        chosen = _chance(images, self.prob).bool()
+        blurred = images[chosen]
+        for axis in range(2, images.dim()):
+            index = torch.arange(images.shape[axis], device=images.device)
+            before, after = (
+                blurred.index_select(axis, (index + way).clamp(0, len(index) - 1)) for way in (-1, 1)
+            )
+            blurred = blurred.lerp((before + after) / 2, _per_image(_uniform(blurred, 2 / 3).abs(), blurred))
+        return images.index_put((chosen,), blurred)
+
+
+@dataclass
+class RandBatchSliceStepd(Transform, RandomizableTrait):
+    """Keep every n-th slice of the last axis, for a random n up to `max_step`, and update the geometry."""
+
+    max_step: int
+
+    def __call__(self, data: Batch) -> Batch:
+        fewest = int(data["size"][:, -1].min()) if "size" in data else data["image"].shape[-1]
+        step = int(torch.randint(1, min(self.max_step, max(fewest // 2, 1)) + 1, ()))
+        first = int(torch.randint(step, ()))
+        batch = {**data, "image": data["image"][..., first::step]}
+        batch.update({key: data[key].clone() for key in ("spacing", "origin", "size") if key in data})
+        batch["origin"][:, -1] += first * data["spacing"][:, -1]
+        batch["spacing"][:, -1] *= step
+        if "size" in batch:
+            batch["size"][:, -1] = (data["size"][:, -1] - first + step - 1) // step
+        return batch
+
+
+def _uniform(images: Tensor, greatest: float, *shape: int) -> Tensor:
+    return greatest * (2 * torch.rand(len(images), *shape, device=images.device) - 1)
+
+
+def _chance(images: Tensor, probability: float) -> Tensor:
+    return (torch.rand(len(images), device=images.device) < probability).float()
+
+
+def _per_image(values: Tensor, images: Tensor) -> Tensor:
+    return values.view(len(images), *[1] * (images.dim() - 1))

@@ -1,0 +1,142 @@
+"""From a file to the part of it that the network should see."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from monai.data import MetaTensor
+from torch import Tensor
+
+from afpe_monai.data import readers
+from afpe_monai.data.masks import bounding_box
+from afpe_monai.data.transforms.base import ImageTransform, Sample, name_of, take
+from afpe_monai.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+ScanKind = Literal["radiograph", "volume", "video", "mask"]
+READERS = {
+    "radiograph": readers.read_radiograph,
+    "volume": readers.read_volume,
+    "video": readers.read_video,
+    "mask": readers.read_mask,
+}
+SPATIAL_AXES = {"radiograph": [0, 1], "volume": [0, 1, 2], "video": [1, 2], "mask": [0, 1, 2]}
+
+
+@dataclass
+class LoadScand(ImageTransform):
+    """Read "image", a path or a volume in memory, into a `MetaTensor` in one fixed axis order.
+
+    Args:
+        kind: Which reader to use.
+        spacing: mm per voxel, for all spatial axes or for each, of scans whose file and case state none.
+        needs_spacing: Refuse a scan that is left without a spacing.
+    """
+
+    kind: ScanKind
+    spacing: float | Sequence[float] | None = None
+    needs_spacing: bool = False
+
+    def apply(self, image: Any, sample: Sample) -> MetaTensor:
+        if isinstance(image, np.ndarray):
+            from_array = readers.mask_from_array if self.kind == "mask" else readers.volume_from_array
+            scan = from_array(image, name_of(sample))
+            scan.meta["in_memory"] = True
+        else:
+            scan = READERS[self.kind](Path(image))
+        if scan.meta["has_spacing"]:
+            return scan
+        spacing, axes = sample.get("spacing") or self.spacing, SPATIAL_AXES[self.kind]
+        if spacing is not None:
+            if np.size(spacing) not in (1, len(axes)):
+                raise InputError(
+                    f"{name_of(sample)} has {len(axes)} spatial axes; got the spacing {spacing}."
+                )
+            steps = scan.affine[:-1, axes]
+            scan.affine[:-1, axes] = steps / steps.norm(dim=0) * torch.tensor(spacing, dtype=steps.dtype)
+            scan.meta["has_spacing"] = True
+        elif self.needs_spacing:
+            raise InputError(f"{name_of(sample)} states no spacing. Give it in mm, as in --spacing 0.7.")
+        return scan
+
+
+@dataclass
+class WindowVolumed(ImageTransform):
+    """Bring a volume's values to 0–255, by the first rule that fits them.
+
+    Values within 0–1 or 0–255 count as windowed already. Hounsfield units, known by negative values and a
+    wide range, get `window`. Anything else, such as MRI, is scaled between its own 0.5th and 99.5th
+    percentiles.
+    """
+
+    window: Sequence[float]
+
+    def apply(self, image: MetaTensor, sample: Sample) -> MetaTensor:
+        values = image.as_tensor()
+        low, high = self._range(values, name_of(sample))
+        return MetaTensor(((values - low) * (255 / max(high - low, 1e-12))).clamp_(0, 255), meta=image.meta)
+
+    def _range(self, values: Tensor, name: str) -> Sequence[float]:
+        low, high = map(float, values.aminmax())
+        if low >= 0 and high <= 255:
+            return 0, 1 if high <= 1 else 255
+        if low < 0 and high - low > 100:
+            return self.window
+        logger.warning("%s is neither in Hounsfield units nor 8-bit, so it is scaled by its own range.", name)
+        return np.percentile(values.numpy(), [0.5, 99.5]).tolist()
+
+
+@dataclass
+class Standardized(ImageTransform):
+    """`(image - mean) / std` in float32, without the per-call overhead of `NormalizeIntensityd`."""
+
+    mean: float
+    std: float
+
+    def apply(self, image: MetaTensor, sample: Sample) -> MetaTensor:
+        return MetaTensor((image.as_tensor().float() - self.mean).div_(self.std), meta=image.meta)
+
+
+@dataclass
+class CropToMaskd(ImageTransform):
+    """Cut out the bounding box of "mask_label" (by default of every label) in the file "mask", if any.
+
+    Args:
+        widest_mm: Warn when a volume without a mask is wider than this, and so is no single object.
+    """
+
+    widest_mm: float | None = None
+
+    def apply(self, image: MetaTensor, sample: Sample) -> MetaTensor:
+        if sample.get("mask") is None:
+            width = image.shape[1] * float(image.affine[:3, 0].norm())
+            if self.widest_mm and image.meta["has_spacing"] and width > self.widest_mm:
+                logger.warning(
+                    "%s is %.0f mm wide, but the network knows single organs. Give --mask to cut them out.",
+                    name_of(sample),
+                    width,
+                )
+            return image
+        mask = readers.read_mask(Path(sample["mask"]))
+        both_placed = mask.meta["has_spacing"] and image.meta["has_spacing"]
+        tolerance = 0.1 * float(image.affine[:3, :3].norm(dim=0).min())
+        if mask.shape != image.shape or (
+            both_placed and not mask.affine.allclose(image.affine, atol=tolerance)
+        ):
+            raise InputError(f"{sample['mask']} is not on the grid of {name_of(sample)}. Resample it first.")
+        return take(image, bounding_box(select_label(mask, sample)))
+
+
+def select_label(mask: MetaTensor, sample: Sample) -> np.ndarray:
+    """Where `mask` holds the sample's "mask_label", or any label if it names none."""
+    values, label = mask.as_tensor()[0].numpy(), sample.get("mask_label")
+    selected = values != 0 if label is None else values == label
+    if not selected.any():
+        what = "it marks no voxel" if label is None else f"it has no label {label}"
+        raise InputError(f"The mask of {name_of(sample)} is empty: {what}.")
+    return selected

@@ -1,0 +1,140 @@
+"""From a mask to its exact diameters, and to the points `(3, count)` in mm that `FeretMLP` reads."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from monai.data import MetaTensor
+from monai.transforms import Randomizable, Transform
+from scipy.spatial.transform import Rotation
+from torch import Tensor
+
+from afpe_monai.data.feret import corner_voxels, feret_diameters, hull_vertices
+from afpe_monai.data.masks import bounding_box, warn_of_separate_parts
+from afpe_monai.data.transforms.base import ImageTransform, Sample, name_of, take
+from afpe_monai.data.transforms.loading import select_label
+from afpe_monai.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+FAMILIAR_MARGIN = 1.25
+RAS_TO_LPS = np.array([-1.0, -1.0, 1.0])
+
+
+@dataclass
+class SelectShaped(ImageTransform):
+    """Keep one label of a label map, with the origin at the map's first voxel.
+
+    Only the first two axes are cropped, so that dropping slices later still counts from the first slice.
+    """
+
+    def apply(self, image: MetaTensor, sample: Sample) -> MetaTensor:
+        selected = select_label(image, sample)
+        box = bounding_box(selected)
+        if not image.meta.get("in_memory"):  # MedMNIST's masks are as published, and hundreds would warn
+            warn_of_separate_parts(selected[box], name_of(sample))
+        affine = image.affine.clone()
+        affine[:3, 3] = 0
+        return take(
+            MetaTensor(torch.from_numpy(selected)[None], meta={**image.meta, "affine": affine}), box[:2]
+        )
+
+
+class MeasureFeretd(Transform):
+    """Set "label" to the exact minimum and maximum diameter of the mask in "image"."""
+
+    def __call__(self, data: Sample) -> dict[str, Any]:
+        mask, affine = _mask_and_affine(data["image"], data)
+        return {**data, "label": torch.tensor(feret_diameters(mask, affine), dtype=torch.float32)}
+
+
+@dataclass
+class WarnOfUnfamiliarShaped(Transform):
+    """Warn when the diameters under "label" lie far outside `known`, each one's range in training."""
+
+    known: Sequence[Sequence[float]] | None
+
+    def __call__(self, data: Sample) -> Sample:
+        for which, exact, (low, high) in zip(
+            ("minimum", "maximum"), data["label"], self.known or (), strict=False
+        ):
+            if not low / FAMILIAR_MARGIN <= exact <= high * FAMILIAR_MARGIN:
+                logger.warning(
+                    "%s is far outside the training range: its %s diameter is %.1f mm, against %.1f to %.1f. "
+                    "Rely on `afpe-monai feret` instead.",
+                    *(name_of(data), which, exact, low, high),
+                )
+                break
+        return data
+
+
+@dataclass
+class VoxelPointsd(ImageTransform, Randomizable):
+    """The paper's input: up to `count` voxels of the mask, with thick slices resized back to cubes.
+
+    Args:
+        count: How many points to draw, without replacement.
+        random: Draw other points each time, as for training. Otherwise a mask always gives the same ones.
+    """
+
+    count: int
+    random: bool = False
+
+    def apply(self, image: MetaTensor, sample: Sample) -> Tensor:
+        mask, affine = _mask_and_affine(image, sample)
+        voxels = np.argwhere(mask)
+        spacing = np.linalg.norm(affine[:3, :3], axis=0)
+        cubes = np.round(spacing / spacing.min()).astype(int)
+        total = len(voxels) * cubes.prod()
+        generator = np.random.default_rng(self.R.randint(2**31) if self.random else 0)
+        chosen = generator.choice(total, min(self.count, total), replace=False)
+        voxel, *within = np.unravel_index(chosen, (len(voxels), *cubes))
+        indices = voxels[voxel] + (np.column_stack(within) + 0.5) / cubes - 0.5
+        return _as_input((indices @ affine[:3, :3].T + affine[:3, 3]) * RAS_TO_LPS)
+
+
+@dataclass
+class HullPointsd(ImageTransform):
+    """The vertices of the mask's convex hull, centred and turned to their principal axes.
+
+    Args:
+        reach: The part of the gap between thick slices by which each slice is taken to extend either way.
+    """
+
+    reach: float
+
+    def apply(self, image: MetaTensor, sample: Sample) -> Tensor:
+        mask, affine = _mask_and_affine(image, sample)
+        spacing = np.linalg.norm(affine[:3, :3], axis=0)
+        thickest = spacing.argmax()
+        extension = np.eye(3)[thickest] * self.reach * (1 - spacing.min() / spacing[thickest])
+        voxels = corner_voxels(mask)
+        points = hull_vertices(np.concatenate([voxels - extension, voxels + extension])) @ affine[:3, :3].T
+        points -= points.mean(axis=0)
+        points = points @ np.linalg.eigh(points.T @ points)[1]
+        return _as_input(points * np.where((points**3).sum(axis=0) < 0, -1, 1))
+
+
+@dataclass
+class RandTurnPointsd(ImageTransform, Randomizable):
+    """Mirror centred points at random and tilt them by about `degrees`. Neither changes a diameter."""
+
+    degrees: float
+
+    def apply(self, image: Tensor, sample: Sample) -> Tensor:
+        tilt = Rotation.from_rotvec(self.R.normal(0, self.degrees, 3), degrees=True).as_matrix()
+        return torch.from_numpy(tilt * self.R.choice([-1, 1], 3)).float() @ image
+
+
+def _mask_and_affine(image: MetaTensor, sample: Sample) -> tuple[np.ndarray, np.ndarray]:
+    mask = image.as_tensor()[0].numpy()
+    if not mask.any():
+        raise InputError(f"{name_of(sample)} lies wholly in the dropped slices. Lower anisotropy.")
+    return mask, image.affine.numpy()
+
+
+def _as_input(points: np.ndarray) -> Tensor:
+    return torch.from_numpy(points.T).float()

@@ -1,0 +1,50 @@
+"""What the bundles' JSON configs name."""
+
+from afpe_monai.workflow.bundle import Bundle
+from afpe_monai.workflow.checkpoint import Checkpoint
+from afpe_monai.workflow.configure import configure
+from afpe_monai.workflow.distributed import join_processes, leave_processes, parallel, shard, shuffled_shard
+from afpe_monai.workflow.history import BestModel, History
+from afpe_monai.workflow.optimization import (
+    ClipGradients,
+    Schedule,
+    SeedEpochs,
+    parameter_groups,
+    split_batch,
+)
+from afpe_monai.workflow.results import EvaluationWriter, PredictionWriter
+from afpe_monai.workflow.run import TrainingRun
+from afpe_monai.workflow.scales import apply_scale_rule, default_scales
+from afpe_monai.workflow.scoring import CollectPredictions
+from afpe_monai.workflow.steps import AutocastInferer, PrepareBatch, TaskLoss, ToPredictiond
+from afpe_monai.workflow.weights import fit_to_data, load_weights
+
+__all__ = [
+    "AutocastInferer",
+    "BestModel",
+    "Bundle",
+    "Checkpoint",
+    "ClipGradients",
+    "CollectPredictions",
+    "EvaluationWriter",
+    "History",
+    "PredictionWriter",
+    "PrepareBatch",
+    "Schedule",
+    "SeedEpochs",
+    "TaskLoss",
+    "ToPredictiond",
+    "TrainingRun",
+    "apply_scale_rule",
+    "configure",
+    "default_scales",
+    "fit_to_data",
+    "join_processes",
+    "leave_processes",
+    "load_weights",
+    "parallel",
+    "parameter_groups",
+    "shard",
+    "shuffled_shard",
+    "split_batch",
+]

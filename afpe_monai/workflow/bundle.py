@@ -1,0 +1,117 @@
+"""A bundle's folder, and what its metadata says about its weights."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from afpe_monai.errors import InputError, unknown_name
+from afpe_monai.files import read_json
+from afpe_monai.task import Task
+
+FORMAT_VERSION = 1
+METADATA_KEY = "afpe_monai"
+
+
+@dataclass(frozen=True)
+class Bundle:
+    root: Path
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "root", Path(self.root))
+
+    @classmethod
+    def find(cls, name_or_folder: str | Path) -> "Bundle":
+        """The bundle in a folder, or else the shipped one of that name."""
+        folder, shipped = Path(name_or_folder).expanduser(), shipped_bundles()
+        if cls(folder).config("metadata").is_file():
+            return cls(folder.resolve())
+        if str(name_or_folder) in shipped:
+            return shipped[str(name_or_folder)]
+        if folder.exists():
+            raise InputError(f"{folder} is not a bundle: it has no configs/metadata.json.")
+        raise unknown_name("bundle or folder", str(name_or_folder), shipped)
+
+    def config(self, name: str) -> Path:
+        return self.root / "configs" / f"{name}.json"
+
+    @property
+    def weights(self) -> Path:
+        return self.root / "models" / "model.pt"
+
+    @property
+    def checkpoint(self) -> Path:
+        return self.root / "checkpoint.pt"
+
+    @property
+    def split_file(self) -> Path:
+        return self.root / "split.csv"
+
+    @property
+    def history_file(self) -> Path:
+        return self.root / "history.json"
+
+    @cached_property
+    def metadata(self) -> dict[str, Any]:
+        path = self.config("metadata")
+        metadata = read_json(path)
+        if not isinstance(metadata, dict) or METADATA_KEY not in metadata:
+            raise InputError(f"{path} does not describe an afpe-monai bundle.")
+        check_format(metadata[METADATA_KEY], path)
+        return metadata
+
+    @property
+    def name(self) -> str:
+        """The shipped bundle that this one is, or descends from."""
+        return self.metadata["name"]
+
+    @property
+    def task(self) -> Task:
+        names = self.metadata["network_data_format"]["outputs"]["pred"]["channel_def"]
+        return Task(
+            self.metadata[METADATA_KEY]["task"], tuple(names[str(i)].strip() for i in range(len(names)))
+        )
+
+    @property
+    def trained_on(self) -> str:
+        return self.metadata[METADATA_KEY].get("trained_on", "").strip()
+
+    @property
+    def synthetic(self) -> bool:
+        """Whether the weights were trained on phantoms."""
+        return self.metadata[METADATA_KEY].get("synthetic", False)
+
+    @property
+    def target_range(self) -> list[list[float]] | None:
+        """For a regression, the least and greatest training target of each output."""
+        return self.metadata[METADATA_KEY].get("target_range")
+
+    def history(self) -> list[dict[str, float]]:
+        if not self.history_file.is_file():
+            return []
+        rows = check_format(read_json(self.history_file), self.history_file)["epochs"]
+        return [{key: float("nan") if value is None else value for key, value in row.items()} for row in rows]
+
+
+def shipped_bundles() -> dict[str, Bundle]:
+    package = Path(__file__).resolve().parents[1]
+    # A wheel holds the bundles inside the package; a clone has them beside it.
+    folder = package / "bundles" if (package / "bundles").is_dir() else package.parent / "bundles"
+    return {
+        path.parents[1].name: Bundle(path.parents[1])
+        for path in sorted(folder.glob("*/configs/metadata.json"))
+    }
+
+
+def check_format(content: Any, path: Path) -> dict[str, Any]:
+    version = content.get("format_version") if isinstance(content, dict) else None
+    if version != FORMAT_VERSION:
+        raise InputError(
+            f"{path} has format version {version}; this afpe-monai reads {FORMAT_VERSION}. Upgrade it."
+        )
+    return content
+
+
+def as_plain_text(text: str) -> str:
+    """Shield a user's text from MONAI's parser, to which a leading $, @ or % is an instruction."""
+    return f" {text}" if text.startswith(("$", "@", "%")) else text

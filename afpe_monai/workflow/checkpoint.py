@@ -1,0 +1,55 @@
+"""Saving a run after each epoch, and going on from there."""
+
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+from ignite.engine import Engine, Events
+from torch import nn
+
+from afpe_monai.data.dataset import save_tensors
+from afpe_monai.workflow.bundle import FORMAT_VERSION, check_format
+from afpe_monai.workflow.distributed import rank
+from afpe_monai.workflow.run import TrainingRun
+from afpe_monai.workflow.weights import load_strictly, read_tensors
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class Checkpoint:
+    """Keep the network, optimiser and history. The schedule and the random state follow from the epoch.
+
+    List it after `BestModel`: a run that dies between the two then repeats the epoch, and loses nothing.
+    """
+
+    run: TrainingRun
+    network: nn.Module
+
+    def attach(self, engine: Engine) -> None:
+        if self.run.resume:
+            engine.add_event_handler(Events.STARTED, self._restore)
+        if rank() == 0:
+            engine.add_event_handler(Events.EPOCH_COMPLETED, self._save)
+
+    def _save(self, engine: Any) -> None:
+        content = {
+            "format_version": FORMAT_VERSION,
+            "network": self.network.state_dict(),
+            "optimizer": engine.optimizer.state_dict(),
+            "history": engine.state.history,
+        }
+        save_tensors(content, self.run.output.checkpoint)
+
+    def _restore(self, engine: Any) -> None:
+        path = self.run.output.checkpoint
+        if not path.is_file():
+            logger.info("No epoch of this run has finished yet, so it starts from the beginning.")
+            return
+        content = check_format(read_tensors(path), path)
+        load_strictly(self.network, content["network"], path)
+        engine.optimizer.load_state_dict(content["optimizer"])
+        engine.state.history = content["history"]
+        engine.state.epoch = len(engine.state.history)
+        engine.state.iteration = engine.state.epoch * engine.state.epoch_length
+        logger.info("Resuming after epoch %d of %d.", engine.state.epoch, engine.state.max_epochs)

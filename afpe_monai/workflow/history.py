@@ -1,0 +1,123 @@
+"""What happened in each epoch, and which epoch's weights to keep."""
+
+import logging
+import math
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ignite.engine import Engine, Events
+from ignite.handlers import ProgressBar
+from torch import nn
+from torch.utils.tensorboard import SummaryWriter
+
+from afpe_monai.analysis.metrics import headline, higher_is_better
+from afpe_monai.data.dataset import save_tensors
+from afpe_monai.encodings import AFPE
+from afpe_monai.errors import InputError
+from afpe_monai.files import write_json
+from afpe_monai.workflow.bundle import FORMAT_VERSION
+from afpe_monai.workflow.distributed import rank
+from afpe_monai.workflow.run import TrainingRun
+
+logger = logging.getLogger(__name__)
+
+
+class History:
+    """Show progress, and record each epoch in `state.history`, the log, history.json and TensorBoard."""
+
+    def __init__(self, run: TrainingRun, validator: Engine, network: nn.Module) -> None:
+        self.run = run
+        self.validator = validator
+        self.learned = [
+            part for part in network.modules() if isinstance(part, AFPE) and part.log_gain.requires_grad
+        ]
+        self._losses: list[float] = []
+        self._started = 0.0
+        self._board: SummaryWriter | None = None
+
+    def attach(self, engine: Any) -> None:
+        engine.state.history = []
+        if rank() == 0:
+            ProgressBar(disable=None).attach(
+                engine, output_transform=lambda output: {"loss": output["loss"].item()}
+            )
+        engine.add_event_handler(Events.EPOCH_STARTED, self._start)
+        engine.add_event_handler(Events.ITERATION_COMPLETED, self._add_loss)
+        engine.add_event_handler(Events.EPOCH_COMPLETED, self._record)
+        engine.add_event_handler(Events.COMPLETED, lambda: self._board and self._board.close())
+
+    def _start(self) -> None:
+        self._losses, self._started = [], time.perf_counter()
+
+    def _add_loss(self, engine: Any) -> None:
+        self._losses.append(engine.state.output["loss"].item())
+
+    def _record(self, engine: Any) -> None:
+        state = engine.state
+        if state.epoch == state.max_epochs and self.validator.state.epoch != state.epoch:
+            self.validator.run(state.epoch)  # the last epoch counts whatever the interval
+        scores = self.validator.state.metrics if self.validator.state.epoch == state.epoch else {}
+        shown = {"loss": sum(self._losses) / len(self._losses)}
+        shown.update({f"val_{name}": value for name, value in scores.items() if name in self._shown(scores)})
+        for encoding in self.learned:
+            shown.update({f"scale_{axis}": scale for axis, scale in enumerate(encoding.scales.tolist())})
+        row = {"epoch": state.epoch, **shown, "learning_rate": engine.optimizer.param_groups[0]["lr"]}
+        state.history.append(row)
+        if rank() == 0:
+            values = "  ".join(f"{name} {value:.4f}" for name, value in shown.items() if "rmse" not in name)
+            seconds = time.perf_counter() - self._started
+            logger.info("Epoch %d/%d  %s  (%.1f s)", state.epoch, state.max_epochs, values, seconds)
+            self._write(state.history)
+
+    def _shown(self, scores: Mapping[str, float]) -> set[str]:
+        return {*headline(scores, self.run.cohort.task), self.run.key_metric}
+
+    def _write(self, history: Sequence[Mapping[str, float]]) -> None:
+        rows = [
+            {name: value if math.isfinite(value) else None for name, value in row.items()} for row in history
+        ]
+        write_json(self.run.output.history_file, {"format_version": FORMAT_VERSION, "epochs": rows})
+        *_, row = history
+        if self._board is None:
+            self._board = SummaryWriter(str(self.run.log_folder), purge_step=int(row["epoch"]))
+        for name in row.keys() - {"epoch"}:
+            self._board.add_scalar(name, row[name], row["epoch"])
+        self._board.flush()
+
+
+class BestModel:
+    """Save the weights of the epoch with the best validation score so far, as a bare state dict."""
+
+    def __init__(self, run: TrainingRun, network: nn.Module) -> None:
+        self.run = run
+        self.network = network
+
+    def attach(self, engine: Engine) -> None:
+        if rank() == 0:
+            engine.add_event_handler(Events.EPOCH_COMPLETED, self._save)
+            engine.add_event_handler(Events.COMPLETED, self._announce)
+
+    def _save(self, engine: Any) -> None:
+        best = best_epoch(engine.state.history, self.run.key_metric)
+        if best is engine.state.history[-1]:
+            weights = {name: tensor.cpu() for name, tensor in self.network.state_dict().items()}
+            save_tensors(weights, self.run.output.weights)
+            self.run.record_best(best)
+
+    def _announce(self, engine: Any) -> None:
+        metric = self.run.key_metric
+        best = best_epoch(engine.state.history, metric)
+        if best is None:
+            raise InputError(f"No epoch had a finite validation {metric}, so no model was kept.")
+        mark = " on SYNTHETIC data" if self.run.cohort.synthetic else ""
+        logger.info(
+            "Kept epoch %d, with validation %s %.4f%s.", best["epoch"], metric, best[f"val_{metric}"], mark
+        )
+
+
+def best_epoch(history: Sequence[Mapping[str, float]], metric: str) -> Mapping[str, float] | None:
+    """The row with the best finite validation score; of equal ones, the latest."""
+    key, sign = f"val_{metric}", 1 if higher_is_better(metric) else -1
+    scored = [row for row in history if math.isfinite(row.get(key, math.nan))]
+    return max(reversed(scored), key=lambda row: sign * row[key], default=None)

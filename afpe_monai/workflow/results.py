@@ -1,0 +1,102 @@
+"""What `run evaluation` and `run inference` leave in their `output_dir`."""
+
+import logging
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from afpe_monai.analysis.evaluation import write_evaluation
+from afpe_monai.analysis.predictions import Predictions
+from afpe_monai.data.cases import Cohort
+from afpe_monai.data.dataset import CachedCases, ReadableCases, check_cases
+from afpe_monai.errors import InputError
+from afpe_monai.workflow.bundle import Bundle
+from afpe_monai.workflow.distributed import rank
+from afpe_monai.workflow.scoring import CollectPredictions
+
+logger = logging.getLogger(__name__)
+
+SYNTHETIC_WARNING = "SYNTHETIC: these weights were trained on phantoms, and say nothing about real images."
+
+
+@dataclass
+class EvaluationWriter:
+    """Score one split, and write predictions.csv, metrics.json and a report.
+
+    Args:
+        settings: Recorded in metrics.json, beside the bundle, the data and the split.
+    """
+
+    bundle: Bundle
+    output_dir: Path
+    overwrite: bool
+    split: str
+    seed: int
+    resamples: int
+    report: bool
+    settings: Mapping[str, Any]
+
+    def __post_init__(self) -> None:
+        _refuse_to_replace(Path(self.output_dir), self.overwrite)
+
+    def check_data(self, cohort: Cohort, dataset: CachedCases, workers: int = 0) -> None:
+        if not len(dataset):
+            raise InputError(f"{cohort.name} has no {self.split} cases. Choose another --split.")
+        check_cases(dataset, workers=workers)
+
+    def write(self, cohort: Cohort, collector: CollectPredictions) -> None:
+        if rank() != 0:
+            return
+        context = {
+            "bundle": self.bundle.name,
+            "data": cohort.name,
+            "split": self.split,
+            "settings": self.settings,
+        }
+        summary = write_evaluation(
+            collector.predictions(),
+            Path(self.output_dir),
+            context,
+            seed=self.seed,
+            resamples=self.resamples,
+            history=self.bundle.history(),
+            report=self.report,
+        )
+        logger.info("%s\nWrote the results to %s.", summary, self.output_dir)
+
+
+@dataclass
+class PredictionWriter:
+    """Write predictions.csv for the inputs that could be read, then fail if some could not."""
+
+    output_dir: Path
+    overwrite: bool
+
+    def __post_init__(self) -> None:
+        _refuse_to_replace(Path(self.output_dir), self.overwrite)
+
+    def write(self, start: Callable[[], None], dataset: ReadableCases, collector: CollectPredictions) -> None:
+        start()
+        predictions, path = collector.predictions(), Path(self.output_dir) / "predictions.csv"
+        write_predictions(predictions, path)
+        dataset.raise_problems()
+
+
+def write_predictions(predictions: Predictions, path: Path) -> None:
+    if not np.isfinite(predictions.predicted).all():
+        raise InputError("The network gave outputs that are not finite, so no predictions were written.")
+    if predictions.ids:
+        predictions.write(path)
+        logger.info("Wrote %d prediction(s) to %s.", len(predictions.ids), path)
+        if predictions.synthetic:
+            logger.warning(SYNTHETIC_WARNING)
+
+
+def _refuse_to_replace(folder: Path, overwrite: bool) -> None:
+    if not overwrite and any((folder / name).exists() for name in ("predictions.csv", "metrics.json")):
+        raise InputError(
+            f"{folder} already holds results. Choose another --output_dir, or add --overwrite True."
+        )

@@ -1,0 +1,97 @@
+"""The parts of one training or evaluation step."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import monai.engines
+import torch
+from monai.inferers import Inferer
+from monai.transforms import Transform
+from torch import Tensor, nn
+from torch.nn import functional
+
+from afpe_monai.data.batches import geometry_of
+from afpe_monai.errors import InputError
+from afpe_monai.task import Task
+
+
+@dataclass
+class PrepareBatch(monai.engines.PrepareBatch):
+    """Move a batch to the device, augment it there, and pass its geometry on to the network."""
+
+    augmentation: Sequence[Callable] = ()
+
+    def __call__(
+        self, batchdata: dict[str, Any], device: Any = None, non_blocking: bool = False, **kwargs: Any
+    ) -> tuple[Tensor, Tensor | None, tuple, dict[str, Tensor]]:
+        batch = {
+            key: value.to(device, non_blocking=non_blocking)
+            for key, value in batchdata.items()
+            if isinstance(value, Tensor)
+        }
+        for transform in self.augmentation:
+            batch = transform(batch)
+        return batch["image"], batch.get("label"), (), geometry_of(batch)
+
+
+@dataclass
+class AutocastInferer(Inferer):
+    """With `amp`, run the network in bfloat16 on a GPU that has it. That needs no gradient scaler."""
+
+    amp: bool = False
+
+    def __call__(self, inputs: Tensor, network: Callable, *args: Any, **kwargs: Any) -> Tensor:
+        enabled = self.amp and inputs.is_cuda and torch.cuda.is_bf16_supported(including_emulation=False)
+        with torch.autocast(inputs.device.type, torch.bfloat16, enabled):
+            return network(inputs, *args, **kwargs).float()
+
+
+class TaskLoss(nn.Module):
+    """Cross-entropy, binary cross-entropy or squared error, as the task needs, over the known targets."""
+
+    def __init__(self, task: Task, label_smoothing: float = 0.0) -> None:
+        super().__init__()
+        self.kind = task.kind
+        self.label_smoothing = label_smoothing
+
+    def forward(self, output: Tensor, target: Tensor) -> Tensor:
+        known, target = ~target.isnan(), target.nan_to_num()
+        if self.kind == "multiclass":
+            known = known.all(dim=1)
+            losses = functional.cross_entropy(
+                output, target, reduction="none", label_smoothing=self.label_smoothing
+            )
+        elif self.kind == "multilabel":
+            losses = functional.binary_cross_entropy_with_logits(output, target, reduction="none")
+        else:
+            losses = functional.mse_loss(output, target, reduction="none")
+        loss = (losses * known).sum() / known.sum().clamp(min=1)
+        if not loss.isfinite():
+            raise InputError("The loss is no longer finite, so training stops. Lower --learning_rate.")
+        return loss
+
+
+@dataclass
+class ToPredictiond(Transform):
+    """Turn the network's "pred" into probabilities, or clip a regression's outputs to what is possible.
+
+    Args:
+        task: What the network predicts.
+        limits: The least and greatest value, by the name of an output; `None` for no bound.
+    """
+
+    task: Task
+    limits: Mapping[str, Sequence[float | None]] = field(default_factory=dict)
+
+    def __call__(self, data: Mapping[str, Any]) -> dict[str, Any]:
+        output = data["pred"].double()
+        if self.task.kind == "multiclass":
+            return {**data, "pred": output.softmax(dim=-1)}
+        if self.task.kind == "multilabel":
+            return {**data, "pred": output.sigmoid()}
+        columns = [
+            column.clamp(*self.limits[name]) if name in self.limits else column
+            for name, column in zip(self.task.outputs, output.unbind(dim=-1), strict=True)
+        ]
+        return {**data, "pred": torch.stack(columns, dim=-1)}

@@ -1,0 +1,122 @@
+"""Loading weights strictly, and fitting a network's head to the data that it is about to learn."""
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from afpe_monai.data.dataset import CachedCases
+from afpe_monai.errors import InputError
+from afpe_monai.task import Task
+from afpe_monai.workflow.bundle import Bundle
+
+logger = logging.getLogger(__name__)
+
+
+def read_tensors(path: Path) -> Any:
+    """What `torch.save` wrote, without running any code that the file may hold."""
+    try:
+        return torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as error:  # torch raises many kinds for a damaged file
+        raise InputError(
+            f"{path} is damaged, or holds more than tensors. Restore it, or train again."
+        ) from error
+
+
+def load_weights(network: nn.Module, bundle: Bundle, device: torch.device | str = "cpu") -> nn.Module:
+    """Give `network` exactly the weights of `bundle`, and return it on `device` in evaluation mode."""
+    load_strictly(network, _read_weights(bundle), bundle.weights)
+    return network.to(device).eval()
+
+
+def load_strictly(network: nn.Module, weights: Mapping[str, Tensor], source: Path) -> None:
+    wanted = network.state_dict()
+    differences = [f"it lacks {name}" for name in wanted if name not in weights]
+    differences += [f"it has an unknown {name}" for name in weights if name not in wanted]
+    differences += [
+        f"its {name} is {list(weights[name].shape)}, not {list(tensor.shape)}"
+        for name, tensor in wanted.items()
+        if name in weights and weights[name].shape != tensor.shape
+    ]
+    mend = "Use the settings that it was trained with."
+    if differences:
+        more = f", and {len(differences) - 1} more differences" if len(differences) > 1 else ""
+        raise InputError(f"{source} does not fit the network: {differences[0]}{more}. {mend}")
+    if "patch_voxels" in wanted and weights["patch_voxels"].tolist() != wanted["patch_voxels"].tolist():
+        raise InputError(f"{source} is for patches of {weights['patch_voxels'].tolist()}. {mend}")
+    try:
+        network.load_state_dict(weights)
+    except InputError as error:
+        raise InputError(f"{source}: {error} {mend}") from error
+
+
+def fit_to_data(
+    network: Any,
+    task: Task,
+    dataset: CachedCases,
+    finetune_from: str | Path | None = None,
+    match_targets: bool = True,
+    device: torch.device | str = "cpu",
+) -> nn.Module:
+    """Give `network` a head for `task`, and the weights of `finetune_from`, if any.
+
+    A regression's bias starts at the mean target. With `match_targets` its weights are also scaled to the
+    targets' spread, and a multi-label head starts at each label's prevalence.
+    """
+    network.head = _new_head(network.head.in_features, task, dataset.labels(), match_targets)
+    if finetune_from is not None:
+        source = Bundle.find(str(finetune_from).replace("::", "#"))
+        weights = dict(_read_weights(source))
+        if source.task != task:
+            logger.info("The outputs differ from those of %s, so the head starts afresh.", finetune_from)
+            weights.update(network.head.state_dict(prefix="head."))
+        load_strictly(network, _with_own_scales(weights, network), source.weights)
+    return network.to(device)
+
+
+def _with_own_scales(weights: dict[str, Tensor], network: nn.Module) -> dict[str, Tensor]:
+    """Keep the source's scales, which its other weights rely on, but tie the axes as `network` does."""
+    for name, own in network.state_dict().items():
+        prefix = name.removesuffix("ties")
+        if name.endswith(".ties") and name in weights and weights[name].shape == own.shape:
+            gain = (weights[name] @ weights[prefix + "log_gain"]).exp()
+            for key in (prefix + "frequencies", prefix + "initial_scales"):
+                weights[key] = weights[key] * gain
+            weights[name], weights[prefix + "log_gain"] = own, torch.zeros_like(gain)
+            logger.info("The scales come with the weights: %s.", weights[prefix + "initial_scales"].tolist())
+    return weights
+
+
+@torch.no_grad()
+def _new_head(features: int, task: Task, targets: Tensor, match_targets: bool) -> nn.Linear:
+    head = nn.Linear(features, len(task.outputs))
+    mean = targets.nanmean(dim=0)
+    if task.kind == "regression":
+        head.bias.copy_(mean.nan_to_num())
+        if match_targets:
+            head.weight *= (targets - mean).square().nanmean(dim=0).sqrt().nan_to_num(1).unsqueeze(1)
+    elif task.kind == "multilabel" and match_targets:
+        head.bias.copy_(mean.nan_to_num(0.01).logit(eps=1e-3))
+    return head
+
+
+def _read_weights(bundle: Bundle) -> Mapping[str, Tensor]:
+    if not bundle.weights.is_file():
+        imports = (
+            ", or use `afpe-monai import-checkpoint`"
+            if bundle.name in ("chestx_afpe", "echonet_afpe")
+            else ""
+        )
+        raise InputError(
+            f"{bundle.root} has no weights (models/model.pt).\nTrain some with `python -m monai.bundle run "
+            f"training --config_file {bundle.config('train')} --dataset_dir DATA --output_dir RUN`{imports}."
+        )
+    weights = read_tensors(bundle.weights)
+    if not isinstance(weights, Mapping) or not all(isinstance(value, Tensor) for value in weights.values()):
+        raise InputError(f"{bundle.weights} is not a bare state dict. Save `network.state_dict()` there.")
+    if not all(value.isfinite().all() for value in weights.values()):
+        raise InputError(f"{bundle.weights} holds weights that are NaN or infinite. Train again.")
+    return weights

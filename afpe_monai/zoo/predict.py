@@ -1,0 +1,119 @@
+"""`afpe-monai predict` and `afpe-monai feret`: from files to a table."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from afpe_monai.analysis.predictions import Predictions
+from afpe_monai.data.batches import collate
+from afpe_monai.data.cases import Case
+from afpe_monai.data.dataset import ReadableCases
+from afpe_monai.data.feret import diameters_by_label
+from afpe_monai.data.readers import find_inputs
+from afpe_monai.data.tables import write_table
+from afpe_monai.data.transforms import LoadScand
+from afpe_monai.errors import InputError
+from afpe_monai.task import Task
+from afpe_monai.workflow.results import write_predictions
+from afpe_monai.zoo.heatmaps import HeatmapWriter
+from afpe_monai.zoo.predictor import Predictor
+
+logger = logging.getLogger(__name__)
+
+PRINTED_ROWS = 40
+PRINTED_CLASSES = 3
+
+
+def predict(
+    bundle: str,
+    inputs: Sequence[Path],
+    output: Path,
+    heatmaps: Path | None = None,
+    mask: Path | None = None,
+    **settings: Any,
+) -> None:
+    """Print and write a prediction for each readable input, then raise if any was not readable."""
+    _check_output(output, "pred_")
+    predictor = Predictor(bundle, **settings)
+    writer = None if heatmaps is None else HeatmapWriter(predictor, heatmaps)
+    cases = ReadableCases(predictor.find_cases(inputs, mask), predictor.preprocessing)
+    collector = predictor.collector()
+    for samples in cases:
+        batch = collate([samples])
+        outputs = predictor.run(batch)
+        collector.add(batch, outputs)
+        if writer is not None:
+            writer.write(batch, describe(predictor.task, outputs.mean(axis=0)))
+    predictions = collector.predictions()
+    _print_predictions(predictions)
+    write_predictions(predictions, output)
+    cases.raise_problems()
+
+
+def measure_feret(masks: Sequence[Path], output: Path, edges: bool = False, spacing: Any = None) -> None:
+    """Print and write the exact diameters of each label of each mask, then raise if any was not readable."""
+    _check_output(output, "min_mm")
+    files = find_inputs(masks, "volume")
+    if not files:
+        raise InputError(
+            f"Found no mask in {', '.join(map(str, masks))}." if masks else "Name a mask to measure."
+        )
+    load = LoadScand("mask", spacing, needs_spacing=True)
+
+    def measure(sample: dict[str, Any]) -> list[tuple[str, int, float, float]]:
+        mask = load(sample)["image"]
+        found = diameters_by_label(mask[0].numpy(), mask.affine.numpy(), sample["id"], edges)
+        return [(sample["id"], label, *diameters) for label, diameters in found.items()]
+
+    cases: Any = ReadableCases([Case(str(file), file) for file in files], measure)
+    rows = [row for rows in cases for row in rows]
+    if rows:
+        columns = ("id", "label", "min_mm", "max_mm")
+        print_table(
+            columns, [(name, str(label), f"{low:.2f}", f"{high:.2f}") for name, label, low, high in rows]
+        )
+        write_table(output, columns, rows)
+        logger.info("Wrote %d row(s) to %s.", len(rows), output)
+    cases.raise_problems()
+
+
+def describe(task: Task, values: np.ndarray) -> str:
+    """A prediction in a few words: the likeliest classes, or each value."""
+    if task.kind == "regression":
+        return ", ".join(f"{name} {value:.4g}" for name, value in zip(task.outputs, values, strict=True))
+    return ", ".join(
+        f"{task.outputs[index]} {values[index]:.2f}" for index in np.argsort(-values)[:PRINTED_CLASSES]
+    )
+
+
+def print_table(columns: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    lines = [[_printable(cell) for cell in row] for row in [columns, *rows[:PRINTED_ROWS]]]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        print("  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip())
+    if len(rows) > PRINTED_ROWS:
+        print(f"and {len(rows) - PRINTED_ROWS} more")
+
+
+def _print_predictions(predictions: Predictions) -> None:
+    described = [describe(predictions.task, values) for values in predictions.predicted]
+    if described:
+        print_table(("id", "prediction"), list(zip(predictions.ids, described, strict=True)))
+
+
+def _printable(text: str) -> str:
+    return "".join(character if character.isprintable() else "?" for character in text)
+
+
+def _check_output(output: Path, marker: str) -> None:
+    """Replace an earlier result of the same command, but no other file."""
+    if output.is_dir():
+        raise InputError(f"--output {output} is a folder. Name a CSV file.")
+    if output.is_file() and output.stat().st_size:
+        with output.open(errors="replace") as file:
+            header = file.readline(100_000)
+        if marker not in header or "true_" in header:
+            raise InputError(f"{output} exists and holds something else. Choose another --output.")
