@@ -1,25 +1,16 @@
 """The `afpe-monai` command."""
 
-import inspect
 import logging
 import os
 import sys
-from collections.abc import Callable, Sequence
-from pathlib import Path
-from typing import Any
+from collections.abc import Sequence
 
 import fire
-from fire.decorators import SetParseFn
-from fire.parser import DefaultParseValue
 
-from afpe_monai.analysis import comparison
 from afpe_monai.cli import bundles, experiments, predicting  # noqa: F401 (they register their commands)
-from afpe_monai.cli.arguments import COMMANDS, check_flags, command, given, optional_path, paths
-from afpe_monai.errors import InputError, unknown_name
-from afpe_monai.workflow.bundle import shipped_bundles
+from afpe_monai.cli.arguments import COMMANDS, check_flags
+from afpe_monai.errors import InputError
 from afpe_monai.workflow.context import print_error
-from afpe_monai.workflow.settings import check_values
-from afpe_monai.zoo import predict as prediction
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

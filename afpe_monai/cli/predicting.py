@@ -8,13 +8,14 @@ from afpe_monai.workflow.settings import check_values
 from afpe_monai.zoo import predict as prediction
 
 
-@command("predict", values=["spacing", "anisotropy"])
+@command("predict", values=["labels", "spacing", "anisotropy"])
 def predict(
     bundle: str,
     *inputs: str,
     output: str = "predictions.csv",
     heatmaps: str | None = None,
     mask: str | None = None,
+    labels: Any = None,
     spacing: Any = None,
     anisotropy: int | None = None,
     device: str | None = None,
@@ -27,13 +28,20 @@ def predict(
         output: The CSV to write.
         heatmaps: A folder for pictures of the network's attention.
         mask: A label map of the one input volume. Each label is cut out and predicted.
+        labels: Predict only these labels of a label map, as in 1,2,5.
         spacing: mm per voxel, as 0.7 or [0.7,0.7,3], for inputs that state none.
         anisotropy: Keep every n-th slice. By default as in training.
         device: Such as cpu or cuda:1. By default a GPU if there is one.
     """
-    settings = given(spacing=spacing, anisotropy=anisotropy, device=device)
+    check_values({"labels": labels})
     prediction.predict(
-        bundle, paths(inputs), Path(output), optional_path(heatmaps), optional_path(mask), **settings
+        bundle,
+        paths(inputs),
+        Path(output),
+        heatmaps=optional_path(heatmaps),
+        mask=optional_path(mask),
+        labels=[labels] if isinstance(labels, int) else labels,
+        **given(spacing=spacing, anisotropy=anisotropy, device=device),
     )
 
 

@@ -19,6 +19,7 @@ def find_cases(
     paths: Path | Sequence[Path] | None,
     kind: ScanKind,
     mask: Path | None = None,
+    labels: Sequence[int] | None = None,
     trained_on: str = "",
 ) -> list[Case]:
     """One case for each input, for each label of a label map, and for each test row of a MedMNIST file.
@@ -27,6 +28,7 @@ def find_cases(
         paths: Files, and folders to search.
         kind: What to look for.
         mask: A label map that belongs to the one volume in `paths`.
+        labels: The labels to predict, instead of all that a label map holds.
         trained_on: Data set names. Of several MedMNIST files in a folder, only these are used, if present.
     """
     if not paths:
@@ -39,21 +41,23 @@ def find_cases(
         if kind != "volume" or len(files) > 1:
             raise InputError(f"A mask belongs to one volume, but the input is {len(files)} {kind}(s).")
         whole = Case(str(files[0]), files[0].absolute(), mask=Path(mask).absolute())
-        return _by_label(whole, labels_in(Path(mask)))
+        return _by_label(whole, labels or labels_in(Path(mask)))
+    if labels and kind != "mask":
+        raise InputError("--labels chooses among the labels of a mask. Give --mask too.")
     files = _without_other_data_sets(files, named, data_set_names(trained_on))
-    return [case for file in files for case in _cases_in(file, kind)]
+    return [case for file in files for case in _cases_in(file, kind, labels)]
 
 
 def labels_in(path: Path) -> list[int]:
     return labels_of(read_mask(path).numpy(), str(path))
 
 
-def _cases_in(file: Path, kind: ScanKind) -> Iterator[Case]:
+def _cases_in(file: Path, kind: ScanKind, labels: Sequence[int] | None) -> Iterator[Case]:
     whole = Case(str(file), file.absolute())
     try:
         if kind in ("volume", "mask") and holds_splits(file):
             yield from (replace(row, id=f"{file}#{row.id}") for row in read_split(file, "test"))
-        elif kind == "mask" and len(labels := labels_in(file)) > 1:
+        elif kind == "mask" and (labels or len(labels := labels_in(file)) > 1):
             yield from _by_label(whole, labels)
         else:
             yield whole

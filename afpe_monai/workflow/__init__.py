@@ -6,6 +6,7 @@ from afpe_monai.workflow.configure import configure
 from afpe_monai.workflow.distributed import join_processes, leave_processes, parallel, shard, shuffled_shard
 from afpe_monai.workflow.history import BestModel, History
 from afpe_monai.workflow.optimization import (
+    AverageWeights,
     ClipGradients,
     Schedule,
     SeedEpochs,
@@ -21,6 +22,7 @@ from afpe_monai.workflow.weights import fit_to_data, load_weights
 
 __all__ = [
     "AutocastInferer",
+    "AverageWeights",
     "BestModel",
     "Bundle",
     "Checkpoint",

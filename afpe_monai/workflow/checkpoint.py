@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from ignite.engine import Engine, Events
-from torch import nn
 
 from afpe_monai.data.dataset import save_tensors
 from afpe_monai.workflow.bundle import FORMAT_VERSION, check_format
 from afpe_monai.workflow.distributed import rank
+from afpe_monai.workflow.optimization import AverageWeights
 from afpe_monai.workflow.run import TrainingRun
 from afpe_monai.workflow.weights import load_strictly, read_tensors
 
@@ -18,13 +18,13 @@ logger = logging.getLogger(__name__)
 
 @dataclass
 class Checkpoint:
-    """Keep the network, optimiser and history. The schedule and the random state follow from the epoch.
+    """Keep the weights, optimiser and history. The schedule and the random state follow from the epoch.
 
     List it after `BestModel`: a run that dies between the two then repeats the epoch, and loses nothing.
     """
 
     run: TrainingRun
-    network: nn.Module
+    average: AverageWeights
 
     def attach(self, engine: Engine) -> None:
         if self.run.resume:
@@ -35,7 +35,8 @@ class Checkpoint:
     def _save(self, engine: Any) -> None:
         content = {
             "format_version": FORMAT_VERSION,
-            "network": self.network.state_dict(),
+            "network": self.average.trained.state_dict(),
+            "average": self.average.network.state_dict(),
             "optimizer": engine.optimizer.state_dict(),
             "history": engine.state.history,
         }
@@ -47,7 +48,8 @@ class Checkpoint:
             logger.info("No epoch of this run has finished yet, so it starts from the beginning.")
             return
         content = check_format(read_tensors(path), path)
-        load_strictly(self.network, content["network"], path)
+        load_strictly(self.average.trained, content["network"], path)
+        load_strictly(self.average.network, content["average"], path)
         engine.optimizer.load_state_dict(content["optimizer"])
         engine.state.history = content["history"]
         engine.state.epoch = len(engine.state.history)

@@ -1,5 +1,6 @@
-"""Handlers that steer training. None keeps a state, so a resumed run repeats an undisturbed one."""
+"""Handlers that steer training. Each goes by the step count, so that a resumed run repeats exactly."""
 
+import copy
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -77,6 +78,29 @@ class ClipGradients:
             nn.utils.clip_grad_norm_(engine.network.parameters(), self.max_norm or math.inf, foreach=True)
 
         engine.optimizer.register_step_pre_hook(clip)
+
+
+class AverageWeights:
+    """Keep in `network` an exponential moving average of the trained weights, over about `epochs` epochs.
+
+    At a constant learning rate, scores swing widely from step to step; those of the average do not. With
+    `epochs` 0, `network` is the trained network itself.
+    """
+
+    def __init__(self, trained: nn.Module, epochs: float) -> None:
+        self.trained = trained
+        self.epochs = epochs
+        self.network = copy.deepcopy(trained) if epochs else trained
+
+    def attach(self, engine: Engine) -> None:
+        if self.epochs:
+            engine.add_event_handler(Events.ITERATION_COMPLETED, self._update)
+
+    @torch.no_grad()
+    def _update(self, engine: Any) -> None:
+        steps = min(engine.state.iteration, max(self.epochs * engine.state.epoch_length, 1))
+        for average, weight in zip(self.network.parameters(), self.trained.parameters(), strict=True):
+            average.lerp_(weight, 1 / steps)
 
 
 @dataclass

@@ -48,12 +48,13 @@ RULES = {
     ),
     **dict.fromkeys(("num_workers", "seed", "split_seed"), INDEX),
     **dict.fromkeys(("learning_rate", "scale_learning_rate", "temperature"), POSITIVE),
+    **dict.fromkeys(("average_epochs", "weight_decay"), NOT_NEGATIVE),
     "frame_rate": POSITIVE.or_none(),
+    "labels": COUNT.or_several().or_none(),
     "patch_size": COUNT.or_several(),
     "spacing": POSITIVE.or_several().or_none(),
     "tied_axes": Rule("a list of axes, as in [0,1]", lambda value: isinstance(value, list | tuple)),
     "train_tokens": COUNT.or_none(),
-    "weight_decay": NOT_NEGATIVE,
 }
 CHOICES: dict[str, Sequence[str]] = {
     "encoding": ENCODINGS,

@@ -33,13 +33,14 @@ def predict(
     output: Path,
     heatmaps: Path | None = None,
     mask: Path | None = None,
+    labels: Sequence[int] | None = None,
     **settings: Any,
 ) -> None:
     """Print and write a prediction for each readable input, then raise if any was not readable."""
     _check_output(output, "pred_")
     predictor = Predictor(bundle, **settings)
     writer = None if heatmaps is None else HeatmapWriter(predictor, heatmaps)
-    cases = ReadableCases(predictor.find_cases(inputs, mask), predictor.preprocessing)
+    cases = ReadableCases(predictor.find_cases(inputs, mask, labels), predictor.preprocessing)
     collector = predictor.collector()
     for samples in cases:
         batch = collate([samples])

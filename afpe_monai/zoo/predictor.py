@@ -51,8 +51,10 @@ class Predictor:
                 ("network", "preprocessing", "postprocessing", "device", "cases#kind"),
             )
 
-    def find_cases(self, paths: Sequence[Path], mask: Path | None = None) -> list[Case]:
-        return find_cases(paths, self.kind, mask, self.bundle.trained_on)
+    def find_cases(
+        self, paths: Sequence[Path], mask: Path | None = None, labels: Sequence[int] | None = None
+    ) -> list[Case]:
+        return find_cases(paths, self.kind, mask, labels, self.bundle.trained_on)
 
     def prepare(self, case: Case) -> Batch:
         """The network's inputs for one case: one sample, or a video's clips."""
