@@ -1,0 +1,62 @@
+"""Tiny, complete bundles with random weights. This imports nothing that the package itself does not."""
+
+import copy
+from pathlib import Path
+
+import torch
+from monai.bundle import ConfigParser
+
+from afpe_monai.files import read_json
+from afpe_monai.workflow.bundle import METADATA_KEY, Bundle, shipped_bundles
+from afpe_monai.workflow.derive import derive_metadata, write_bundle
+
+TINY_VIT = {
+    "network_def#hidden_size": 24,
+    "network_def#mlp_dim": 32,
+    "network_def#num_layers": 2,
+    "network_def#num_heads": 2,
+    "network_def#dim_head": None,
+}
+TINY = {
+    "chestx_afpe": {**TINY_VIT, "image_size": 28, "patch_size": 4},
+    "echonet_afpe": {**TINY_VIT, "image_size": 16, "frames": 4, "clips": 2, "patch_size": [2, 4, 4]},
+    "organ3d_afpe": {**TINY_VIT, "image_size": 12, "patch_size": [4, 4, 1], "train_tokens": 16},
+    "feret_mlp": {"network_def#encoding_dim": 24, "network_def#hidden_size": 16},
+}
+# Far enough inside the limits of the postprocessing that no regression is clipped.
+BIASES = {"echonet_afpe": [55.0], "feret_mlp": [30.0, 60.0]}
+
+
+def make_bundle(name, folder, **overrides) -> Path:
+    """Write a shrunk, untrained copy of the shipped bundle `name` into `folder`, and return that folder.
+
+    `overrides` are settings of train.json, such as `coordinates="physical"`, `seed=1` for other weights, or
+    `**{"network_def#num_layers": 1}`.
+    """
+    source, output = shipped_bundles()[name], Bundle(Path(folder))
+    settings = ConfigParser(read_json(source.config("train")))
+    settings.update({**TINY[name], **overrides})
+    config = settings.get()
+    parser = ConfigParser(copy.deepcopy(config))
+
+    metadata = derive_metadata(source, source.task, "nothing", "Its weights are random.")
+    if "image_size" in config:
+        size = parser.get_parsed_content("network_def#img_size")
+        shape = [size] * 2 if isinstance(size, int) else size
+        metadata["network_data_format"]["inputs"]["image"]["spatial_shape"] = shape
+    if source.task.kind == "regression":
+        metadata[METADATA_KEY]["target_range"] = [[0, 1000]] * len(source.task.outputs)
+    write_bundle(source, output, config, metadata)
+
+    with torch.random.fork_rng(), torch.no_grad():
+        torch.manual_seed(config["seed"])
+        network = parser.get_parsed_content("network_def")
+        # With torch's small default weights, attention is even and every input gives much the same output.
+        for layer in network.modules():
+            if isinstance(layer, torch.nn.Linear):
+                layer.weight.normal_(std=1.5 * layer.in_features**-0.5)
+        if name in BIASES:
+            network.head.bias.copy_(torch.tensor(BIASES[name]))
+    output.weights.parent.mkdir(exist_ok=True)
+    torch.save(network.state_dict(), output.weights)
+    return output.root
