@@ -1,10 +1,83 @@
 """Commands that plan, run and compare experiments."""
 
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
+
+from fire.parser import DefaultParseValue
 
 from afpe_monai.analysis import comparison
-from afpe_monai.cli.arguments import command
-from afpe_monai.workflow.settings import check_values
+from afpe_monai.cli.arguments import command, optional_path
+from afpe_monai.errors import InputError
+from afpe_monai.experiments import plan as planning
+from afpe_monai.experiments import study as studies
+from afpe_monai.experiments.grid import list_variants
+from afpe_monai.experiments.recipe import Recipe
+from afpe_monai.workflow.settings import COUNT, PATHS, check_values
+
+
+@command("plan")
+def plan(bundle: str, *, output: str = "plan.json", **settings: str) -> None:
+    """Measure a data set, and propose coordinates, a patch size and starting scales.
+
+    Args:
+        bundle: A shipped bundle's name, or a bundle's folder.
+        output: The config overlay to write.
+        settings: The data, as --dataset_dir or --manifest, and any other setting of the bundle.
+    """
+    print(planning.plan(bundle, Path(output), **_parse(settings)))
+
+
+@command("study", values=["jobs", "resamples"])
+def study(
+    bundle: str,
+    *,
+    output: str = "study",
+    encodings: str = "",
+    temperatures: str = "",
+    ifpe_scales: str = "",
+    variants: str | None = None,
+    datasets: str = "",
+    anisotropies: str = "",
+    seeds: str = "0,1,2",
+    overlay: str = "",
+    jobs: int = 1,
+    resamples: int = 1000,
+    **settings: str,
+) -> None:
+    """Train and test encodings × anisotropies × seeds. Repeat the command to go on with a study.
+
+    Args:
+        bundle: A shipped bundle's name, or a bundle's folder.
+        output: The folder for the runs, study.json and the report.
+        encodings: As in spe,ifpe,afpe. All six, if no option names a row of the table.
+        temperatures: Gives SPE a row for each, as in 100,10000.
+        ifpe_scales: Gives IFPE a row for each, as in 0.5,1.
+        variants: A JSON file of further rows, which maps each one's name to its settings.
+        datasets: Repeats the study on each of these, as in adrenalmnist3d,vesselmnist3d.
+        anisotropies: Repeats the study at each of these slice steps, as in 1,4,7.
+        seeds: One run for each.
+        overlay: Config overlays, in order: files, or names in the bundle such as paper.
+        jobs: How many runs go at once.
+        resamples: The number of bootstrap resamples of each run's test cases.
+        settings: Any setting of the bundle, such as --dataset_dir or --epochs.
+    """
+    _check_counts(jobs=jobs)
+    recipe = Recipe.find(bundle, _words(overlay), _parse(settings))
+    rows = list_variants(
+        recipe, _words(encodings), _numbers(temperatures), _numbers(ifpe_scales), optional_path(variants)
+    )
+    summary = studies.study(
+        recipe,
+        Path(output),
+        rows,
+        datasets=_words(datasets),
+        anisotropies=_numbers(anisotropies),
+        seeds=_numbers(seeds) or [0],
+        jobs=jobs,
+        resamples=resamples,
+    )
+    print(summary)
 
 
 @command("compare", values=["resamples", "seed"])
@@ -28,3 +101,26 @@ def compare(
     """
     check_values({"resamples": resamples, "seed": seed})
     print(comparison.compare(files, metric, Path(output), test=test, resamples=resamples, seed=seed))
+
+
+def _parse(settings: Mapping[str, str]) -> dict[str, Any]:
+    """Read values as `python -m monai.bundle` does, but leave paths as they were typed."""
+    return {
+        name: text if name in (*PATHS, "finetune_from") else DefaultParseValue(text)
+        for name, text in settings.items()
+    }
+
+
+def _words(text: str) -> list[str]:
+    """The items of `a,b` or `[a,b]`."""
+    return [word for part in text.strip("[]").split(",") if (word := part.strip(" '\""))]
+
+
+def _numbers(text: str) -> list[Any]:
+    return [DefaultParseValue(word) for word in _words(text)]
+
+
+def _check_counts(**counts: Any) -> None:
+    for name, count in counts.items():
+        if not COUNT.accepts(count):
+            raise InputError(f"{name} must be {COUNT.expects}; got {count!r}.")

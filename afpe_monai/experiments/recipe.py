@@ -1,0 +1,162 @@
+"""What all runs of an experiment share: a bundle, its overlays and settings."""
+
+import hashlib
+import json
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import monai.bundle
+from monai.bundle import ConfigParser, ConfigWorkflow
+
+from afpe_monai.analysis.metrics import default_metric, metric_names
+from afpe_monai.data.cases import Cohort
+from afpe_monai.errors import InputError, unknown_name, unwrapped
+from afpe_monai.files import read_json
+from afpe_monai.workflow.bundle import Bundle
+from afpe_monai.workflow.settings import PATHS
+
+SET_FOR_EACH_RUN = ("bundle_root", "output_dir", "overwrite", "resume", "seed")
+# These change where and how fast a run goes, but not what it is.
+INCIDENTAL = ("amp", "device", "download", "download_url", "num_workers")
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What a recipe comes to with some overrides.
+
+    Attributes:
+        digest: Equal for setups that train the same network in the same way on the same cases.
+    """
+
+    config: Mapping[str, Any]
+    cohort: Cohort
+    metric: str
+    digest: str
+
+
+@dataclass(frozen=True)
+class Recipe:
+    bundle: Bundle
+    overlays: Sequence[Path]
+    settings: Mapping[str, Any]
+
+    @classmethod
+    def find(cls, bundle: str, overlays: Sequence[str], settings: Mapping[str, Any]) -> "Recipe":
+        """Each overlay is a file, or the name of one in the bundle's configs."""
+        source = Bundle.find(bundle)
+        files = [Path(name) if Path(name).is_file() else source.config(name) for name in overlays]
+        for name, file in zip(overlays, files, strict=True):
+            if not file.is_file():
+                own = {path.stem for path in source.config("train").parent.glob("*.json")}
+                own -= {"train", "evaluate", "inference", "metadata", "multi_gpu_train"}
+                raise unknown_name("overlay or file", name, sorted(own))
+            if file.suffix != ".json" or not isinstance(read_json(file), dict):
+                raise InputError(f"The overlay {file} must be a .json file that maps settings to values.")
+        refuse_reserved(settings)
+        return cls(source, files, settings)
+
+    @property
+    def config_files(self) -> list[str]:
+        return [str(file) for file in (self.bundle.config("train"), *self.overlays)]
+
+    @property
+    def changes(self) -> dict[str, Any]:
+        """All that the overlays and settings change in the bundle's train.json."""
+        overlaid = {name: value for file in self.overlays for name, value in read_json(file).items()}
+        return overlaid | dict(self.settings)
+
+    def train(self, folder: Path, overrides: Mapping[str, Any]) -> None:
+        """Train into `folder`, going on from what it holds."""
+        settings = {**self.settings, **overrides, "output_dir": str(folder), "resume": True}
+        monai.bundle.run("training", config_file=self.config_files, **settings)
+
+
+@dataclass
+class Checker:
+    """Finds the faults of settings before any run has started. It reads each data set's listing once."""
+
+    recipe: Recipe
+    _cohorts: dict[str, Cohort] = field(default_factory=dict)
+
+    def check(self, overrides: Mapping[str, Any]) -> Setup:
+        logging.getLogger("monai.bundle.workflows").setLevel(logging.ERROR)
+        settings = {**self.recipe.settings, **overrides}
+        try:
+            workflow = ConfigWorkflow(
+                self.recipe.config_files, logging_file=False, workflow_type=None, **settings
+            )
+        except (KeyError, IndexError, ValueError) as error:
+            raise InputError(f"A setting with # names a part that the config lacks: {error}.") from error
+        parser = workflow.parser
+        with unwrapped():
+            workflow.initialize()
+            config = dict(parser.get())
+            _build_network(parser)
+            source = repr([parser.get_parsed_content(f"cohort#{name}") for name in config["cohort"]])
+            if source not in self._cohorts:
+                self._cohorts[source] = parser.get_parsed_content("cohort")
+        cohort = self._cohorts[source]
+        metric = config["key_metric"] or default_metric(cohort.task.kind)
+        if metric not in metric_names(cohort.task):
+            raise unknown_name("key_metric", metric, metric_names(cohort.task))
+        return Setup(config, cohort, metric, _digest(config | _plain_encoding(parser), cohort))
+
+
+def refuse_reserved(settings: Mapping[str, Any], reserved: Sequence[str] = SET_FOR_EACH_RUN) -> None:
+    for name in reserved:
+        if name in settings:
+            raise InputError(f"{name} is set for each run by this command. Leave it out.")
+
+
+def portable(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Settings as JSON that says nothing of this machine: a path is cut to its last part."""
+    kept = {
+        name: Path(value).name if name in (*PATHS, "finetune_from") and value else value
+        for name, value in settings.items()
+        if name not in INCIDENTAL
+    }
+    return json.loads(json.dumps(kept, default=str))
+
+
+def refuse_changes(before: Mapping[str, Any], now: Mapping[str, Any], where: object) -> None:
+    for name in sorted(before.keys() | now.keys()):
+        was, is_now = (repr(each[name]) if name in each else "not set" for each in (before, now))
+        if (name in before, before.get(name)) != (name in now, now.get(name)):
+            raise InputError(
+                f"{where} was begun with other settings: {name} was {was}, and is now {is_now}. "
+                "Repeat its settings, or start a new one elsewhere."
+            )
+
+
+def _build_network(parser: ConfigParser) -> None:
+    try:
+        parser.get_parsed_content("network_def")
+    except RuntimeError as error:
+        if isinstance(error.__cause__, TypeError):
+            raise InputError(f"Cannot build the network: {error.__cause__}.") from error
+        raise
+
+
+def _plain_encoding(parser: ConfigParser) -> dict[str, Any]:
+    """One spelling for equal encodings: a rule stands as its scales, and fixed IFPE as the AFPE it is."""
+    encoding, scales = parser["encoding"], parser.get_parsed_content("network_def#scales")
+    if isinstance(scales, list | tuple) and len(set(scales)) == 1:
+        scales = scales[0]
+    if encoding == "ifpe" and parser["learn_scales"] is False:
+        encoding = "afpe"
+    if encoding == "afpe" and isinstance(scales, int | None):
+        scales = float(scales or 1)
+    return {"encoding": encoding, "scales": scales}
+
+
+def _digest(config: Mapping[str, Any], cohort: Cohort) -> str:
+    settings = portable(
+        {name: config[name] for name in config.keys() - {"_meta_", *SET_FOR_EACH_RUN, *PATHS}}
+    )
+    cases = {split: [(case.id, case.target) for case in cases] for split, cases in cohort.splits.items()}
+    return hashlib.sha256(json.dumps([settings, cases], sort_keys=True, default=float).encode()).hexdigest()[
+        :12
+    ]
