@@ -3,10 +3,13 @@
 import json
 import os
 import uuid
+import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from afpe_monai.errors import InputError
 
@@ -16,14 +19,28 @@ def atomic_path(path: Path) -> Iterator[Path]:
     """Yield a scratch path with the same suffix, which replaces `path` once the block has succeeded."""
     scratch = path.with_name(f".{uuid.uuid4().hex[:12]}.partial{path.suffix}")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        yield scratch
-        scratch.replace(path)
-    except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror or error}.") from error
+        with writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            yield scratch
+            scratch.replace(path)
     finally:
         with suppress(OSError):
             scratch.unlink()
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Word a full disk, or any other refusal by the system, for the user."""
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror or error}.") from error
+
+
+def remove_scratch_files(folder: Path) -> None:
+    """Remove what `atomic_path` left in `folder` when its process was killed."""
+    for scratch in folder.glob(f".{'?' * 12}.partial*"):
+        scratch.unlink(missing_ok=True)
 
 
 def write_text(path: Path, text: str) -> None:
@@ -42,6 +59,29 @@ def read_json(path: Path) -> Any:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
     except ValueError as error:
         raise InputError(f"{path} is not valid JSON: {error}.") from error
+
+
+def save_tensors(content: Any, path: Path) -> None:
+    # Through a Python file, so that a full disk is an OSError and not torch's own RuntimeError.
+    with atomic_path(path) as scratch, scratch.open("wb") as file:
+        torch.save(content, file)
+
+
+def load_tensors(path: Path, mmap: bool = False, verify: bool = True) -> Any:
+    """What `torch.save` wrote, without running any code that the file may hold.
+
+    `verify` checks the file's CRCs. Torch does not, and would take changed bytes for other numbers.
+    """
+    try:
+        if verify and zipfile.is_zipfile(path):
+            with zipfile.ZipFile(path) as archive:
+                if (member := archive.testzip()) is not None:
+                    raise zipfile.BadZipFile(member)
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=mmap)
+    except Exception as error:  # torch raises many kinds for a damaged file
+        raise InputError(
+            f"{path} is damaged, or holds more than tensors. Restore it, or train again."
+        ) from error
 
 
 def cache_root() -> Path:

@@ -17,8 +17,9 @@ from torch.utils.data import Dataset, IterableDataset
 from tqdm import tqdm
 
 from afpe_monai.data.cases import Case
+from afpe_monai.data.readers.series import files_behind
 from afpe_monai.errors import InputError, list_problems, unwrapped
-from afpe_monai.files import atomic_path, cache_root
+from afpe_monai.files import cache_root, load_tensors, save_tensors
 from afpe_monai.version import __version__
 
 logger = logging.getLogger(__name__)
@@ -56,6 +57,7 @@ class CachedCases(Dataset):
         self.folder = cache_root() / "cases" / settings
         self._held: dict[int, dict[str, Tensor]] = {}
         self._held_bytes = 0
+        self._names: dict[int, str] = {}
 
     def __len__(self) -> int:
         return len(self.cases)
@@ -95,10 +97,14 @@ class CachedCases(Dataset):
     def _entry(self, index: int) -> dict[str, Tensor]:
         if index in self._held:
             return self._held[index]
-        name = _fingerprint(self.cases[index])
+        first_use = index not in self._names
+        if first_use:
+            self._names[index] = _fingerprint(self.cases[index])
+        name = self._names[index]
         path = self.folder / name[:2] / f"{name}.pt"
         has_room = self._held_bytes < MEMORY_BUDGET
-        entry = _load_entry(path, mmap=not has_room) or self._write_entry(self.cases[index], path)
+        entry = _load_entry(path, mmap=not has_room, verify=first_use)
+        entry = entry or self._write_entry(self.cases[index], path)
         if has_room:
             self._held[index] = entry
             self._held_bytes += entry["image"].nbytes
@@ -145,18 +151,12 @@ def check_cases(*datasets: CachedCases, workers: int = 0) -> None:
         raise InputError(list_problems(f"Found {len(problems)} problem(s) in the data set:", problems))
 
 
-def save_tensors(content: Any, path: Path) -> None:
-    # Through a Python file, so that a full disk is an OSError and not torch's own RuntimeError.
-    with atomic_path(path) as scratch, scratch.open("wb") as file:
-        torch.save(content, file)
-
-
-def _load_entry(path: Path, mmap: bool) -> dict[str, Tensor] | None:
+def _load_entry(path: Path, mmap: bool, verify: bool) -> dict[str, Tensor] | None:
     if not path.is_file():
         return None
     try:
-        return torch.load(path, weights_only=True, mmap=mmap)
-    except Exception:  # torch raises many kinds for a damaged file
+        return load_tensors(path, mmap, verify)
+    except InputError:
         logger.warning("The cache entry %s is damaged, so its case is read again.", path)
         return None
 
@@ -174,6 +174,5 @@ def _fingerprint(case: Case) -> str:
 def _file_stamps(path: Path | None) -> list[tuple[str, int, int]]:
     if path is None:
         return []
-    files = sorted(path.rglob("*")) if path.is_dir() else [path]
-    stats = [(file, file.stat()) for file in files if file.is_file()]
+    stats = [(file, file.stat()) for file in files_behind(path) if file.is_file()]
     return [(str(file), stat.st_size, stat.st_ctime_ns) for file, stat in stats]

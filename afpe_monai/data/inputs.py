@@ -32,7 +32,7 @@ def find_cases(
         trained_on: Data set names. Of several MedMNIST files in a folder, only these are used, if present.
     """
     if not paths:
-        raise InputError("Name the files to predict: give --dataset_dir a file or a folder.")
+        return []  # MONAI builds a config's data set just to check that it has one
     named = [Path(path) for path in ([paths] if isinstance(paths, str | Path) else paths)]
     files = find_inputs(named, "volume" if kind == "mask" else kind)
     if not files:

@@ -18,7 +18,7 @@ from afpe_monai.workflow.run import TrainingRun
 from afpe_monai.workflow.scales import apply_scale_rule, default_scales
 from afpe_monai.workflow.scoring import CollectPredictions
 from afpe_monai.workflow.steps import AutocastInferer, PrepareBatch, TaskLoss, ToPredictiond
-from afpe_monai.workflow.weights import fit_to_data, load_weights
+from afpe_monai.workflow.weights import WeightsLoader, fit_to_data, load_weights
 
 __all__ = [
     "AutocastInferer",
@@ -37,6 +37,7 @@ __all__ = [
     "TaskLoss",
     "ToPredictiond",
     "TrainingRun",
+    "WeightsLoader",
     "apply_scale_rule",
     "configure",
     "default_scales",

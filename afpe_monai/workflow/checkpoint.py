@@ -6,12 +6,12 @@ from typing import Any
 
 from ignite.engine import Engine, Events
 
-from afpe_monai.data.dataset import save_tensors
+from afpe_monai.files import load_tensors, save_tensors
 from afpe_monai.workflow.bundle import FORMAT_VERSION, check_format
 from afpe_monai.workflow.distributed import rank
 from afpe_monai.workflow.optimization import AverageWeights
 from afpe_monai.workflow.run import TrainingRun
-from afpe_monai.workflow.weights import load_strictly, read_tensors
+from afpe_monai.workflow.weights import load_strictly
 
 logger = logging.getLogger(__name__)
 
@@ -47,7 +47,7 @@ class Checkpoint:
         if not path.is_file():
             logger.info("No epoch of this run has finished yet, so it starts from the beginning.")
             return
-        content = check_format(read_tensors(path), path)
+        content = check_format(load_tensors(path), path)
         load_strictly(self.average.trained, content["network"], path)
         load_strictly(self.average.network, content["average"], path)
         engine.optimizer.load_state_dict(content["optimizer"])

@@ -12,8 +12,9 @@ from monai.bundle import ConfigWorkflow
 from afpe_monai.errors import InputError, unknown_name
 from afpe_monai.files import read_json
 from afpe_monai.workflow.bundle import Bundle
-from afpe_monai.workflow.context import current_workflow, run_overrides, shorten_errors, typed_text
+from afpe_monai.workflow.context import current_workflow, monai_call, shorten_errors, typed_text
 from afpe_monai.workflow.settings import FIXED_BY_WEIGHTS, PATHS, check_values, is_computed
+from afpe_monai.workflow.weights import load_strictly
 
 # Keys that MONAI reads itself, so that nothing in a config refers to them.
 ENTRY_POINTS = {"_meta_", "imports", "initialize", "finalize", "run", "training", "evaluation", "inference"}
@@ -24,13 +25,13 @@ def configure() -> None:
     """Check and complete the settings of the running workflow. It touches neither data nor disk, because
     `monai.bundle.load` runs it too."""
     shorten_errors()
-    workflow, overrides = current_workflow(), run_overrides()
+    workflow, run = current_workflow(), monai_call("run")
     config = workflow.parser.get()
     base = _base_config(workflow)
-    if overrides is not None:
+    if run is not None:
         _check_run_id(workflow)
         # MONAI drops these, so `--train_tokens None` would change nothing.
-        workflow.parser.update({key: None for key, value in overrides.items() if value is None})
+        workflow.parser.update({key: None for key, value in run["override"].items() if value is None})
     if config.get("encoding", "") is None:
         config["encoding"] = "none"
     _check_names(workflow, base)
@@ -47,6 +48,15 @@ def configure() -> None:
     if "#" not in str(config["bundle_root"]):
         config["bundle_root"] = str(config["bundle_root"])  # overlays write `$@bundle_root + '/models'`
     workflow.parser.ref_resolver.reset()
+    if (load := monai_call("load")) is not None:
+        _guard_load(workflow, load)
+
+
+def _guard_load(workflow: ConfigWorkflow, load: Mapping[str, Any]) -> None:
+    """MONAI would return the network in training mode, with random weights where the file's do not fit."""
+    network = workflow.parser.get_parsed_content("network_def").eval()
+    if not (load["net_override"] or load["copy_model_args"] or load["key_in_ckpt"]):
+        load_strictly(network, load["model_dict"], load["full_path"])
 
 
 def effective_config() -> dict[str, Any]:

@@ -20,11 +20,11 @@ def current_workflow() -> ConfigWorkflow:
     raise InputError("This needs a ConfigWorkflow. Run the config with `python -m monai.bundle run`.")
 
 
-def run_overrides() -> dict[str, Any] | None:
-    """The overrides as `monai.bundle.run` got them, or `None` if the config is only being loaded."""
+def monai_call(name: str) -> dict[str, Any] | None:
+    """The variables of `monai.bundle.<name>`, if that is what is running the config."""
     for frame in _frames():
-        if (frame.f_globals.get("__name__"), frame.f_code.co_name) == ("monai.bundle.scripts", "run"):
-            return frame.f_locals["override"]
+        if (frame.f_globals.get("__name__"), frame.f_code.co_name) == ("monai.bundle.scripts", name):
+            return frame.f_locals
     return None
 
 

@@ -12,10 +12,9 @@ from torch import nn
 from torch.utils.tensorboard import SummaryWriter
 
 from afpe_monai.analysis.metrics import headline, higher_is_better
-from afpe_monai.data.dataset import save_tensors
 from afpe_monai.encodings import AFPE
 from afpe_monai.errors import InputError
-from afpe_monai.files import write_json
+from afpe_monai.files import save_tensors, write_json, writing
 from afpe_monai.workflow.bundle import FORMAT_VERSION
 from afpe_monai.workflow.distributed import rank
 from afpe_monai.workflow.run import TrainingRun
@@ -79,11 +78,12 @@ class History:
         ]
         write_json(self.run.output.history_file, {"format_version": FORMAT_VERSION, "epochs": rows})
         *_, row = history
-        if self._board is None:
-            self._board = SummaryWriter(str(self.run.log_folder), purge_step=int(row["epoch"]))
-        for name in row.keys() - {"epoch"}:
-            self._board.add_scalar(name, row[name], row["epoch"])
-        self._board.flush()
+        with writing(self.run.log_folder):
+            if self._board is None:
+                self._board = SummaryWriter(str(self.run.log_folder), purge_step=int(row["epoch"]))
+            for name in row.keys() - {"epoch"}:
+                self._board.add_scalar(name, row[name], row["epoch"])
+            self._board.flush()
 
 
 class BestModel:

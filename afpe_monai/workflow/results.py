@@ -79,6 +79,8 @@ class PredictionWriter:
         _refuse_to_replace(Path(self.output_dir), self.overwrite)
 
     def write(self, start: Callable[[], None], dataset: ReadableCases, collector: CollectPredictions) -> None:
+        if not dataset.cases:
+            raise InputError("Name the files to predict: give --dataset_dir a file or a folder.")
         start()
         predictions, path = collector.predictions(), Path(self.output_dir) / "predictions.csv"
         write_predictions(predictions, path)

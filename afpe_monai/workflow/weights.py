@@ -2,34 +2,41 @@
 
 import logging
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
+from ignite.engine import Engine, Events
 from torch import Tensor, nn
 
 from afpe_monai.data.dataset import CachedCases
 from afpe_monai.errors import InputError
+from afpe_monai.files import load_tensors
 from afpe_monai.task import Task
 from afpe_monai.workflow.bundle import Bundle
 
 logger = logging.getLogger(__name__)
 
 
-def read_tensors(path: Path) -> Any:
-    """What `torch.save` wrote, without running any code that the file may hold."""
-    try:
-        return torch.load(path, map_location="cpu", weights_only=True)
-    except Exception as error:  # torch raises many kinds for a damaged file
-        raise InputError(
-            f"{path} is damaged, or holds more than tensors. Restore it, or train again."
-        ) from error
-
-
 def load_weights(network: nn.Module, bundle: Bundle, device: torch.device | str = "cpu") -> nn.Module:
     """Give `network` exactly the weights of `bundle`, and return it on `device` in evaluation mode."""
     load_strictly(network, _read_weights(bundle), bundle.weights)
     return network.to(device).eval()
+
+
+@dataclass
+class WeightsLoader:
+    """MONAI's `CheckpointLoader` for a bundle's weights, with the checks and messages of `load_weights`."""
+
+    network: nn.Module
+    bundle: Bundle
+
+    def attach(self, engine: Engine) -> None:
+        engine.add_event_handler(Events.STARTED, self._load)
+
+    def _load(self) -> None:
+        load_strictly(self.network, _read_weights(self.bundle), self.bundle.weights)
 
 
 def load_strictly(network: nn.Module, weights: Mapping[str, Tensor], source: Path) -> None:
@@ -114,7 +121,7 @@ def _read_weights(bundle: Bundle) -> Mapping[str, Tensor]:
             f"{bundle.root} has no weights (models/model.pt).\nTrain some with `python -m monai.bundle run "
             f"training --config_file {bundle.config('train')} --dataset_dir DATA --output_dir RUN`{imports}."
         )
-    weights = read_tensors(bundle.weights)
+    weights = load_tensors(bundle.weights)
     if not isinstance(weights, Mapping) or not all(isinstance(value, Tensor) for value in weights.values()):
         raise InputError(f"{bundle.weights} is not a bare state dict. Save `network.state_dict()` there.")
     if not all(value.isfinite().all() for value in weights.values()):

@@ -20,6 +20,7 @@ from afpe_monai.workflow.bundle import Bundle
 from afpe_monai.workflow.scoring import CollectPredictions
 from afpe_monai.workflow.settings import check_values
 from afpe_monai.workflow.steps import PrepareBatch
+from afpe_monai.workflow.weights import load_weights
 
 
 def load_bundle(bundle: str | Path, device: str | torch.device = "cpu") -> nn.Module:
@@ -50,10 +51,13 @@ class Predictor:
                 parser.get_parsed_content,
                 ("network", "preprocessing", "postprocessing", "device", "cases#kind"),
             )
+        load_weights(self.network, self.bundle, self.device)
 
     def find_cases(
         self, paths: Sequence[Path], mask: Path | None = None, labels: Sequence[int] | None = None
     ) -> list[Case]:
+        if not paths:
+            raise InputError("Name the files or folders to predict.")
         return find_cases(paths, self.kind, mask, labels, self.bundle.trained_on)
 
     def prepare(self, case: Case) -> Batch:

@@ -11,7 +11,7 @@ import numpy as np
 from pydicom import Dataset
 
 from afpe_monai.data.readers import dicom
-from afpe_monai.data.readers.formats import list_folder, looks_like_dicom, walk
+from afpe_monai.data.readers.formats import detect_format, list_folder, looks_like_dicom, walk
 from afpe_monai.data.readers.guards import check_volume_size, reading
 from afpe_monai.errors import InputError
 
@@ -55,12 +55,27 @@ def read_series(path: Path) -> tuple[np.ndarray, np.ndarray, bool, str]:
     Returns:
         The values as (columns, rows, slices), their RAS affine, whether it has a spacing, and the modality.
     """
-    headers = _series_in(path) if path.is_dir() else _series_of(path)
+    headers = series_headers(path)
     first = next(iter(headers.values()))
     check_volume_size((first.Columns, first.Rows, sum(map(dicom.frame_count, headers.values()))))
     slices = _sort([part for file, header in headers.items() for part in _slices_of(file, header)])
     affine = _affine(slices)
     return _stack(slices), affine, slices[0].spacing is not None, dicom.modality(first)
+
+
+def series_headers(path: Path) -> dict[Path, Dataset]:
+    """The header of each file that `read_series` reads for `path`."""
+    return _series_in(path) if path.is_dir() else _series_of(path)
+
+
+def files_behind(path: Path) -> list[Path]:
+    """Every file that reading `path` may depend on. A slice stands for its series, and so its folder."""
+    if path.is_dir():
+        return [file for files in walk(path) for file in files]
+    with reading(path):
+        if detect_format(path) == "dicom" and dicom.kind_of(header := dicom.read_header(path)) == "volume":
+            return [path] if dicom.frame_count(header) > 1 else [path, *list_folder(path.parent)[0]]
+    return [path]
 
 
 def _group(files: Iterable[Path]) -> dict[SeriesKey, dict[Path, Dataset]]:

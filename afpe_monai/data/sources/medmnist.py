@@ -3,7 +3,6 @@
 import hashlib
 import logging
 import zipfile
-import zlib
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -101,7 +100,7 @@ def holds_splits(file: Path) -> bool:
     try:
         with zipfile.ZipFile(file) as archive:
             return "test_images.npy" in archive.namelist()
-    except (OSError, zipfile.BadZipFile):
+    except Exception:  # as in `_read_array`
         return False
 
 
@@ -140,5 +139,5 @@ def _read_array(file: Path, key: str) -> np.ndarray:
             return np.lib.format.read_array(member, allow_pickle=False)
     except KeyError as error:
         raise InputError(f"{file} has no {key}, so it is not a MedMNIST file.") from error
-    except (OSError, EOFError, ValueError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
+    except Exception as error:  # zipfile, zlib and NumPy raise many kinds for a damaged file
         raise InputError(f"{file} is damaged or cut short. Delete it and add --download True.") from error

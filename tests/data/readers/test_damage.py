@@ -1,0 +1,149 @@
+"""A damaged file of any format gives a result or our error, and an oversized one is refused from its header."""
+
+import faulthandler
+import multiprocessing
+import resource
+import struct
+import zlib
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from PIL import Image
+from pydicom import uid
+
+from afpe_monai import InputError
+from afpe_monai.analysis.predictions import read_predictions
+from afpe_monai.data import load_cohort
+from afpe_monai.data.readers import read_mask, read_radiograph, read_video, read_volume
+from afpe_monai.files import load_tensors, save_tensors
+from tests.data.readers import builders as write
+
+PICTURE, VOLUME, MOVIE = write.picture(16, 16), write.numbered_volume(), write.movie(4, 16, 16)
+MANIFEST = "image,split,label\n" + "".join(
+    f"{row}.npy,{split},{'ab'[row % 2]}\n" for row, split in enumerate(["train", "val"] * 3)
+)
+
+
+def save_picture(path):
+    Image.fromarray(PICTURE).save(path)
+
+
+def save_manifest(path):
+    for row in range(6):
+        np.save(path.parent / f"{row}.npy", VOLUME)
+    entries = ", ".join(f'{{"image": "{row}.npy", "label": {row % 2}}}' for row in range(6))
+    path.write_text(MANIFEST if path.suffix == ".csv" else f'{{"training": [{entries}]}}')
+
+
+def save_medmnist(path):
+    arrays = {"images": VOLUME[None].repeat(2, 0), "labels": np.array([[0], [1]])}
+    np.savez_compressed(
+        path, **{f"{part}_{key}": arrays[key] for part in ("train", "val", "test") for key in arrays}
+    )
+
+
+FORMATS = {
+    "a.png": (save_picture, read_radiograph),
+    "a.jpg": (save_picture, read_radiograph),
+    "a.tif": (save_picture, read_radiograph),
+    "raw.dcm": (lambda path: write.write_dicom(path, PICTURE, WindowCenter=99, WindowWidth=200), read_radiograph),
+    "rle.dcm": (lambda path: write.write_dicom(path, PICTURE, syntax=uid.RLELossless), read_radiograph),
+    "j2k.dcm": (lambda path: write.write_dicom(path, PICTURE, syntax=uid.JPEG2000Lossless), read_radiograph),
+    "001.dcm": (lambda path: write.write_series(path.parent, VOLUME), lambda path: read_volume(path.parent)),
+    "a.nii": (lambda path: write.write_nifti(path, VOLUME), read_volume),
+    "a.nii.gz": (lambda path: write.write_nifti(path, VOLUME), read_mask),
+    "a.npy": (lambda path: np.save(path, VOLUME), read_volume),
+    "a.npz": (lambda path: np.savez_compressed(path, VOLUME), read_mask),
+    "a.avi": (lambda path: write.write_video(path, MOVIE), read_video),
+    "a.mp4": (lambda path: write.write_video(path, MOVIE), read_video),
+    "cine.dcm": (lambda path: write.write_cine(path, MOVIE), read_video),
+    "set.npz": (save_medmnist, lambda path: load_cohort("volume", path.parent, dataset="set")),
+    "list.csv": (save_manifest, lambda path: load_cohort("volume", manifest=path)),
+    "list.json": (save_manifest, lambda path: load_cohort("volume", manifest=path)),
+    "predictions.csv": (lambda path: path.write_text("id,pred_ef,true_ef\na,50.5,55\nb,61,60\n"), read_predictions),
+    "model.pt": (lambda path: save_tensors({"weight": [1.5]}, path), load_tensors),
+}  # fmt: skip
+
+
+@pytest.fixture(autouse=True)
+def fail_on_a_hang(capfd):
+    with capfd.disabled():
+        faulthandler.dump_traceback_later(300, exit=True)
+    yield
+    faulthandler.cancel_dump_traceback_later()
+
+
+def damage(content, seed):
+    random, damaged = np.random.default_rng(seed), bytearray(content)
+    for _ in range(random.integers(1, 4)):
+        start, length = random.integers(len(damaged) + 1), random.integers(1, 9)
+        replacement = [random.bytes(length), b"\xff" * length, bytes(length), b""][random.integers(4)]
+        damaged[start : start + length] = replacement
+    return damaged[: random.integers(len(damaged) + 1)] if random.random() < 0.2 else damaged
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", FORMATS)
+def test_damage_gives_a_result_or_our_error(name, tmp_path):
+    (save, read), path = FORMATS[name], tmp_path / name
+    save(path)
+    read(path)
+    content, refused = path.read_bytes(), []
+
+    @settings(max_examples=100)
+    @given(st.integers(0, 2**32))
+    def read_damaged(seed):
+        path.write_bytes(damage(content, seed))
+        try:
+            result = read(path)
+        except InputError as error:
+            refused.append(error)
+        else:
+            if hasattr(result, "affine"):
+                assert result.isfinite().all()
+                assert result.affine.isfinite().all()
+
+    read_damaged()
+    assert refused
+
+
+def huge_png(path):
+    save_picture(path)
+    content = bytearray(path.read_bytes())
+    content[16:24] = struct.pack(">II", 90_000, 90_000)
+    content[29:33] = struct.pack(">I", zlib.crc32(content[12:29]))
+    path.write_bytes(content)
+
+
+def huge_npy(path):
+    with path.open("wb") as file:
+        np.lib.format.write_array_header_1_0(
+            file, {"descr": "<i2", "fortran_order": False, "shape": (2000,) * 3}
+        )
+
+
+OVERSIZED = {
+    "a.png": (huge_png, read_radiograph),
+    "a.dcm": (lambda path: write.write_dicom(path, PICTURE, Rows=60_000, Columns=60_000), read_radiograph),
+    "a.nii.gz": (lambda path: write.write_nifti(path, VOLUME, dim=[3, *[2000] * 3, 1, 1, 1, 1]), read_volume),
+    "a.npy": (huge_npy, read_volume),
+    "cine.dcm": (lambda path: write.write_cine(path, MOVIE, NumberOfFrames=10**8), read_video),
+}
+
+
+@pytest.mark.parametrize("name", OVERSIZED)
+def test_an_oversized_file_is_refused_within_4_gb(name, tmp_path):
+    (save, read), path = OVERSIZED[name], tmp_path / name
+    save(path)
+
+    def read_under_a_cap():
+        resource.setrlimit(resource.RLIMIT_DATA, (4 * 10**9, 4 * 10**9))
+        with pytest.raises(InputError, match="over the limit"):
+            read(path)
+
+    process = multiprocessing.get_context("fork").Process(target=read_under_a_cap)
+    process.start()
+    process.join()
+    assert process.exitcode == 0

@@ -1,0 +1,123 @@
+"""Whatever a transform does to the pixels, the geometry beside them stays true."""
+
+import numpy as np
+import pytest
+import torch
+from monai.data import MetaTensor
+from scipy.spatial.distance import pdist
+
+from afpe_monai import InputError
+from afpe_monai.data import collate
+from afpe_monai.data import transforms as t
+from tests.data.readers.builders import write_nifti
+
+
+def volume(values, spacing=(1, 1, 1), **meta):
+    affine = torch.diag(torch.tensor([*spacing, 1], dtype=torch.float64))
+    return {
+        "id": "case",
+        "image": MetaTensor(torch.as_tensor(values)[None], affine=affine, meta=meta or None),
+    }
+
+
+def depth_ramp(slices, spacing):
+    """Each voxel holds its own position along the last axis."""
+    return volume((spacing * torch.arange(slices, dtype=torch.float32)).expand(2, 2, -1), (1, 1, spacing))
+
+
+def test_resizing_keeps_the_extent_and_centres_it():
+    batch = collate([t.FitSized([4, 4, 4], [True, True, False])(volume(torch.ones(8, 2, 3), (1, 3, 5)))])
+    assert batch["image"].shape == (1, 1, 4, 4, 3)
+    assert batch["spacing"].tolist() == [[2, 1.5, 5]]
+    assert batch["origin"].tolist() == [[-3, -2.25, -5]]
+
+
+def test_dropping_slices_widens_their_spacing():
+    batch = collate([t.DropSlicesd(3)(depth_ramp(7, 2))])
+    assert batch["image"][0, 0, 0, 0].tolist() == [0, 6, 12]
+    assert batch["spacing"].tolist() == [[1, 1, 6]]
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_random_slice_step_keeps_each_slice_at_its_position(seed):
+    torch.manual_seed(seed)
+    batch = t.RandBatchSliceStepd(4)(collate([depth_ramp(9, 2), depth_ramp(14, 0.5)]))
+    for image, spacing, origin, size in zip(
+        *map(batch.get, ("image", "spacing", "origin", "size")), strict=True
+    ):
+        torch.testing.assert_close(image[0, 0, 0, : size[2]], origin[2] + spacing[2] * torch.arange(size[2]))
+
+
+@pytest.mark.parametrize(
+    "augment",
+    [
+        t.RandBatchAffined(30, 0.2, 0.2, 0.5, 0.5),
+        t.RandBatchBlurd(1),
+        t.RandBatchIntensityd(1, contrast=0.5, limits=(0, 2)),
+    ],
+)
+def test_padding_never_leaks_into_an_augmented_image(augment):
+    image = augment(collate([volume(torch.ones(4, 4, 3)), volume(torch.ones(6, 6, 8))]))["image"][0, 0]
+    torch.testing.assert_close(image[:4, :4, :3], torch.ones(4, 4, 3))
+    assert image.count_nonzero() == 4 * 4 * 3
+
+
+def test_all_frames_of_a_clip_move_alike():
+    clips = torch.rand(2, 1, 1, 8, 8).repeat(1, 1, 3, 1, 1)
+    moved = t.RandBatchAffined(30, 0.2, 0.2, video=True)({"image": clips})["image"]
+    assert torch.equal(moved[:, :, 0], moved[:, :, 2])
+    assert not torch.allclose(moved, clips)
+
+
+@pytest.mark.parametrize(
+    ("values", "expected"),
+    [([-1000, 40, 900], [0, 127.5, 255]), ([0, 0.5, 1], [0, 127.5, 255]), ([3, 9, 99],) * 2],
+)
+def test_volumes_are_windowed_by_their_kind_of_values(values, expected):
+    windowed = t.WindowVolumed((-160, 240))(volume(torch.tensor([[values]], dtype=torch.float32)))
+    assert windowed["image"].flatten().tolist() == pytest.approx(expected)
+
+
+def test_a_mask_must_lie_on_the_grid_of_its_volume(tmp_path):
+    labels = np.zeros((6, 6, 6), np.uint8)
+    labels[1:3, 2:5, 3] = 2
+    scan = t.LoadScand("volume")({"image": write_nifti(tmp_path / "scan.nii", labels * 50)})
+    mask = write_nifti(tmp_path / "mask.nii", labels)
+    assert t.CropToMaskd()({**scan, "mask": mask, "mask_label": 2})["image"].tolist() == [[[[100]] * 3] * 2]
+    with pytest.raises(InputError, match="has no label 1"):
+        t.CropToMaskd()({**scan, "mask": mask, "mask_label": 1})
+    with pytest.raises(InputError, match="not on the grid"):
+        t.CropToMaskd()({**scan, "mask": write_nifti(tmp_path / "other.nii", labels, (2, 2, 2))})
+
+
+def counting_video(times):
+    frames = torch.arange(len(times)).view(-1, 1, 1)
+    return volume(frames, (np.diff(times).mean(), 1, 1), timestamps=np.array(times))
+
+
+def test_frames_are_resampled_by_their_timestamps():
+    steady = t.ResampleFramesd(10)(counting_video([0, 0.02, 0.09, 0.32, 0.4]))["image"]
+    assert steady.flatten().tolist() == [0, 2, 2, 3, 4]
+    assert float(steady.affine[0, 0]) == pytest.approx(0.1)
+
+
+def test_clips_span_the_video_and_short_ones_are_padded(caplog):
+    cut = t.Clipsd(frames=3, stride=2, fill=-1, count=3)
+    batch = collate([cut(counting_video(np.arange(11) / 50))])
+    assert batch["image"].flatten(1).tolist() == [[0, 2, 4], [3, 5, 7], [6, 8, 10]]
+    assert batch["spacing"][:, 0].tolist() == pytest.approx([0.04] * 3)
+    assert collate([cut(counting_video(np.arange(4) / 50))])["image"].flatten().tolist() == [0, 2, -1]
+    assert "shorter than one clip" in caplog.text
+
+
+def test_hull_points_are_a_boxs_corners_in_mm_however_they_are_turned():
+    points = t.RandTurnPointsd(20)(t.HullPointsd(reach=0)(volume(torch.ones(3, 4, 3, dtype=bool), (1, 1, 3))))
+    assert points["image"].shape == (3, 8)
+    distances = pdist(points["image"].T)
+    assert (distances.min(), distances.max()) == pytest.approx((2, 7))
+
+
+def test_small_shapes_are_padded_with_their_own_points():
+    small, large = (t.VoxelPointsd(20)(volume(torch.ones(size, 2, 2, dtype=bool))) for size in (1, 9))
+    batch = collate([small, large])["image"]
+    assert [len(points.T.unique(dim=0)) for points in batch] == [4, 20]

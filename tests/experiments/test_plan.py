@@ -1,0 +1,61 @@
+import math
+
+import numpy as np
+import pytest
+
+from afpe_monai import InputError, load_bundle
+from afpe_monai.cli import main
+from afpe_monai.experiments.plan import plan
+from afpe_monai.files import read_json
+from tests.data.readers.builders import movie, write_nifti, write_video
+from tests.runs import train
+
+
+def write_manifest(folder, write):
+    rows = [f"{write(folder, row).name},{'ab'[row % 2]}" for row in range(20)]
+    (folder / "list.csv").write_text("\n".join(["image,label", *rows]))
+    return str(folder / "list.csv")
+
+
+def volumes(folder, spacing):
+    values = np.zeros((28, 28, 7), np.uint8)
+    return write_manifest(
+        folder, lambda folder, row: write_nifti(folder / f"{row}.nii", values, spacing(row))
+    )
+
+
+def test_equal_fields_of_view_get_cubic_patches_and_one_correlation_length(tmp_path):
+    reasons = plan("organ3d_afpe", tmp_path / "plan.json", manifest=volumes(tmp_path, lambda _: (1, 1, 2)))
+    overlay = read_json(tmp_path / "plan.json")
+    assert (overlay["coordinates"], overlay["patch_size"]) == ("normalized", [4, 4, 2])
+    assert overlay["scales"] == pytest.approx(
+        0.5 * np.array([28, 28, 14]) / (28 * 28 * 14) ** (1 / 3), abs=0.005
+    )
+    assert "same field of view" in reasons
+
+
+def test_mixed_fields_of_view_get_millimetres_and_the_overlay_trains(tmp_path):
+    manifest = volumes(tmp_path, lambda row: (1, 1, 2 if row < 5 else 4))
+    main(["plan", "organ3d_afpe", "--manifest", manifest, "--output", str(tmp_path / "plan.json")])
+    trained = train("organ3d_afpe", tmp_path / "run", tmp_path / "plan.json", manifest=manifest, epochs=1)
+    network = load_bundle(trained.root)
+    assert network.positions.physical
+    assert network.patch_size == [4, 4, 1]
+    assert network.positions.encoding.scales.tolist() == pytest.approx([1 / (2 * 28)] * 3, rel=0.01)
+    assert read_json(tmp_path / "plan.json")["scales"] == f"{28 / math.pi:.3g} mm"
+
+
+def test_a_video_keeps_the_bundles_scale_in_time(tmp_path):
+    manifest = write_manifest(
+        tmp_path, lambda folder, row: write_video(folder / f"{row}.avi", movie(4, 16, 16))
+    )
+    plan("echonet_afpe", tmp_path / "plan.json", manifest=manifest)
+    overlay = read_json(tmp_path / "plan.json")
+    assert (overlay["patch_size"], overlay["scales"]) == ([2, 8, 8], [0.785, 0.5, 0.5])
+
+
+def test_a_plan_needs_data_and_patches(tmp_path):
+    with pytest.raises(InputError, match="Name the data"):
+        plan("organ3d_afpe", tmp_path / "plan.json")
+    with pytest.raises(InputError, match="no patch size"):
+        plan("feret_mlp", tmp_path / "plan.json", dataset_dir=str(tmp_path))

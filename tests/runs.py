@@ -1,0 +1,69 @@
+"""Running the real bundles, shrunk until a training takes about a second."""
+
+import subprocess
+import sys
+
+import torch
+from monai.bundle import run
+
+from afpe_monai.errors import unwrapped
+from afpe_monai.files import read_json
+from afpe_monai.workflow import Bundle
+
+SMALL_VIT = {
+    "network_def#hidden_size": 24,
+    "network_def#mlp_dim": 24,
+    "network_def#num_layers": 2,
+    "network_def#num_heads": 2,
+    "network_def#dim_head": 8,
+}
+TINY = {
+    "organ3d_afpe": {**SMALL_VIT, "phantoms": 88, "image_size": 8, "train_tokens": 16},
+    "feret_mlp": {"network_def#hidden_size": 16, "phantoms": 20},
+    "chestx_afpe": {**SMALL_VIT, "phantoms": 60, "image_size": 28, "patch_size": 7, "samples_at_once": 8},
+    "echonet_afpe": {**SMALL_VIT, "phantoms": 20, "image_size": 16, "frames": 4, "clips": 2},
+}
+BUNDLES = tuple(TINY)
+
+
+def configs(bundle, *names):
+    return [str(Bundle.find(bundle).config(name)) if isinstance(name, str) else str(name) for name in names]
+
+
+def tiny(name, **settings):
+    return {**TINY[name], "epochs": 2, "val_interval": 1, "batch_size": 16, "device": "cpu", **settings}
+
+
+def train(name, output, *overlays, **settings):
+    with unwrapped():
+        files = configs(name, "train", *overlays)
+        run("training", config_file=files, output_dir=str(output), **tiny(name, **settings))
+    return Bundle(output)
+
+
+def evaluate(bundle, output, **settings):
+    settings = {"resamples": 20, "report": False, "device": "cpu", **settings}
+    with unwrapped():
+        files = configs(bundle.root, "train", "evaluate")
+        run("evaluation", config_file=files, output_dir=str(output), **settings)
+    return read_json(output / "metrics.json")
+
+
+def infer(bundle, files, output, **settings):
+    with unwrapped():
+        (config,) = configs(bundle.root, "inference")
+        run("inference", config_file=config, dataset_dir=str(files), output_dir=str(output), **settings)
+    return output / "predictions.csv"
+
+
+def flags(settings):
+    return [word for name, value in settings.items() for word in (f"--{name}", str(value))]
+
+
+def bundle_command(*arguments, **options):
+    command = [sys.executable, "-W", "ignore", "-m", "monai.bundle", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, check=False, timeout=300, **options)
+
+
+def assert_same_weights(first, second):
+    torch.testing.assert_close(torch.load(first.weights), torch.load(second.weights), rtol=0, atol=0)
