@@ -8,6 +8,8 @@ import numpy as np
 import pydicom
 from pydicom import Dataset, uid
 from pydicom.multival import MultiValue
+from pydicom.pixels import apply_color_lut, apply_modality_lut, get_decoder, iter_pixels, pixel_array
+from pydicom.pixels.processing import apply_voi
 
 from afpe_monai.data.readers.formats import Kind, detect_format
 from afpe_monai.data.readers.guards import damaged
@@ -101,13 +103,6 @@ def pixel_spacing(dataset: Dataset) -> tuple[float, float] | None:
 
 def read_frames(path: Path) -> Iterator[np.ndarray]:
     """Yield each frame as stored, but with YBR turned into RGB. Check the size from the header first."""
-    try:
-        from pydicom.pixels import iter_pixels, pixel_array
-    except ImportError:
-        raise InputError(
-            f"reading DICOM needs pydicom 3, and this environment has {pydicom.__version__}. "
-            "Upgrade it, or convert the file to another format."
-        ) from None
     dataset = pydicom.dcmread(path, force=True)
     if not dataset.file_meta.get("TransferSyntaxUID"):
         implicit = dataset.original_encoding[0]
@@ -126,8 +121,6 @@ def read_frames(path: Path) -> Iterator[np.ndarray]:
 
 
 def _check_decoder(dataset: Dataset) -> None:
-    from pydicom.pixels import get_decoder
-
     syntax = dataset.file_meta.TransferSyntaxUID
     try:
         plugins = set(get_decoder(syntax).available_plugins)
@@ -149,8 +142,6 @@ def _check_decoder(dataset: Dataset) -> None:
 
 def rescale(stored: np.ndarray, dataset: Dataset) -> np.ndarray:
     """Apply the modality's table, or slope and intercept. Return `stored` itself if nothing changes."""
-    from pydicom.pixels import apply_modality_lut
-
     if dataset.get("ModalityLUTSequence"):
         return apply_modality_lut(stored, dataset)
     slope, intercept = float(dataset.get("RescaleSlope") or 1), float(dataset.get("RescaleIntercept") or 0)
@@ -191,8 +182,6 @@ def _invert_if_negative(values: np.ndarray, header: Dataset) -> np.ndarray:
 
 
 def _to_grey(frame: np.ndarray, header: Dataset) -> np.ndarray:
-    from pydicom.pixels import apply_color_lut
-
     if header.PhotometricInterpretation == "PALETTE COLOR":
         palette = apply_color_lut(np.arange(2**header.BitsStored), header)
         # 16-bit entries carry the colour in the high byte, unless 8-bit ones were merely padded.
@@ -204,8 +193,6 @@ def _to_grey(frame: np.ndarray, header: Dataset) -> np.ndarray:
 
 def _apply_window(values: np.ndarray, header: Dataset) -> np.ndarray | None:
     """The file's first VOI table or window (PS3.3 C.11.2), onto 0..255. `None` if it has no usable one."""
-    from pydicom.pixels.processing import apply_voi
-
     if (tables := header.get("VOILUTSequence")) and tables[0].get("LUTData"):
         looked_up = apply_voi(np.rint(values).astype(np.int64), header)
         return np.clip(looked_up / (2 ** tables[0].LUTDescriptor[2] - 1), 0, 1) * 255

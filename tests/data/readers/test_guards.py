@@ -2,7 +2,6 @@
 
 import os
 import struct
-import sys
 import zipfile
 import zlib
 
@@ -140,14 +139,3 @@ def test_frame_limit_before_decoding(tmp_path, monkeypatch, name):
     monkeypatch.setattr(guards, "MAX_FRAMES", 11)
     monkeypatch.delattr(container, "_decode")
     assert_refused(read_video, write_video(tmp_path / name, MOVIE), "limit of 11 frames")
-
-
-def test_dicom_under_pydicom_2_names_the_cause(tmp_path, monkeypatch):
-    inputs = {
-        read_radiograph: write_dicom(tmp_path / "a", GREY),
-        read_volume: write_series(tmp_path / "b", VOLUME),
-        read_video: write_cine(tmp_path / "c", MOVIE),
-    }
-    monkeypatch.setitem(sys.modules, "pydicom.pixels", None)
-    for reader, path in inputs.items():
-        assert_refused(reader, path, "needs pydicom 3")
