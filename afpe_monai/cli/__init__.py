@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import fire
 
-from afpe_monai.cli import bundles, experiments, predicting  # noqa: F401 (they register their commands)
+from afpe_monai.cli import bundles, experiments, predicting, serving  # noqa: F401 (they register their commands)
 from afpe_monai.cli.arguments import COMMANDS, check_flags
 from afpe_monai.errors import InputError
 from afpe_monai.workflow.context import print_error

@@ -1,0 +1,67 @@
+"""Commands that run a bundle inside MONAI Label or MONAI Deploy, each in an environment of its own."""
+
+from importlib.util import find_spec
+from typing import Any
+
+from afpe_monai.cli.arguments import command, given, optional_path
+from afpe_monai.errors import InputError
+
+
+@command("label", values=["port"])
+def label(
+    *bundles: str,
+    studies: str | None = None,
+    host: str = "127.0.0.1",
+    port: int = 8000,
+    device: str | None = None,
+) -> None:
+    """Serve trained bundles with MONAI Label.
+
+    Args:
+        bundles: Shipped bundles' names, or bundles' folders.
+        studies: A folder of images that requests can name. MONAI Label keeps its index there.
+        host: The address to listen on. The server asks for no password.
+        port: The port to listen on.
+        device: Such as cpu or cuda:1. By default a GPU if there is one.
+    """
+    if type(port) is not int or not 0 <= port < 2**16:
+        raise InputError(f"port must be a whole number up to 65535; got {port!r}.")
+    _require("monailabel", "MONAI Label", "label")
+    from afpe_monai.zoo.label.app import serve
+
+    serve(bundles, optional_path(studies), host, port, device)
+
+
+@command("deploy", values=["spacing"])
+def deploy(
+    bundle: str | None = None,
+    input: str | None = None,
+    *,
+    output: str | None = None,
+    modalities: str = "",
+    spacing: Any = None,
+    device: str | None = None,
+) -> None:
+    """Write a DICOM structured report for each DICOM scan, with the MONAI Deploy App SDK.
+
+    Args:
+        bundle: A shipped bundle's name, or a bundle's folder. By default $HOLOSCAN_MODEL_PATH, or models.
+        input: A DICOM file, or a folder to search. By default $HOLOSCAN_INPUT_PATH, or input.
+        output: The folder for the reports. By default $HOLOSCAN_OUTPUT_PATH, or output.
+        modalities: The DICOM modalities to accept, as in CT,MR. By default the bundle's.
+        spacing: mm per voxel, as 0.7 or [0.7,0.7,3], for scans that state none.
+        device: Such as cpu or cuda:1. By default a GPU if there is one.
+    """
+    _require("monai.deploy", "the MONAI Deploy App SDK", "deploy")
+    from afpe_monai.zoo.deploy.app import write_reports
+
+    accepted = modalities.upper().replace(",", " ").split()
+    write_reports(bundle, input, output, accepted, **given(spacing=spacing, device=device))
+
+
+def _require(module: str, program: str, app: str) -> None:
+    if find_spec(module) is None:
+        raise InputError(
+            f"This needs {program}, in an environment of its own.\n"
+            f"In a clone of afpe-monai, run `scripts/test-apps {app}`, then use .venv-{app}/bin/afpe-monai."
+        )

@@ -1,0 +1,111 @@
+"""The application: DICOM scans in, one structured report for each out."""
+
+import logging
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from monai.deploy.conditions import CountCondition
+from monai.deploy.core import Application, Operator, OperatorSpec, RuntimeEnv
+
+from afpe_monai.errors import InputError, list_problems
+from afpe_monai.files import atomic_path
+from afpe_monai.zoo.deploy.report import build_report
+from afpe_monai.zoo.deploy.scans import Scan, find_scans
+from afpe_monai.zoo.predictor import Predictor
+from afpe_monai.zoo.serving import predict_with_warnings
+
+logger = logging.getLogger(__name__)
+
+
+class ScanSource(Operator):
+    """Emits each scan once."""
+
+    def __init__(self, app: Application, scans: Sequence[Scan]) -> None:
+        self._scans = iter(scans)
+        super().__init__(app, CountCondition(app, len(scans)), name="scans")
+
+    def setup(self, spec: OperatorSpec) -> None:
+        spec.output("scan")
+
+    def compute(self, op_input: Any, op_output: Any, context: Any) -> None:
+        op_output.emit(next(self._scans), "scan")
+
+
+class BundleReporter(Operator):
+    """Turns a scan into a report. A scan that cannot be read goes to `problems`, and stops no other."""
+
+    def __init__(self, app: Application, predictor: Predictor, problems: list[str]) -> None:
+        self._predictor = predictor
+        self._problems = problems
+        super().__init__(app, name="bundle")
+
+    def setup(self, spec: OperatorSpec) -> None:
+        spec.input("scan")
+        spec.output("report")
+
+    def compute(self, op_input: Any, op_output: Any, context: Any) -> None:
+        scan = op_input.receive("scan")
+        try:
+            predictions, warnings = predict_with_warnings(self._predictor, [scan.case])
+        except InputError as error:
+            self._problems.append(str(error))
+            return
+        # A report travels, and a path means nothing elsewhere.
+        warnings = [text.replace(scan.case.id, "The scan") for text in warnings]
+        report = build_report(self._predictor.bundle, predictions.predicted[0], warnings, scan.headers)
+        op_output.emit((scan, report), "report")
+
+
+class ReportWriter(Operator):
+    """Writes each report whole, under the name of its new UID."""
+
+    def __init__(self, app: Application, folder: Path, problems: list[str]) -> None:
+        self._folder = folder
+        self._problems = problems
+        super().__init__(app, name="writer")
+
+    def setup(self, spec: OperatorSpec) -> None:
+        spec.input("report")
+
+    def compute(self, op_input: Any, op_output: Any, context: Any) -> None:
+        scan, report = op_input.receive("report")
+        path = self._folder / f"{report.SOPInstanceUID}.dcm"
+        try:
+            with atomic_path(path) as scratch:
+                report.save_as(scratch, enforce_file_format=True)
+        except InputError as error:
+            self._problems.append(f"{scan.case.id}: {error}")
+        else:
+            logger.info("Wrote the report on %s to %s.", scan.case.id, path)
+
+
+class ReportApp(Application):
+    """Reports on `scans`. After a run, `problems` says which got no report, and why."""
+
+    def __init__(self, predictor: Predictor, scans: Sequence[Scan], output: Path) -> None:
+        self._predictor, self._scans, self._output = predictor, scans, output
+        self.problems: list[str] = []
+        super().__init__([sys.executable, __name__])  # By default Holoscan would parse our command line.
+
+    def compose(self) -> None:
+        reporter = BundleReporter(self, self._predictor, self.problems)
+        self.add_flow(ScanSource(self, self._scans), reporter)
+        self.add_flow(reporter, ReportWriter(self, self._output, self.problems))
+
+
+def write_reports(
+    bundle: str | None, source: str | None, output: str | None, modalities: Sequence[str], **settings: Any
+) -> None:
+    """Report on each usable scan, then raise if any was not usable. The SDK gives the default paths."""
+    defaults = RuntimeEnv()
+    predictor = Predictor(bundle or defaults.model, **settings)
+    scans, problems = find_scans(predictor, Path(source or defaults.input), modalities)
+    total = len(scans) + len(problems)
+    if scans:
+        app = ReportApp(predictor, scans, Path(output or defaults.output))
+        app.run()
+        problems += app.problems
+    if problems:
+        raise InputError(list_problems(f"{len(problems)} of {total} scans got no report:", problems))

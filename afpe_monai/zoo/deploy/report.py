@@ -1,0 +1,122 @@
+"""A prediction as a DICOM structured report.
+
+The SDK's own writer holds one text, cites no image, and writes Latin-1, which garbles many patients' names.
+"""
+
+import copy
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from highdicom import sr
+from monai.deploy.core.domain.dicom_series import DICOMSeries
+from monai.deploy.operators.dicom_utils import EquipmentInfo, write_common_modules
+from pydicom import Dataset, uid
+
+from afpe_monai.version import __version__
+from afpe_monai.workflow.bundle import Bundle
+from afpe_monai.zoo.predict import describe
+from afpe_monai.zoo.serving import RESEARCH_ONLY
+
+FORMAT_VERSION = 1
+SCHEME = "99AFPE"  # DICOM keeps designators that start with 99 for private codes.
+
+_TITLE = sr.CodedConcept("18748-4", "LN", "Diagnostic imaging report")
+_COMMENT = sr.CodedConcept("121106", "DCM", "Comment")
+_SUMMARY = sr.CodedConcept("111412", "DCM", "Narrative Summary")
+_ALGORITHM = sr.CodedConcept("111001", "DCM", "Algorithm Name")
+_ALGORITHM_VERSION = sr.CodedConcept("111003", "DCM", "Algorithm Version")
+_TRAINED_ON = sr.CodedConcept("111002", "DCM", "Algorithm Parameters")
+_SOURCE = sr.CodedConcept("121112", "DCM", "Source of Measurement")
+_PROBABILITY = sr.CodedConcept("1", "UCUM", "no units")
+_UNKNOWN_UNIT = sr.CodedConcept("[arb'U]", "UCUM", "arbitrary unit")
+_UNITS = {"ef": sr.CodedConcept("%", "UCUM", "%")}
+
+_CITATION = ("StudyInstanceUID", "SeriesInstanceUID", "SOPClassUID", "SOPInstanceUID")
+_UNCITED = "The source lacks some of its UIDs, so this report cannot refer to its images."
+_MAX_MEANING = 64
+
+
+def build_report(
+    bundle: Bundle, values: np.ndarray, warnings: Sequence[str], headers: Sequence[Dataset]
+) -> Dataset:
+    """An Enhanced SR with one scan's `values`, for the patient and study of its `headers`."""
+    citable = all(header.get(keyword) for header in headers for keyword in _CITATION)
+    images = list({header.SOPInstanceUID: header for header in headers}.values()) if citable else []
+    texts = [
+        *((_COMMENT, text) for text in [RESEARCH_ONLY, *warnings] + [_UNCITED] * (not citable)),
+        (_ALGORITHM, bundle.name),
+        (_ALGORITHM_VERSION, bundle.metadata["version"]),
+        (_TRAINED_ON, f"Trained on {bundle.trained_on or 'unstated data'}"),
+        (_SUMMARY, describe(bundle.task, values)),
+    ]
+    root = sr.ContainerContentItem(_TITLE, is_content_continuous=False)
+    root.ContentSequence = [
+        *(sr.TextContentItem(name, text, "CONTAINS") for name, text in texts),
+        *(
+            _number(name, value, bundle.task.kind)
+            for name, value in zip(bundle.task.outputs, values.tolist(), strict=True)
+        ),
+        *(
+            sr.ImageContentItem(
+                _SOURCE, image.SOPClassUID, image.SOPInstanceUID, relationship_type="CONTAINS"
+            )
+            for image in images
+        ),
+    ]
+    report = _empty_report(headers[0])
+    report.update(root)
+    report.SeriesDescription = f"{'SYNTHETIC. ' * bundle.synthetic}{RESEARCH_ONLY}"
+    if images:
+        report.CurrentRequestedProcedureEvidenceSequence = [_evidence(images)]
+    return report
+
+
+def _empty_report(source: Dataset) -> Dataset:
+    source = copy.deepcopy(source)
+    source.StudyInstanceUID = source.get("StudyInstanceUID") or uid.generate_uid()
+    series = DICOMSeries(source.get("SeriesInstanceUID"))
+    series.add_sop_instance(source)
+    equipment = EquipmentInfo("afpe-monai", "MONAI Deploy app", software_version_number=__version__)
+    report = write_common_modules(series, True, "SR", uid.EnhancedSRStorage, equipment_info=equipment)
+    del report.AcquisitionDateTime, report.BodyPartExamined, report.RequestedProcedureID  # No part of an SR.
+    report.file_meta.TransferSyntaxUID = uid.ExplicitVRLittleEndian
+    report.update(
+        _item(
+            SpecificCharacterSet="ISO_IR 192",
+            CompletionFlag="COMPLETE",
+            VerificationFlag="UNVERIFIED",
+            ReferencedPerformedProcedureStepSequence=[],
+            PerformedProcedureCodeSequence=[],
+            CodingSchemeIdentificationSequence=[
+                _item(CodingSchemeDesignator=SCHEME, CodingSchemeVersion=str(FORMAT_VERSION))
+            ],
+        )
+    )
+    return report
+
+
+def _number(name: str, value: float, kind: str) -> Dataset:
+    name = re.sub(r"[\\\x00-\x1f]", " ", name)  # In DICOM, a backslash separates values.
+    meaning = name.encode()[:_MAX_MEANING].decode(errors="ignore")
+    unit = _UNITS.get(name.lower(), _UNKNOWN_UNIT) if kind == "regression" else _PROBABILITY
+    return sr.NumContentItem(
+        sr.CodedConcept(name, SCHEME, meaning), value, unit, relationship_type="CONTAINS"
+    )
+
+
+def _evidence(images: Sequence[Dataset]) -> Dataset:
+    instances = [
+        _item(ReferencedSOPClassUID=image.SOPClassUID, ReferencedSOPInstanceUID=image.SOPInstanceUID)
+        for image in images
+    ]
+    series = _item(SeriesInstanceUID=images[0].SeriesInstanceUID, ReferencedSOPSequence=instances)
+    return _item(StudyInstanceUID=images[0].StudyInstanceUID, ReferencedSeriesSequence=[series])
+
+
+def _item(**elements: Any) -> Dataset:
+    item = Dataset()
+    for keyword, value in elements.items():
+        setattr(item, keyword, value)
+    return item

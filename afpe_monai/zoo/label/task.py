@@ -1,0 +1,75 @@
+"""One bundle as a MONAI Label model."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from monailabel.interfaces.tasks.infer_v2 import InferTask, InferType
+
+from afpe_monai.data.cases import Case
+from afpe_monai.errors import InputError
+from afpe_monai.workflow.results import SYNTHETIC_WARNING
+from afpe_monai.workflow.settings import RULES
+from afpe_monai.zoo.predictor import Predictor
+from afpe_monai.zoo.serving import RESEARCH_ONLY, predict_with_warnings
+
+FORMAT_VERSION = 1
+
+
+class BundleTask(InferTask):
+    """MONAI Label's own `BundleInferTask` lowercases class names, and takes one sample for each file."""
+
+    def __init__(self, predictor: Predictor) -> None:
+        self.predictor = predictor
+        bundle = predictor.bundle
+        caveats = [RESEARCH_ONLY] + [SYNTHETIC_WARNING] * bundle.synthetic
+        super().__init__(
+            type=InferType.CLASSIFICATION,
+            labels=list(predictor.task.outputs),
+            dimension=2 if predictor.kind == "radiograph" else 3,
+            description=" ".join([f"{bundle.metadata['task']}.", *caveats]),
+        )
+
+    def is_valid(self) -> bool:
+        return True
+
+    def __call__(self, request: Mapping[str, Any]) -> tuple[None, dict[str, Any]]:
+        cases = self._cases(request)
+        predictions, warnings = predict_with_warnings(self.predictor, cases)
+        bundle, task = self.predictor.bundle, self.predictor.task
+        scores = [dict(zip(task.outputs, row, strict=True)) for row in predictions.predicted.tolist()]
+        answer = {
+            "format_version": FORMAT_VERSION,
+            "bundle": bundle.name,
+            "version": bundle.metadata["version"],
+            "task": task.kind,
+            "notice": RESEARCH_ONLY,
+            "synthetic": predictions.synthetic,
+            "warnings": warnings,
+            "cases": [
+                {"mask_label": case.label, "scores": named} for case, named in zip(cases, scores, strict=True)
+            ],
+        }
+        if len(cases) == 1:  # The layout of MONAI Label's own classifiers, which has room for one case.
+            answer["prediction"] = [
+                {"idx": index, "label": name, "score": score}
+                for index, (name, score) in enumerate(scores[0].items())
+            ]
+        return None, answer
+
+    def _cases(self, request: Mapping[str, Any]) -> list[Case]:
+        # For an unknown id MONAI Label passes on "", which as a path is the server's working folder.
+        if not request["image"]:
+            raise InputError("There is no such image or session. Upload a file, or name one of the studies.")
+        for name in ("labels", "spacing"):
+            if not RULES[name].accepts(request.get(name)):
+                raise InputError(f"{name} must be {RULES[name].expects}; got {request[name]!r}.")
+        image, mask, labels = Path(str(request["image"])), request.get("label"), request.get("labels")
+        cases = self.predictor.find_cases(
+            [image], Path(str(mask)) if mask else None, [labels] if isinstance(labels, int) else labels
+        )
+        scans = {case.id if case.label is None else case.image for case in cases}
+        if len(scans) > 1:
+            raise InputError(f"{image} holds several scans. Send one scan with each request.")
+        return [replace(case, spacing=request.get("spacing")) for case in cases]

@@ -1,0 +1,48 @@
+"""What the MONAI Label and MONAI Deploy apps share: predictions that carry their caveats with them."""
+
+import logging
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+
+from afpe_monai.analysis.predictions import Predictions
+from afpe_monai.data.cases import Case
+from afpe_monai.errors import InputError
+from afpe_monai.workflow.results import SYNTHETIC_WARNING
+from afpe_monai.zoo.predictor import Predictor
+
+RESEARCH_ONLY = "For research only. Not for diagnosis or treatment."
+
+
+def predict_with_warnings(predictor: Predictor, cases: Sequence[Case]) -> tuple[Predictions, list[str]]:
+    """Predict, and return what `afpe-monai predict` would warn of. An app's users never see its log."""
+    with _collected_warnings() as warnings:
+        predictions = predictor.predict(cases)
+    if not np.isfinite(predictions.predicted).all():
+        raise InputError(f"{cases[0].image}: the network gave outputs that are not finite.")
+    return predictions, [SYNTHETIC_WARNING] * predictions.synthetic + list(dict.fromkeys(warnings))
+
+
+class _Collector(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self.messages: list[str] = []
+        self._thread = threading.get_ident()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if threading.get_ident() == self._thread:
+            self.messages.append(record.getMessage())
+
+
+@contextmanager
+def _collected_warnings() -> Iterator[list[str]]:
+    logger, collector = logging.getLogger("afpe_monai"), _Collector()
+    if not logger.isEnabledFor(logging.WARNING):  # A quiet log must not make for a quiet answer.
+        logger.setLevel(logging.WARNING)
+    logger.addHandler(collector)
+    try:
+        yield collector.messages
+    finally:
+        logger.removeHandler(collector)

@@ -1,0 +1,288 @@
+"""The app on the real SDK: once as a process of its own, and otherwise in this one."""
+
+import os
+import shutil
+import subprocess
+
+import highdicom
+import pydicom
+import pytest
+from pydicom import uid
+
+from afpe_monai.cli import main
+from tests.apps.helpers import COMMAND, drop_a_weight, edit_metadata, hounsfield, predicted
+from tests.bundle_maker import make_bundle
+from tests.data.readers import builders
+
+ORGANS = (
+    "liver kidney-right kidney-left femur-right femur-left bladder heart lung-right lung-left spleen pancreas"
+)
+
+
+@pytest.fixture(scope="module")
+def bundles(tmp_path_factory):
+    names = {"ct": "organ3d_afpe", "chest": "chestx_afpe", "echo": "echonet_afpe"}
+    return {kind: make_bundle(name, tmp_path_factory.mktemp(kind)) for kind, name in names.items()}
+
+
+@pytest.fixture
+def source(tmp_path):
+    return tmp_path / "in"
+
+
+@pytest.fixture
+def deploy(source, tmp_path, capsys):
+    """Run the command. Expect an `error` if one is given, and return the reports by PatientID."""
+
+    def run(bundle, *options, error=None, source=source):
+        arguments = ["deploy", *map(str, [bundle, source, "--output", tmp_path / "out", *options])]
+        if error is None:
+            main(arguments)
+        else:
+            with pytest.raises(SystemExit, match="1"):
+                main(arguments)
+            assert error in capsys.readouterr().err.rpartition("Error: ")[2]
+        return read_reports(tmp_path / "out")
+
+    return run
+
+
+def identity(patient, **changes):
+    return {
+        "PatientID": patient,
+        "PatientName": f"Name^{patient}",
+        "PatientBirthDate": "19700102",
+        "PatientSex": "F",
+        "StudyInstanceUID": uid.generate_uid(entropy_srcs=["study", patient]),
+        "SeriesInstanceUID": uid.generate_uid(entropy_srcs=["series", patient]),
+        "StudyDate": "20200304",
+        "StudyTime": "101112",
+        "StudyID": "S1",
+        "AccessionNumber": f"A-{patient}",
+    } | changes
+
+
+def write_ct(folder, patient, **options):
+    names = [f"{patient}{index}.dcm" for index in range(10)]
+    return builders.write_series(folder, hounsfield(ord(patient)), names=names, **identity(patient) | options)
+
+
+def write_scan(kind, folder, patient, **tags):
+    if kind == "ct":
+        return write_ct(folder, patient, **tags)
+    if kind == "echo":
+        return builders.write_cine(folder / f"{patient}.dcm", builders.movie(40), **identity(patient, **tags))
+    tags = {"photometric": "MONOCHROME1"} | identity(patient, **tags)
+    return builders.write_dicom(folder / f"{patient}.dcm", builders.picture(), **tags)
+
+
+def read_reports(folder):
+    reports = [pydicom.dcmread(file) for file in folder.glob("*")]
+    by_patient = {report.PatientID: report for report in reports}
+    assert len(by_patient) == len(reports)
+    return by_patient
+
+
+def items(report, value_type):
+    return [item for item in report.ContentSequence if item.ValueType == value_type]
+
+
+def scores(report):
+    return {
+        item.ConceptNameCodeSequence[0].CodeMeaning: float(item.MeasuredValueSequence[0].NumericValue)
+        for item in items(report, "NUM")
+    }
+
+
+def text(report):
+    return "\n".join(item.TextValue for item in items(report, "TEXT"))
+
+
+def cited(report):
+    [study] = report.CurrentRequestedProcedureEvidenceSequence
+    [series] = study.ReferencedSeriesSequence
+    return series.SeriesInstanceUID, {item.ReferencedSOPInstanceUID for item in series.ReferencedSOPSequence}
+
+
+def assert_scores_of_predict(report, bundle, *arguments):
+    [expected] = predicted(bundle, *arguments)
+    assert scores(report) == pytest.approx(expected, rel=1e-6)
+
+
+def test_two_patients_series_in_one_folder_through_the_sdks_variables(bundles, source, tmp_path):
+    write_ct(source, "A")
+    write_ct(source, "B")
+    paths = {"MODEL": bundles["ct"], "INPUT": source, "OUTPUT": tmp_path / "out"}
+    environment = os.environ | {f"HOLOSCAN_{name}_PATH": str(path) for name, path in paths.items()}
+    result = subprocess.run(
+        [COMMAND, "deploy"], env=environment, cwd=tmp_path, capture_output=True, text=True, timeout=300
+    )
+    assert result.returncode == 0, result.stderr
+    reports = read_reports(tmp_path / "out")
+    assert reports.keys() == {"A", "B"}
+    assert scores(reports["A"]) != pytest.approx(scores(reports["B"]), rel=1e-3)
+    for patient, report in reports.items():
+        assert list(scores(report)) == ORGANS.split()
+        assert_scores_of_predict(report, bundles["ct"], write_ct(tmp_path / patient, patient))
+        slices = {pydicom.dcmread(file).SOPInstanceUID for file in source.glob(f"{patient}*")}
+        assert cited(report) == (identity(patient)["SeriesInstanceUID"], slices)
+
+
+@pytest.mark.parametrize(
+    ("kind", "output", "unit"), [("ct", "liver", "1"), ("chest", "Atelectasis", "1"), ("echo", "ef", "%")]
+)
+def test_a_scan_gets_a_report_in_its_study(deploy, bundles, source, tmp_path, kind, output, unit):
+    scan = write_scan(kind, source, "A")
+    report = deploy(bundles[kind])["A"]
+    assert_scores_of_predict(report, bundles[kind], scan)
+    assert output in scores(report)
+    assert items(report, "NUM")[0].MeasuredValueSequence[0].MeasurementUnitsCodeSequence[0].CodeValue == unit
+
+    carried = identity("A")
+    assert report.SeriesInstanceUID != carried.pop("SeriesInstanceUID") == cited(report)[0]
+    assert {keyword: report.get(keyword) for keyword in carried} == carried
+    assert "research only" in report.ContentSequence[0].TextValue
+    assert "research only" in report.SeriesDescription
+    assert "SYNTHETIC" not in str(report)
+    assert isinstance(highdicom.sr.srread(report.filename), highdicom.sr.EnhancedSR)
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [("ct", "ct_abdomen"), ("chest", "chest_monochrome1_jpeg2000.dcm"), ("echo", "echo_cine_ybr.dcm")],
+)
+def test_real_dicom(deploy, bundles, real_data, kind, name):
+    scan = real_data / "dicom" / name
+    [report] = deploy(bundles[kind], source=scan).values()
+    assert_scores_of_predict(report, bundles[kind], scan)
+
+
+def test_each_radiograph_of_one_series_gets_its_own_report(deploy, bundles, source):
+    files = {
+        "A": write_scan("chest", source, "A", SeriesInstanceUID="1.2.3"),
+        "B": write_scan("chest", source, "B", SeriesInstanceUID="1.2.3", photometric="MONOCHROME2"),
+    }
+    reports = deploy(bundles["chest"])
+    for patient, file in files.items():
+        assert_scores_of_predict(reports[patient], bundles["chest"], file)
+        assert cited(reports[patient])[1] == {pydicom.dcmread(file).SOPInstanceUID}
+
+
+@pytest.mark.filterwarnings("ignore:Invalid value for VR")
+@pytest.mark.parametrize(
+    "tags",
+    [
+        {"SpecificCharacterSet": "ISO_IR 100", "PatientName": "Müller^Zoë"},
+        {"SpecificCharacterSet": ["", "ISO 2022 IR 87"], "PatientName": "Yamada^Tarou=山田^太郎"},
+        {"PatientSex": "U", "PatientBirthDate": "1970.01.02"},
+    ],
+)
+def test_identity_is_carried_as_it_stands(deploy, bundles, source, tags):
+    write_scan("chest", source, "A", **tags)
+    report = deploy(bundles["chest"])["A"]
+    for keyword in tags.keys() - {"SpecificCharacterSet"}:
+        assert str(report.get(keyword)) == tags[keyword]
+
+
+def test_blanked_uids_give_a_new_study_and_say_so(deploy, bundles, source):
+    write_ct(source, "A", StudyInstanceUID="", SeriesInstanceUID="")
+    report = deploy(bundles["ct"])["A"]
+    assert report.StudyInstanceUID.is_valid
+    assert "cannot refer to its images" in text(report)
+    assert not items(report, "IMAGE")
+
+
+def test_synthetic_weights_and_warnings_are_in_the_report(deploy, source, tmp_path):
+    bundle = edit_metadata(make_bundle("organ3d_afpe", tmp_path / "run"), synthetic=True)
+    write_ct(source, "A", spacing=(25, 25, 5))
+    report = deploy(bundle)["A"]
+    assert report.SeriesDescription.startswith("SYNTHETIC")
+    assert "trained on phantoms" in text(report)
+    assert "The scan is 500 mm wide" in text(report)
+    assert str(tmp_path) not in text(report)
+
+
+def test_a_class_name_that_dicom_cannot_hold_as_it_is(deploy, source, tmp_path):
+    bundle = edit_metadata(make_bundle("chestx_afpe", tmp_path / "run"), first_output="Ödem\\" + "x" * 70)
+    write_scan("chest", source, "A")
+    [name] = items(deploy(bundle)["A"], "NUM")[0].ConceptNameCodeSequence
+    assert name.LongCodeValue == "Ödem " + "x" * 70
+    assert name.CodeMeaning == "Ödem " + "x" * 58
+
+
+def test_spacing_reaches_the_bundle(deploy, source, tmp_path):
+    bundle = make_bundle("echonet_afpe", tmp_path / "run", coordinates="physical")
+    scan = write_scan("echo", source, "A")
+    assert not deploy(bundle, error="states no spacing")
+    assert_scores_of_predict(deploy(bundle, "--spacing", 2)["A"], bundle, scan, "--spacing", 2)
+
+
+def test_other_modalities_are_skipped_unless_asked_for(deploy, bundles, source):
+    write_ct(source, "M", modality="MR")
+    write_scan("chest", source, "X")
+    builders.write_nifti(source / "ct.nii.gz", hounsfield(0))
+    assert not deploy(bundles["ct"], error="Found no DICOM volume of modality CT")
+    assert deploy(bundles["ct"], "--modalities", "ct,mr").keys() == {"M"}
+
+
+def test_no_usable_series_is_an_error(deploy, bundles, source):
+    assert not deploy(bundles["ct"], error="no such file or folder")
+    source.mkdir()
+    assert not deploy(bundles["ct"], error="Found no volume")
+    write_scan("chest", source, "A")
+    assert not deploy(bundles["echo"], error="Found no video")
+    assert not deploy(bundles["echo"], source=source / "A.dcm", error="is not a video")
+
+
+def lose_a_slice(folder):
+    (folder / "A4.dcm").unlink()
+
+
+def cut_a_slice(folder):
+    builders.cut(folder / "A9.dcm", 0.8)
+
+
+def split_the_series(folder):
+    (folder / "rest").mkdir()
+    for index in range(5):
+        shutil.move(folder / f"A{index}.dcm", folder / "rest")
+
+
+def add_a_strangers_slices(folder):
+    write_ct(folder, "C", origin=(0, 0, 25), SeriesInstanceUID=identity("A")["SeriesInstanceUID"])
+
+
+@pytest.mark.parametrize(
+    ("spoil", "cause"),
+    [
+        (lose_a_slice, "slices are missing"),
+        (cut_a_slice, "cut short"),
+        (split_the_series, "also in another folder"),
+        (add_a_strangers_slices, "differ in PatientID"),
+    ],
+)
+def test_a_spoilt_series_gets_no_report_and_stops_no_other(deploy, bundles, source, spoil, cause):
+    spoil(write_ct(source / "a", "A"))
+    good = write_ct(source / "b", "B")
+    reports = deploy(bundles["ct"], error=cause)
+    assert reports.keys() == {"B"}
+    assert_scores_of_predict(reports["B"], bundles["ct"], good)
+
+
+def test_an_output_that_cannot_be_written(deploy, bundles, source, tmp_path):
+    write_scan("chest", source, "A")
+    (tmp_path / "out").touch()
+    assert not deploy(bundles["chest"], error="Cannot write")
+
+
+def test_unfit_bundles_are_refused(deploy, source, tmp_path):
+    write_ct(source, "A")
+    assert not deploy(drop_a_weight(make_bundle("organ3d_afpe", tmp_path / "a")), error="lacks head.weight")
+    assert not deploy(make_bundle("feret_mlp", tmp_path / "b"), error="reads label maps")
+
+
+def test_a_fault_inside_an_operator_is_not_swallowed(deploy, bundles, source, monkeypatch):
+    write_scan("chest", source, "A")
+    monkeypatch.setattr("afpe_monai.zoo.deploy.app.build_report", lambda *arguments: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        deploy(bundles["chest"])

@@ -1,0 +1,260 @@
+"""A real MONAI Label server on loopback, started once."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import requests
+from PIL import Image
+
+from afpe_monai.cli import main
+from tests.apps.helpers import COMMAND, drop_a_weight, edit_metadata, hounsfield, predicted
+from tests.bundle_maker import make_bundle
+from tests.data.readers import builders
+
+BUNDLES = {"chest": "chestx_afpe", "organ": "organ3d_afpe", "feret": "feret_mlp", "echo": "echonet_afpe"}
+PATIENCE = 300
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def label_map(*labels):
+    values = np.zeros((20, 18, 10), np.uint8)
+    for index, label in enumerate(labels):
+        values[2 + 8 * index : 8 + 9 * index, 3 : 12 + 4 * index, 2:8] = label
+    return values
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("files")
+    Image.fromarray(builders.picture()).save(folder / "chest.png")
+    builders.write_dicom(folder / "chest.dcm", builders.picture(), photometric="MONOCHROME1")
+    builders.write_nifti(folder / "ct.nii.gz", hounsfield(0))
+    builders.write_nifti(folder / "wide.nii.gz", hounsfield(0), spacing=(25, 25, 5))
+    builders.write_nifti(folder / "mask.nii.gz", label_map(1))
+    builders.write_nifti(folder / "two.nii.gz", label_map(3, 7))
+    builders.write_video(folder / "echo.avi", builders.movie(40))
+    builders.write_cine(folder / "echo.dcm", builders.movie(40))
+    np.save(folder / "mask.npy", label_map(1))
+    (folder / "empty.png").touch()
+    builders.cut(builders.write_nifti(folder / "cut.nii.gz", hounsfield(0)), 0.5)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    root = tmp_path_factory.mktemp("label")
+    bundles = {model: make_bundle(name, root / "my runs" / model) for model, name in BUNDLES.items()}
+    bundles["phantom"] = edit_metadata(make_bundle("chestx_afpe", root / "phantom", seed=1), synthetic=True)
+    studies, temp, log, port = root / "studies", root / "temp", root / "log.txt", free_port()
+    builders.write_video(studies / "loop.avi", builders.movie(30))
+    temp.mkdir()
+    environment = os.environ | {"TMPDIR": str(temp), "MONAI_LABEL_SESSION_PATH": str(root / "sessions")}
+    command = [COMMAND, "label", *bundles.values(), "--studies", studies, "--port", str(port)]
+    with log.open("w") as output, requests.Session() as client:
+        client.trust_env = False  # No proxy.
+        process = subprocess.Popen(command, env=environment, cwd=root, stdout=output, stderr=output)
+        try:
+            deadline = time.monotonic() + PATIENCE
+            while "Uvicorn running" not in log.read_text():
+                assert process.poll() is None, log.read_text()
+                assert time.monotonic() < deadline, log.read_text()
+                time.sleep(0.2)
+
+            def call(method, path, **options):
+                return client.request(method, f"http://127.0.0.1:{port}{path}", timeout=PATIENCE, **options)
+
+            yield SimpleNamespace(call=call, bundles=bundles, studies=studies, temp=temp, log=log)
+        finally:
+            process.send_signal(signal.SIGINT)
+            try:
+                process.wait(30)
+            finally:
+                process.kill()
+
+
+def infer(server, model, file=None, mask=None, params=None, **query):
+    uploads = {key: (path.name, path.read_bytes()) for key, path in (("file", file), ("label", mask)) if path}
+    form = {"params": params if isinstance(params, str) else json.dumps(params or {})}
+    return server.call("POST", f"/infer/{model}", params=query, files=uploads, data=form)
+
+
+def scores(response):
+    assert response.status_code == 200, response.text
+    return [pytest.approx(case["scores"], rel=1e-6) for case in response.json()["cases"]]
+
+
+def refusal(response):
+    assert response.status_code == 400, response.text
+    return response.json()["detail"]
+
+
+def open_session(server, paths):
+    uploads = [("files", (path.name, path.read_bytes())) for path in paths]
+    return server.call("PUT", "/session/", files=uploads).json()["session_id"]
+
+
+@pytest.mark.parametrize(
+    ("model", "name", "output"),
+    [
+        ("chest", "chest.png", "Atelectasis"),
+        ("chest", "chest.dcm", "Atelectasis"),
+        ("organ", "ct.nii.gz", "kidney-left"),
+        ("feret", "mask.nii.gz", "max"),
+        ("echo", "echo.avi", "ef"),
+        ("echo", "echo.dcm", "ef"),
+    ],
+)
+def test_an_upload_gets_the_scores_of_predict(server, files, model, name, output):
+    response = infer(server, model, files / name, output="json")
+    [expected] = predicted(server.bundles[model], files / name)
+    assert scores(response) == [expected]
+    answer = response.json()
+    assert output in expected
+    assert answer["prediction"] == [
+        {"idx": index, "label": label, "score": pytest.approx(score, rel=1e-6)}
+        for index, (label, score) in enumerate(expected.items())
+    ]
+    assert (answer["bundle"], answer["synthetic"]) == (BUNDLES[model], False)
+    assert "research only" in answer["notice"]
+
+
+@pytest.mark.parametrize(
+    ("model", "name"), [("chest", "chest_monochrome1_jpeg2000.dcm"), ("echo", "echo_cine_ybr.dcm")]
+)
+def test_real_dicom(server, real_data, model, name):
+    file = real_data / "dicom" / name
+    assert scores(infer(server, model, file)) == predicted(server.bundles[model], file)
+
+
+def test_each_label_of_a_mask_is_a_case(server, files):
+    response = infer(server, "feret", files / "two.nii.gz")
+    assert scores(response) == predicted(server.bundles["feret"], files / "two.nii.gz")
+    assert [case["mask_label"] for case in response.json()["cases"]] == [3, 7]
+    assert "prediction" not in response.json()
+
+
+def test_an_uploaded_label_cuts_out_the_organ(server, files):
+    ct, mask = files / "ct.nii.gz", files / "two.nii.gz"
+    expected = predicted(server.bundles["organ"], ct, "--mask", mask, "--labels", 7)
+    assert scores(infer(server, "organ", ct, mask, {"labels": [7]})) == expected
+    assert scores(infer(server, "organ", ct)) != expected
+
+
+def test_spacing_holds_for_one_request(server, files):
+    expected = predicted(server.bundles["feret"], files / "mask.npy", "--spacing", "[1,2,3]")
+    assert scores(infer(server, "feret", files / "mask.npy", params={"spacing": [1, 2, 3]})) == expected
+    assert "states no spacing" in refusal(infer(server, "feret", files / "mask.npy"))
+
+
+def test_an_image_of_the_studies(server):
+    expected = predicted(server.bundles["echo"], server.studies / "loop.avi")
+    assert scores(infer(server, "echo", image="loop")) == expected
+    assert (server.studies / "loop.avi").exists()
+
+
+def test_a_series_comes_as_a_session(server, tmp_path):
+    series = builders.write_series(tmp_path / "a", hounsfield(1))
+    session = open_session(server, series.iterdir())
+    assert scores(infer(server, "organ", session_id=session)) == predicted(server.bundles["organ"], series)
+
+    other = builders.write_series(tmp_path / "b", hounsfield(2), names=[f"b{i}.dcm" for i in range(10)])
+    session = open_session(server, [*series.iterdir(), *other.iterdir()])
+    assert "several scans" in refusal(infer(server, "organ", session_id=session))
+
+
+def test_refused_slices_are_not_kept_and_never_add_up_to_a_series(server, tmp_path):
+    for file in sorted(builders.write_series(tmp_path, hounsfield(1)).iterdir())[:3]:
+        assert "only one slice" in refusal(infer(server, "organ", file))
+    assert not list(server.temp.rglob("*.dcm"))
+
+
+def test_synthetic_weights_are_marked(server, files):
+    response = infer(server, "phantom", files / "chest.png")
+    assert scores(response) == predicted(server.bundles["phantom"], files / "chest.png")
+    assert scores(response) != predicted(server.bundles["chest"], files / "chest.png")
+    assert response.json()["synthetic"] is True
+    assert "SYNTHETIC" in response.json()["warnings"][0]
+
+
+def test_warnings_go_to_the_request_that_caused_them(server, files):
+    [warning] = infer(server, "organ", files / "wide.nii.gz").json()["warnings"]
+    assert warning.startswith("upload.nii.gz is 500 mm wide")
+    assert infer(server, "organ", files / "ct.nii.gz").json()["warnings"] == []
+
+
+def test_info_lists_the_models(server):
+    models = server.call("GET", "/info/").json()["models"]
+    assert list(models) == [*BUNDLES, "phantom"]
+    assert models["organ"]["labels"][:3] == ["liver", "kidney-right", "kidney-left"]
+    assert [name for name, model in models.items() if "SYNTHETIC" in model["description"]] == ["phantom"]
+
+
+def test_the_server_listens_on_loopback(server):
+    assert "http://127.0.0.1:" in server.log.read_text().split("Uvicorn running")[1].splitlines()[0]
+
+
+@pytest.mark.parametrize(
+    ("model", "name", "params", "cause"),
+    [
+        ("chest", "empty.png", None, "upload.png: the file is empty"),
+        ("organ", "cut.nii.gz", None, "cut short"),
+        ("echo", "chest.png", None, "a still picture, not a video"),
+        ("chest", "echo.dcm", None, "is not a radiograph"),
+        ("feret", "ct.nii.gz", None, "not a label map"),
+        ("feret", "mask.nii.gz", {"labels": 5}, "no label 5"),
+        ("feret", "mask.npy", {"spacing": "@device"}, "spacing must be"),
+        ("chest", "chest.png", "{spacing: 1}", "params is not valid JSON"),
+        ("chets", "chest.png", None, "Did you mean 'chest'?"),
+    ],
+)
+def test_a_bad_request_gets_its_cause(server, files, model, name, params, cause):
+    detail = refusal(infer(server, model, files / name, params=params))
+    assert cause in detail
+    assert len(detail) < 200
+    assert str(server.temp) not in detail
+
+
+@pytest.mark.parametrize("query", [{"image": "unknown"}, {"session_id": "expired"}])
+def test_an_unknown_image_is_refused(server, query):
+    assert "no such image or session" in refusal(infer(server, "chest", **query))
+
+
+def test_wrong_weights_stop_monai_labels_own_command(tmp_path):
+    bundle = drop_a_weight(make_bundle("organ3d_afpe", tmp_path / "run"))
+    (tmp_path / "main.py").write_text("from afpe_monai.zoo.label.app import App\n")
+    command = [sys.executable, "-m", "monailabel.main", "start_server", "--app", tmp_path]
+    command += ["--uvicorn_app", "afpe_monai.zoo.label.app:server", "--conf", "bundles", bundle]
+    command += ["--studies", tmp_path / "studies", "--host", "127.0.0.1", "--port", str(free_port())]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=PATIENCE)
+    assert result.returncode != 0
+    assert "it lacks head.weight" in result.stderr
+
+
+def test_the_command_refuses_to_start_in_one_message(tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("MONAI_LABEL_SESSION_PATH", str(tmp_path / "sessions"))
+    monkeypatch.setattr("uvicorn.run", lambda *arguments, **options: pytest.fail("The server started."))
+    good, twin = (make_bundle("feret_mlp", tmp_path / folder / "run") for folder in "ab")
+    wrong = drop_a_weight(make_bundle("feret_mlp", tmp_path / "wrong"))
+    for arguments, cause in [
+        ([good, wrong], "it lacks head.weight"),
+        ([good, twin], "Two bundles would be served as run"),
+        ([good, "--studies", tmp_path / "missing"], "is not a folder"),
+        ([good, "--port", "http"], "port must be"),
+        ([], "Name the bundles"),
+    ]:
+        with pytest.raises(SystemExit, match="1"):
+            main(["label", *map(str, arguments)])
+        assert cause in capsys.readouterr().err.splitlines()[-1]
