@@ -1,7 +1,15 @@
 """Commands that list, fetch, pack and convert bundles."""
 
-from afpe_monai.cli.arguments import command
+from pathlib import Path
+
+from afpe_monai.cli.arguments import command, optional_path
+from afpe_monai.errors import InputError
 from afpe_monai.workflow.bundle import shipped_bundles
+from afpe_monai.workflow.settings import COUNT, check_values
+from afpe_monai.zoo import authors
+from afpe_monai.zoo import export as exporting
+from afpe_monai.zoo import get as getting
+from afpe_monai.zoo import pack as packing
 from afpe_monai.zoo import predict as prediction
 
 
@@ -18,3 +26,71 @@ def list_bundles() -> None:
         for name, bundle in shipped_bundles().items()
     ]
     prediction.print_table(("name", "version", "weights", "task"), rows)
+
+
+@command("get", values=["overwrite"])
+def get(source: str, folder: str, *, sha256: str | None = None, overwrite: bool = False) -> None:
+    """Copy or download a bundle into FOLDER/NAME.
+
+    Args:
+        source: A shipped bundle's name, or the path or URL of a zip file that pack wrote.
+        folder: Where the bundle's own folder goes.
+        sha256: The zip file's hash. By default the one published beside it.
+        overwrite: Replace another version of the bundle.
+    """
+    check_values({"overwrite": overwrite})
+    getting.get(source, Path(folder), sha256, overwrite)
+
+
+@command("pack", values=["overwrite"])
+def pack(
+    bundle: str,
+    *,
+    output: str = "dist",
+    name: str | None = None,
+    version: str | None = None,
+    url: str = "",
+    overwrite: bool = False,
+) -> None:
+    """Write a bundle's release files, without its run's checkpoint, logs, case ids and data paths.
+
+    Args:
+        bundle: A shipped bundle's name, or a bundle's folder.
+        output: The folder for the zip file, its checksum and the index.
+        name: What users download it as. By default the name of its folder.
+        version: Such as 1.0.0. By default the one in its metadata.
+        url: The address at which the output folder will be published, for the index.
+        overwrite: Replace a different zip file of this name and version.
+    """
+    check_values({"overwrite": overwrite})
+    packing.pack(bundle, Path(output), name, version, url, overwrite)
+
+
+@command("export", values=["overwrite"])
+def export(bundle: str, *, output: str = "model.ts", overwrite: bool = False) -> None:
+    """Export a trained bundle's network to TorchScript or ONNX.
+
+    Args:
+        bundle: A shipped bundle's name, or a bundle's folder.
+        output: The file to write, ending in .ts for TorchScript or in .onnx for ONNX.
+        overwrite: Replace that file.
+    """
+    check_values({"overwrite": overwrite})
+    exporting.export(bundle, Path(output), overwrite)
+
+
+@command("import-checkpoint", values=["heads"])
+def import_checkpoint(
+    file: str | None = None, *, output: str, name: str | None = None, heads: int | None = None
+) -> None:
+    """Turn a ChestX or EchoNet checkpoint of the paper's authors into a bundle.
+
+    Args:
+        file: The checkpoint.
+        output: The new bundle's folder.
+        name: Instead of a file, the name of one in huggingface.co/afpe/afpe.
+        heads: The number of attention heads, for a network of another size than the paper's.
+    """
+    if heads is not None and not COUNT.accepts(heads):
+        raise InputError(f"heads must be {COUNT.expects}; got {heads!r}.")
+    authors.import_checkpoint(optional_path(file), name, Path(output), heads)

@@ -1,0 +1,152 @@
+"""`afpe-monai import-checkpoint`: the paper's authors' ChestX and EchoNet models as bundles."""
+
+import copy
+import logging
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from monai.bundle import ConfigParser
+from torch import Tensor
+
+from afpe_monai.encodings.fourier import fourier_features
+from afpe_monai.errors import InputError
+from afpe_monai.files import read_json, save_tensors
+from afpe_monai.networks import AFPEViT
+from afpe_monai.workflow.bundle import Bundle, shipped_bundles
+from afpe_monai.workflow.derive import derive_metadata, write_bundle
+from afpe_monai.workflow.weights import load_strictly
+from afpe_monai.zoo.folders import atomic_folder, files_in
+from afpe_monai.zoo.lightning import download_checkpoint, read_checkpoint
+
+logger = logging.getLogger(__name__)
+
+Weights = dict[str, Tensor]
+
+# For each bundle, how the authors' keys begin, and how ours do. "#" stands for a block's number.
+RENAMED = {
+    "chestx_afpe": {
+        "to_patch_embedding.1.": "patch_embedding.0.",
+        "to_patch_embedding.2.": "patch_embedding.1.",
+        "to_patch_embedding.3.": "patch_embedding.2.",
+        "pos_embedding.positions.pos_emb": "positions.encoding.frequencies",
+        "pos_embedding.positions": "positions.encoding.table",
+        "transformer.layers.#.0.norm.": "blocks.#.norm1.",
+        "transformer.layers.#.0.to_qkv.": "blocks.#.attn.qkv.",
+        "transformer.layers.#.0.to_out.0.": "blocks.#.attn.out_proj.",
+        "transformer.layers.#.1.net.0.": "blocks.#.norm2.",
+        "transformer.layers.#.1.net.1.": "blocks.#.linear1.",
+        "transformer.layers.#.1.net.4.": "blocks.#.linear2.",
+        "transformer.norm.": "norm.",
+        "cls_head.": "head.",
+    },
+    "echonet_afpe": {
+        "class_token": "cls_token",
+        "patch_embed.": "patch_embedding.1.",
+        "positional_encoding.positions.pos_emb": "positions.encoding.frequencies",
+        "positional_encoding.positions": "positions.encoding.table",
+        "encoder.layers.#.self_attn.in_proj_": "blocks.#.attn.qkv.",
+        "encoder.layers.#.self_attn.": "blocks.#.attn.",
+        "encoder.layers.#.": "blocks.#.",
+        "head.0.": "norm.",
+        "head.1.": "head.",
+    },
+}
+TRAINED_ON = {"chestx_afpe": "NIH-CXR-LT", "echonet_afpe": "EchoNet-Dynamic"}
+TABLE, FREQUENCIES = "positions.encoding.table", "positions.encoding.frequencies"
+CHESTX_CLASS_POSITION = (2.0, 2.0)
+
+
+def import_checkpoint(file: Path | None, name: str | None, output: Path, heads: int | None = None) -> None:
+    """Write a bundle that computes what the checkpoint in `file`, or the published one `name`, does."""
+    if (file is None) == (name is None):
+        raise InputError("Give either a checkpoint's file, or --name for one in the authors' repository.")
+    if output.is_file() or files_in(output):
+        raise InputError(f"{output} exists and is not an empty folder. Choose another --output.")
+    file = file or download_checkpoint(str(name))
+    theirs, encoding = read_checkpoint(file)
+    source = shipped_bundles()["chestx_afpe" if "cls_token" in theirs else "echonet_afpe"]
+    try:
+        weights = _rename(theirs, RENAMED[source.name])
+        config = _config(source, weights, encoding, heads)
+        network = ConfigParser(copy.deepcopy(config)).get_parsed_content("network_def")
+        (_fold_chestx if source.name == "chestx_afpe" else _fold_echonet)(weights)
+        weights = _arrange(weights, network)
+    except (KeyError, IndexError, RuntimeError) as error:
+        raise InputError(
+            f"{file} is not laid out as the authors' ChestX or EchoNet model: {error}"
+        ) from error
+    load_strictly(network, weights, file)
+
+    data = TRAINED_ON[source.name]
+    provenance = f"Trained on {data} with the encoding {encoding} by the paper's authors; from {file.name}."
+    with atomic_folder(output) as scratch:
+        bundle = Bundle(scratch)
+        write_bundle(source, bundle, config, derive_metadata(source, source.task, data, provenance))
+        save_tensors(network.state_dict(), bundle.weights)
+    logger.info("Wrote the bundle %s, a %s with the encoding %s.", output, source.name, encoding)
+
+
+def _rename(weights: Weights, beginnings: Mapping[str, str]) -> Weights:
+    def rename(key: str) -> str:
+        for theirs, ours in beginnings.items():
+            if match := re.match(re.escape(theirs).replace(r"\#", r"(\d+)"), key):
+                return ours.replace("#", "".join(match.groups())) + key[match.end() :]
+        return key
+
+    return {rename(key): tensor for key, tensor in weights.items()}
+
+
+def _config(source: Bundle, weights: Weights, encoding: str, heads: int | None) -> dict[str, Any]:
+    """The bundle's train.json with the paper's settings, and with the sizes that the weights have."""
+    parser = ConfigParser(read_json(source.config("train")))
+    parser.update(read_json(source.config("paper")))
+    sizes = parser["network_def"]
+    queries, width = len(weights["blocks.0.attn.qkv.weight"]) // 3, weights["cls_token"].shape[-1]
+    if heads is None and not queries == width == sizes["hidden_size"]:
+        raise InputError("This is not the paper's size of network. Give its number of heads as --heads.")
+    heads = heads or sizes["num_heads"]
+    if queries % heads:
+        raise InputError(f"{heads} heads do not divide the attention's width of {queries}. Correct --heads.")
+    sizes.update(
+        hidden_size=width,
+        mlp_dim=len(weights["blocks.0.linear1.weight"]),
+        num_layers=sum(key.endswith("qkv.weight") for key in weights),
+        num_heads=heads,
+        dim_head=queries // heads,
+    )
+    # The file has the table that the frequencies gave, but not the frequencies, except for LFPE.
+    if FREQUENCIES in weights:
+        parser["encoding"] = "lfpe"
+    else:
+        parser["encoding"] = "none" if encoding == "none" and TABLE not in weights else "learnable"
+    return parser.get()
+
+
+def _fold_chestx(weights: Weights) -> None:
+    """Add the class token's position to the token, since ours has none."""
+    if FREQUENCIES in weights:
+        position = fourier_features(torch.tensor(CHESTX_CLASS_POSITION), weights[FREQUENCIES])
+    elif TABLE in weights:
+        position, weights[TABLE] = weights[TABLE][0, 0], weights[TABLE][:, 1:]
+    else:
+        return
+    weights["cls_token"] = weights["cls_token"] + position
+
+
+def _fold_echonet(weights: Weights) -> None:
+    """Add the second class vector to the first, and write the patch convolution as a linear layer."""
+    weights["cls_token"] = (weights["cls_token"] + weights.pop("cls_positional_encoding")).reshape(1, 1, -1)
+    weights["patch_embedding.1.weight"] = weights["patch_embedding.1.weight"].flatten(1)
+
+
+def _arrange(weights: Weights, network: AFPEViT) -> Weights:
+    """Set the last block apart, lay the table out on its grid, and add what only our networks record."""
+    own = network.state_dict()
+    last = f"blocks.{len(network.blocks)}."
+    weights = {key.replace(last, "last_block."): tensor for key, tensor in weights.items()}
+    if TABLE in own:
+        weights[TABLE] = weights[TABLE].reshape(own[TABLE].shape)
+    return weights | {key: own[key] for key in ("patch_voxels", "positions.frame")}

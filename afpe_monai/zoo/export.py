@@ -1,0 +1,133 @@
+"""`afpe-monai export`: a bundle's network as TorchScript or ONNX, checked against the network itself."""
+
+import importlib.util
+import logging
+import shutil
+import tempfile
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+from monai.bundle import ckpt_export, onnx_export
+from torch import Tensor
+
+from afpe_monai.errors import InputError, missing_extra
+from afpe_monai.files import atomic_path, read_json
+from afpe_monai.networks import FeretMLP
+from afpe_monai.workflow.bundle import Bundle
+from afpe_monai.workflow.results import SYNTHETIC_WARNING
+from afpe_monai.zoo.predictor import Predictor
+
+logger = logging.getLogger(__name__)
+
+# Absolute for outputs up to 100, and growing with larger ones, which float32 cannot hold as closely.
+TOLERANCE = 1e-4
+Inputs = dict[str, Tensor]
+
+
+def export(bundle: str, output: Path, overwrite: bool = False) -> None:
+    """Write the format that the suffix of `output` names, unless its outputs differ from the network's."""
+    if output.suffix not in (".ts", ".onnx"):
+        raise InputError(f"--output must end in .ts for TorchScript or in .onnx for ONNX; got {output}.")
+    if output.exists() and not overwrite:
+        raise InputError(f"{output} exists. Choose another --output, or add --overwrite.")
+    predictor = Predictor(bundle, device="cpu")
+    trial = _random_inputs(predictor, batch=3, patches=4)
+    with tempfile.TemporaryDirectory() as folder, _quiet():
+        # TorchScript stores its own file name, and MONAI Deploy finds the configs only under that name.
+        file = Path(folder, output.name)
+        exported = (_to_torchscript if output.suffix == ".ts" else _to_onnx)(predictor, file, trial)
+        with torch.no_grad():
+            expected = predictor.network(**trial)
+        difference = float((exported - expected).abs().max())
+        if not difference <= TOLERANCE * max(1, float(expected.abs().max()) / 100):
+            raise InputError(
+                f"The export differs from the network by {difference:.1g}, so it was not written."
+            )
+        with atomic_path(output) as scratch:
+            shutil.copyfile(file, scratch)
+    logger.info("Wrote %s. It takes %s, and matches within %.1g.", output, ", ".join(trial), difference)
+    if predictor.bundle.synthetic:
+        logger.warning(SYNTHETIC_WARNING)
+
+
+def _to_torchscript(predictor: Predictor, file: Path, trial: Inputs) -> Tensor:
+    """Write `file`, and return its outputs for `trial`."""
+    ckpt_export("network_def", str(file), *_sources(predictor.bundle))
+    return torch.jit.load(file)(**trial).detach()
+
+
+def _to_onnx(predictor: Predictor, file: Path, trial: Inputs) -> Tensor:
+    """Write `file`, and return its outputs for `trial`."""
+    for package in ("onnx", "onnxruntime", "onnxscript"):
+        if importlib.util.find_spec(package) is None:
+            raise missing_extra(package, "onnx")
+    import onnxruntime
+
+    example = _random_inputs(predictor, batch=2, patches=2)
+    image = example.pop("image")
+    free = {"image": {0: "batch"} | {axis: f"size_{axis - 2}" for axis in range(2, image.dim())}}
+    onnx_export(
+        "network_def",
+        str(file),
+        *_sources(predictor.bundle),
+        input_shape=list(image.shape),
+        use_trace=True,  # Without it, MONAI drops the options below.
+        converter_kwargs={
+            "input_names": list(trial),
+            "output_names": ["pred"],
+            "kwargs": example,
+            "dynamic_shapes": free | {name: {0: "batch"} for name in example},
+            "dynamo": True,
+            "external_data": False,
+            "verbose": False,
+        },
+    )
+    _describe_onnx(file, predictor.bundle)
+    session = onnxruntime.InferenceSession(file, providers=["CPUExecutionProvider"])
+    return torch.from_numpy(session.run(None, {name: value.numpy() for name, value in trial.items()})[0])
+
+
+def _sources(bundle: Bundle) -> list[str]:
+    return [str(path) for path in (bundle.weights, bundle.config("metadata"), bundle.config("inference"))]
+
+
+def _describe_onnx(file: Path, bundle: Bundle) -> None:
+    """Embed the configs, as in TorchScript, and drop the stack traces with their local paths."""
+    from onnxscript import ir
+
+    model = ir.load(file)
+    for node in ir.traversal.RecursiveGraphIterator(model.graph):
+        node.metadata_props.clear()
+    for config in (bundle.config("metadata"), bundle.config("inference")):
+        model.metadata_props[config.name] = config.read_text("utf-8")
+    ir.save(model, file)
+
+
+def _random_inputs(predictor: Predictor, batch: int, patches: int) -> Inputs:
+    """What the network needs, with no size of 1 and no two sizes alike, which ONNX would take as fixed."""
+    network, generator = predictor.network, torch.Generator().manual_seed(batch)
+    if isinstance(network, FeretMLP):
+        return {"image": 50 * torch.rand(batch, network.spatial_dims, 10 * patches, generator=generator)}
+    size = [patch * (patches + axis) + 1 for axis, patch in enumerate(network.patch_size)]
+    inputs = {"image": torch.randn(batch, network.in_channels, *size, generator=generator)}
+    if network.positions.physical:
+        inputs["spacing"] = 0.5 + torch.rand(batch, len(size), generator=generator)
+        # Other images are centred on zero, which is the network's default. Dropping slices shifts them.
+        if read_json(predictor.bundle.config("inference")).get("anisotropy", 1) > 1:
+            inputs["origin"] = -20 * torch.rand(batch, len(size), generator=generator)
+    return inputs
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Hide the exporters' pages of progress and notices. Comparing the outputs says more."""
+    before = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(before)

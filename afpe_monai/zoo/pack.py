@@ -1,0 +1,149 @@
+"""`afpe-monai pack`: a bundle as release files, without what is private to the run that made it."""
+
+import json
+import logging
+import re
+from collections.abc import Iterator
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+from monai.bundle import ConfigParser
+
+from afpe_monai.errors import InputError, list_problems
+from afpe_monai.files import atomic_path, read_json, write_json, write_text
+from afpe_monai.workflow.bundle import FORMAT_VERSION, Bundle, check_format, shipped_bundles
+from afpe_monai.workflow.results import SYNTHETIC_WARNING
+from afpe_monai.workflow.settings import is_computed
+from afpe_monai.zoo.archive import CHECKSUM_SUFFIX, INDEX_NAME, checksum, write_archive
+from afpe_monai.zoo.folders import files_in, write_folder
+from afpe_monai.zoo.predictor import load_bundle
+
+logger = logging.getLogger(__name__)
+
+# A list of what goes in, so that a file that nobody thought of stays out.
+PUBLIC_FILES = (
+    "configs/*.json",
+    "configs/*.yaml",
+    "configs/logging.conf",
+    "models/model.pt",
+    "models/model.ts",
+    "models/model.onnx",
+    "docs/*.md",
+    "docs/*.png",
+    "docs/*.txt",
+    "scripts/*.py",
+    "LICENSE",
+)
+PRIVATE_SETTINGS = {
+    **dict.fromkeys(("dataset_dir", "manifest", "mask", "finetune_from", "download_url")),
+    "download": False,
+    "bundle_root": ".",
+}
+ABSOLUTE_PATH = re.compile(r"/\w|~/|\\\\|[A-Za-z]:[\\/]|file:")
+# MONAI cuts a file's name at the first dot, and an index entry at the first "_v".
+NAME = re.compile(r"(?!.*_v)[A-Za-z0-9][A-Za-z0-9_-]*")
+VERSION = re.compile(r"[0-9]+\.[0-9]+\.[0-9]+")
+
+
+def pack(
+    bundle: str,
+    output: Path,
+    name: str | None = None,
+    version: str | None = None,
+    url: str = "",
+    overwrite: bool = False,
+) -> None:
+    """Write NAME_vVERSION.zip, its checksum, its entry in the index, and a folder for Hugging Face."""
+    source = Bundle.find(bundle)
+    name, version = name or source.root.name, version or source.metadata["version"]
+    if not NAME.fullmatch(name):
+        raise InputError(f"MONAI cannot download {name!r}. Give a --name without spaces, dots or '_v'.")
+    if not VERSION.fullmatch(version):
+        raise InputError(f"The version {version!r} is not three numbers. Give one such as --version 1.0.0.")
+    _check_weights(source)
+    contents = public_contents(source)
+    if version != source.metadata["version"]:
+        changelog = {version: source.metadata["description"], **source.metadata.get("changelog", {})}
+        contents["configs/metadata.json"] = _dump(
+            source.metadata | {"version": version, "changelog": changelog}
+        )
+
+    release = f"{name}_v{version}"
+    archive, file = write_archive(name, contents), output / f"{release}.zip"
+    index = _read_index(output / INDEX_NAME)
+    if file.is_file() and file.read_bytes() != archive and not overwrite:
+        raise InputError(f"{file} exists with other contents. Give a new --version, or add --overwrite.")
+    with atomic_path(file) as scratch:
+        scratch.write_bytes(archive)
+    digest = checksum(archive)
+    write_text(output / (file.name + CHECKSUM_SUFFIX), f"{digest}  {file.name}\n")
+    address = f"{url.rstrip('/')}/{file.name}" if url else file.name
+    index[release] = {"format_version": FORMAT_VERSION, "source": address, "sha256": digest}
+    write_json(output / INDEX_NAME, dict(sorted(index.items())))
+    write_folder(output / "huggingface" / release, contents)
+
+    if left_out := [path for path in files_in(source.root) if path not in contents and path != ".lock"]:
+        logger.info("%s", list_problems("Left out:", left_out))
+    logger.info("Wrote %s, with the SHA-256 %s.", file, digest)
+
+
+def public_contents(bundle: Bundle) -> dict[str, bytes]:
+    """The bundle's public files, with no path of this computer in their settings."""
+    return {
+        name: _public_config(path, bundle) if name.startswith("configs/") else path.read_bytes()
+        for name, path in files_in(bundle.root).items()
+        if "/." not in name and any(fnmatchcase(name, pattern) for pattern in PUBLIC_FILES)
+    }
+
+
+def _public_config(path: Path, bundle: Bundle) -> bytes:
+    if path.suffix == ".conf":
+        return path.read_bytes()
+    config = read_json(path) if path.suffix == ".json" else ConfigParser.load_config_file(path)
+    if not isinstance(config, dict):
+        raise InputError(f"{path} is not a config. Move it out of configs/.")
+    public = {key: _public_value(key, value, bundle) for key, value in config.items()}
+    for key, text in _texts(public):
+        if ABSOLUTE_PATH.match(text):
+            raise InputError(
+                f"{path} holds the path {text} in {key}. Build it from @bundle_root, or drop it."
+            )
+    return path.read_bytes() if public == config else _dump(public)  # JSON is also YAML
+
+
+def _public_value(key: str, value: Any, bundle: Bundle) -> Any:
+    if key == "output_dir" and ABSOLUTE_PATH.match(str(value)):
+        return f"runs/{bundle.name}"
+    if is_computed(value) or (key == "finetune_from" and value in shipped_bundles()):
+        return value
+    return PRIVATE_SETTINGS.get(key, value)
+
+
+def _texts(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
+    """Each string in a config, with its id."""
+    if isinstance(value, str):
+        yield key.lstrip("#"), value
+    elif isinstance(value, dict | list):
+        for part, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _texts(item, f"{key}#{part}")
+
+
+def _check_weights(bundle: Bundle) -> None:
+    if not bundle.weights.is_file():
+        logger.warning("%s has no weights, so it can only be trained.", bundle.root.name)
+        return
+    load_bundle(bundle.root)
+    if bundle.synthetic:
+        logger.warning(SYNTHETIC_WARNING)
+
+
+def _read_index(path: Path) -> dict[str, Any]:
+    index = read_json(path) if path.exists() else {}
+    if not isinstance(index, dict):
+        raise InputError(f"{path} is not an index of bundles. Choose another --output.")
+    return {release: check_format(entry, path) for release, entry in index.items()}
+
+
+def _dump(config: Any) -> bytes:
+    return (json.dumps(config, indent=2) + "\n").encode()
