@@ -86,7 +86,7 @@ def import_checkpoint(file: Path | None, name: str | None, output: Path, heads: 
         bundle = Bundle(scratch)
         write_bundle(source, bundle, config, derive_metadata(source, source.task, data, provenance))
         save_tensors(network.state_dict(), bundle.weights)
-    logger.info("Wrote the bundle %s, a %s with the encoding %s.", output, source.name, encoding)
+    logger.info("Wrote the bundle %s: %s with the encoding %s.", output, source.name, encoding)
 
 
 def _rename(weights: Weights, beginnings: Mapping[str, str]) -> Weights:

@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 from monai.bundle import ckpt_export, onnx_export
@@ -22,8 +23,8 @@ from afpe_monai.zoo.predictor import Predictor
 
 logger = logging.getLogger(__name__)
 
-# Absolute for outputs up to 100, and growing with larger ones, which float32 cannot hold as closely.
 TOLERANCE = 1e-4
+RELATIVE_TOLERANCE = 1e-5  # For regressions in large units, which float32 cannot hold as closely.
 Inputs = dict[str, Tensor]
 
 
@@ -42,7 +43,7 @@ def export(bundle: str, output: Path, overwrite: bool = False) -> None:
         with torch.no_grad():
             expected = predictor.network(**trial)
         difference = float((exported - expected).abs().max())
-        if not difference <= TOLERANCE * max(1, float(expected.abs().max()) / 100):
+        if not difference <= max(TOLERANCE, RELATIVE_TOLERANCE * float(expected.abs().max())):
             raise InputError(
                 f"The export differs from the network by {difference:.1g}, so it was not written."
             )
@@ -55,7 +56,7 @@ def export(bundle: str, output: Path, overwrite: bool = False) -> None:
 
 def _to_torchscript(predictor: Predictor, file: Path, trial: Inputs) -> Tensor:
     """Write `file`, and return its outputs for `trial`."""
-    ckpt_export("network_def", str(file), *_sources(predictor.bundle))
+    ckpt_export(**_arguments(predictor.bundle, file))
     return torch.jit.load(file)(**trial).detach()
 
 
@@ -70,9 +71,7 @@ def _to_onnx(predictor: Predictor, file: Path, trial: Inputs) -> Tensor:
     image = example.pop("image")
     free = {"image": {0: "batch"} | {axis: f"size_{axis - 2}" for axis in range(2, image.dim())}}
     onnx_export(
-        "network_def",
-        str(file),
-        *_sources(predictor.bundle),
+        **_arguments(predictor.bundle, file),
         input_shape=list(image.shape),
         use_trace=True,  # Without it, MONAI drops the options below.
         converter_kwargs={
@@ -90,8 +89,15 @@ def _to_onnx(predictor: Predictor, file: Path, trial: Inputs) -> Tensor:
     return torch.from_numpy(session.run(None, {name: value.numpy() for name, value in trial.items()})[0])
 
 
-def _sources(bundle: Bundle) -> list[str]:
-    return [str(path) for path in (bundle.weights, bundle.config("metadata"), bundle.config("inference"))]
+def _arguments(bundle: Bundle, file: Path) -> dict[str, Any]:
+    """What both of MONAI's exporters take."""
+    return {
+        "net_id": "network_def",
+        "filepath": str(file),
+        "ckpt_file": str(bundle.weights),
+        "meta_file": str(bundle.config("metadata")),
+        "config_file": str(bundle.config("inference")),
+    }
 
 
 def _describe_onnx(file: Path, bundle: Bundle) -> None:

@@ -39,6 +39,12 @@ def assert_same_outputs(bundle, model):
     torch.testing.assert_close(afpe_monai.load_bundle(bundle)(image), model(image), atol=1e-4, rtol=0)
 
 
+def test_the_rebuilt_networks_have_the_authors_numbers_of_parameters():
+    with torch.device("meta"):
+        models = ChestX("isofpe", 768, 12, 12, 64, 768), EchoNet("isofpe", 384, 8, 8, 1024)
+    assert [sum(map(torch.numel, model.parameters())) for model in models] == [42_748_948, 11_097_345]
+
+
 @pytest.mark.parametrize("posenc", POSENCS)
 @pytest.mark.parametrize("network", [ChestX, EchoNet])
 def test_the_bundle_computes_what_the_authors_network_does(tmp_path, network, posenc):

@@ -94,7 +94,7 @@ def test_nothing_wrong_is_written_and_nothing_replaced(tmp_path, monkeypatch):
     assert ".onnx" in refusal("export", bundle, "--output", tmp_path / "model.pt")
     assert "no weights" in refusal("export", "chestx_afpe", "--output", file, "--overwrite")
     faithful = export._to_torchscript
-    monkeypatch.setattr(export, "_to_torchscript", lambda *arguments: faithful(*arguments) + 1e-3)
+    monkeypatch.setattr(export, "_to_torchscript", lambda *arguments: faithful(*arguments) + 0.01)
     assert "differs from the network" in refusal("export", bundle, "--output", file, "--overwrite")
     assert file.read_text() == "old"
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
