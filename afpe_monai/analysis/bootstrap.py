@@ -63,8 +63,7 @@ def bootstrap(predictions: Predictions, *, resamples: int = 1000, seed: int = 0)
     The draws depend on the seed and on the set of ids and groups, not on the order of the rows.
     So two runs on the same cases are paired, and their estimates can be subtracted.
     """
-    if type(resamples) is not int or not 2 <= resamples <= MAX_RESAMPLES:
-        raise InputError(f"resamples must be a whole number from 2 to {MAX_RESAMPLES:,}, not {resamples!r}.")
+    check_resamples(resamples)
     if not isinstance(seed, int | np.integer) or seed < 0:
         raise InputError(f"seed must be a whole number from 0 up, not {seed!r}.")
 
@@ -85,6 +84,11 @@ def bootstrap(predictions: Predictions, *, resamples: int = 1000, seed: int = 0)
         name: Estimate(value, np.concatenate([batch[name] for batch in batches]))
         for name, value in values.items()
     }
+
+
+def check_resamples(resamples: int) -> None:
+    if type(resamples) is not int or not 2 <= resamples <= MAX_RESAMPLES:
+        raise InputError(f"resamples must be a whole number from 2 to {MAX_RESAMPLES:,}, not {resamples!r}.")
 
 
 def count_units(predictions: Predictions) -> int:

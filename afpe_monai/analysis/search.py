@@ -69,14 +69,14 @@ def read_box_shapes(path: Path) -> dict[str, float]:
     return {name: statistics.median(values) for name, values in shapes.items()}
 
 
-def ratio_by_class(ratios: Sequence[BestRatio], metric: str) -> Figure:
+def ratio_by_class(ratios: Sequence[BestRatio], metric: str, label: str = RATIO_LABEL) -> Figure:
     """Figure 2, left: each class's best ratio, with its score beside its name."""
     figure, (panel,) = new_panels(1, columns=1, size=(7.0, 1.1 + 0.24 * len(ratios)))
     exponents = np.log2([best.ratio for best in ratios])
     panel.barh(range(len(ratios)), exponents, 0.65, color=[BLUE if x < 0 else ORANGE for x in exponents])
     panel.axvline(0, color=GREY, linewidth=1)
     panel.set_yticks(range(len(ratios)), [f"{plain(best.name, 40)} ({best.score:.3f})" for best in ratios])
-    panel.set(xlabel=RATIO_LABEL, ylabel=f"Class (best {plain(metric)})", ylim=(len(ratios) - 0.4, -0.6))
+    panel.set(xlabel=label, ylabel=f"Class (best {plain(metric)})", ylim=(len(ratios) - 0.4, -0.6))
     _show_powers_of_two(panel.xaxis)
     return figure
 

@@ -1,14 +1,22 @@
-"""The tables of a study, from the content of its study.json."""
+"""The tables and the report of a study, from the content of its study.json."""
 
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from afpe_monai.analysis.report import SYNTHETIC_WARNING, TableSection, write_report
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from afpe_monai.analysis.canvas import BLUE, GREY, PAGE_WIDTH, new_panels, plain
+from afpe_monai.analysis.metrics import higher_is_better
+from afpe_monai.analysis.report import SYNTHETIC_WARNING, PlotSection, Section, TableSection, write_report
+
+Record = Mapping[str, Any]
 
 SPREADS = (
     "Over seeds: the standard deviation between runs that differ only in their seed. Over cases: a run's "
@@ -18,59 +26,140 @@ SPREADS = (
 
 @dataclass(frozen=True)
 class Entry:
-    """One variant's test scores under one condition, with a value and a bootstrap deviation per seed."""
+    """The finished runs of one variant under one condition. They differ only in their seeds."""
 
     variant: str
     dataset: str | None
     anisotropy: int | None
-    values: list[float]
-    deviations: list[float]
+    runs: Sequence[Record]
 
     @property
-    def mean(self) -> float:
-        return statistics.fmean(self.values) if self.values else math.nan
+    def condition(self) -> str:
+        return ", ".join(filter(None, [self.dataset, self.anisotropy and f"anisotropy {self.anisotropy}"]))
 
-    @property
-    def over_seeds(self) -> float:
-        defined = len(self.values) > 1 and math.isfinite(self.mean)
-        return statistics.stdev(self.values) if defined else math.nan
+    def scores(self, metric: str, key: str = "value") -> list[float]:
+        scores = [run["metrics"][metric][key] if metric in run["metrics"] else None for run in self.runs]
+        return [math.nan if score is None else score for score in scores]
 
-    @property
-    def over_cases(self) -> float:
-        return statistics.fmean(self.deviations) if self.deviations else math.nan
+    def mean(self, metric: str) -> float:
+        return statistics.fmean(self.scores(metric) or [math.nan])
+
+    def over_seeds(self, metric: str) -> float:
+        defined = len(self.runs) > 1 and math.isfinite(self.mean(metric))
+        return statistics.stdev(self.scores(metric)) if defined else math.nan
+
+    def over_cases(self, metric: str) -> float:
+        return statistics.fmean(self.scores(metric, "std") or [math.nan])
 
 
-def summarize(record: Mapping[str, Any], metric: str) -> list[Entry]:
-    """An entry for each variant and condition, whether or not any of its runs has finished."""
-    scores: dict[tuple, list] = defaultdict(list)
+def list_entries(record: Record) -> list[Entry]:
+    """An entry for each condition and variant, whether or not any of its runs has finished."""
+    finished: dict[tuple[str, str | None, int | None], list[Record]] = defaultdict(list)
     for run in record["runs"].values():
-        finished = [run["metrics"][metric]] if metric in run.get("metrics", {}) else []
-        scores[run["variant"], run["dataset"], run["anisotropy"]] += finished
-    entries = [
-        Entry(
-            *cell,
-            *([math.nan if each[key] is None else each[key] for each in runs] for key in ("value", "std")),
-        )
-        for cell, runs in scores.items()
-    ]
+        finished[run["variant"], run["dataset"], run["anisotropy"]] += [run] if "metrics" in run else []
     variants = list(record["variants"])
-    return sorted(entries, key=lambda e: (e.dataset or "", e.anisotropy or 0, variants.index(e.variant)))
+    return sorted(
+        (Entry(*cell, runs) for cell, runs in finished.items()),
+        key=lambda entry: (entry.dataset or "", entry.anisotropy or 0, variants.index(entry.variant)),
+    )
 
 
-def write_study_report(record: Mapping[str, Any], folder: Path) -> str:
+def write_study_report(record: Record, folder: Path) -> str:
     """Write the report into `folder`, and return a summary to print."""
-    metric = record["metric"]
-    table = TableSection(
-        "scores",
-        f"Test {metric}",
-        ["variant", "dataset", "anisotropy", "seeds", "mean", "std over seeds", "std over cases"],
+    entries, metric = list_entries(record), record["metric"]
+    finished = {name: run for name, run in record["runs"].items() if "metrics" in run}
+    others = dict.fromkeys(name for run in finished.values() for name in run["metrics"] if name != metric)
+    table = _score_table(entries, metric)
+    sections: list[Section] = [table]
+    if finished:
+        note = "A point for each seed. The grey bar is their mean, plus and minus the deviation over cases."
+        sections.append(PlotSection("Seeds and test cases", spread_plot(entries, metric), note))
+        sections += [_run_table(finished, metric), *(_score_table(entries, name) for name in others)]
+    cautions = []
+    if missing := len(record["runs"]) - len(finished):
+        cautions.append(f"{missing} of {len(record['runs'])} runs have not finished, and are left out.")
+    if any(len(entry.runs) == 1 for entry in entries):
+        cautions.append("With one seed, a difference may be the luck of training.")
+    facts = {
+        name: record.get(name) or None for name in ("bundle", "overlays", "settings", "resamples", "versions")
+    }
+    page = write_report(
+        folder, "Study", sections, facts=facts, cautions=cautions, synthetic=record["synthetic"]
+    )
+    banner = [SYNTHETIC_WARNING] if record["synthetic"] else []
+    return "\n".join([*banner, table.title, table.to_text(), *cautions, f"Report: {page}"])
+
+
+def spread_plot(entries: Sequence[Entry], metric: str) -> Figure:
+    """A panel for each condition, with a row for each variant."""
+    variants = list(dict.fromkeys(entry.variant for entry in entries))
+    conditions = [(title, list(group)) for title, group in groupby(entries, lambda entry: entry.condition)]
+    columns = 3 if len(conditions) % 3 == 0 else 2
+    size = (PAGE_WIDTH / min(columns, len(conditions) + 0.5), 1.2 + 0.3 * len(variants))
+    figure, panels = new_panels(len(conditions), columns=columns, size=size)
+    for index, (panel, (title, group)) in enumerate(zip(panels, conditions, strict=True)):
+        for entry in group:
+            row, mean, spread = variants.index(entry.variant), entry.mean(metric), entry.over_cases(metric)
+            panel.plot(
+                [mean - spread, mean + spread],
+                [row, row],
+                color=GREY,
+                alpha=0.45,
+                linewidth=7,
+                solid_capstyle="butt",
+            )
+            panel.plot(entry.scores(metric), [row] * len(entry.runs), "o", color=BLUE, markersize=4)
+        panel.set_yticks(range(len(variants)), [plain(name) for name in variants])
+        panel.tick_params(labelleft=index % columns == 0)
+        panel.set(ylim=(len(variants) - 0.4, -0.6), xlabel=plain(f"Test {metric}"))
+        panel.set_title(plain(title, 40), fontsize=10)
+        panel.xaxis.set_major_locator(MaxNLocator(4))
+        panel.grid(axis="y", color="#e1e5ea")
+    return figure
+
+
+def _score_table(entries: Sequence[Entry], metric: str) -> TableSection:
+    keys = [
+        key for key in ("dataset", "anisotropy", "variant") if any(getattr(each, key) for each in entries)
+    ]
+    rows = [
         [
-            [e.variant, e.dataset, e.anisotropy, len(e.values), e.mean, e.over_seeds, e.over_cases]
-            for e in summarize(record, metric)
-        ],
-        SPREADS,
+            *(getattr(each, key) for key in keys),
+            len(each.runs),
+            each.mean(metric),
+            each.over_seeds(metric),
+            each.over_cases(metric),
+        ]
+        for each in entries
+    ]
+    # A user's output names, as in r2_NAME, may hold anything.
+    name = "".join(character if character.isalnum() else "_" for character in metric)
+    title = f"Test {metric} ({'higher' if higher_is_better(metric) else 'lower'} is better)"
+    return TableSection(
+        name, title, [*keys, "seeds", "mean", "std over seeds", "std over cases"], rows, SPREADS
     )
-    page = write_report(folder, "Study", [table], synthetic=record["synthetic"])
-    return "\n".join(
-        [*([SYNTHETIC_WARNING] if record["synthetic"] else []), table.to_text(), f"Report: {page}"]
-    )
+
+
+def _run_table(runs: Mapping[str, Record], metric: str) -> TableSection:
+    rows = [
+        [
+            name,
+            run["best_epoch"],
+            run["validation"].get(f"val_{metric}"),
+            run["metrics"][metric]["value"],
+            *run["metrics"][metric]["ci95"],
+            round(run["seconds"]),
+            _remark(run),
+        ]
+        for name, run in sorted(runs.items())
+    ]
+    columns = ["run", "epoch", "validation", "test", "95% low", "95% high", "seconds", "remark"]
+    note = "The epoch was chosen on validation. To choose among variants, use that column too."
+    return TableSection("runs", f"Runs: {metric}", columns, rows, note)
+
+
+def _remark(run: Record) -> str:
+    remarks = [f"same as {run['same_as']}"] if "same_as" in run else []
+    if "learned_scales" in run:
+        remarks.append("learned scales " + ", ".join(f"{scale:.3g}" for scale in run["learned_scales"]))
+    return "; ".join(remarks)

@@ -8,12 +8,12 @@ from fire.parser import DefaultParseValue
 
 from afpe_monai.analysis import comparison
 from afpe_monai.cli.arguments import command, optional_path
-from afpe_monai.errors import InputError
+from afpe_monai.errors import InputError, missing_extra
 from afpe_monai.experiments import plan as planning
 from afpe_monai.experiments import study as studies
 from afpe_monai.experiments.grid import list_variants
-from afpe_monai.experiments.recipe import Recipe
-from afpe_monai.workflow.settings import COUNT, PATHS, check_values
+from afpe_monai.experiments.recipe import PATH_SETTINGS, Recipe
+from afpe_monai.workflow.settings import COUNT, FLAG, Rule, check_values
 
 
 @command("plan")
@@ -62,7 +62,7 @@ def study(
         resamples: The number of bootstrap resamples of each run's test cases.
         settings: Any setting of the bundle, such as --dataset_dir or --epochs.
     """
-    _check_counts(jobs=jobs)
+    _check(COUNT, jobs=jobs)
     recipe = Recipe.find(bundle, _words(overlay), _parse(settings))
     rows = list_variants(
         recipe, _words(encodings), _numbers(temperatures), _numbers(ifpe_scales), optional_path(variants)
@@ -76,6 +76,59 @@ def study(
         seeds=_numbers(seeds) or [0],
         jobs=jobs,
         resamples=resamples,
+    )
+    print(summary)
+
+
+@command("tune", values=["trials", "low", "high", "log", "seed", "jobs"])
+def tune(
+    bundle: str,
+    *,
+    output: str = "search",
+    trials: int = 50,
+    sampler: str = "random",
+    low: Any = None,
+    high: Any = None,
+    log: bool = False,
+    seed: int = 0,
+    boxes: str | None = None,
+    overlay: str = "",
+    jobs: int = 1,
+    **settings: str,
+) -> None:
+    """Search the scales on the validation split. Repeat the command to go on, or to join from elsewhere.
+
+    Args:
+        bundle: A shipped bundle's name, or a bundle's folder.
+        output: The folder for the trials, the storage, best_scales.json and the report.
+        trials: How many trials the search should hold in all.
+        sampler: random, as in the paper, or tpe, which also stops poor trials early.
+        low: One end of the range, written like scales: 0.1 by default, [0.1,0.1,0.5] or '5 mm'.
+        high: The other end: 2 by default.
+        log: Draw the scales' logarithms evenly, instead of the scales.
+        seed: Seeds the draws, and the training of every trial.
+        boxes: NIH's BBox_List_2017.csv, to plot each class's best ratio against its boxes' shape.
+        overlay: Config overlays, in order: files, or names in the bundle such as paper.
+        jobs: How many trials go at once.
+        settings: Any setting of the bundle. Axes in --tied_axes share one scale.
+    """
+    try:
+        from afpe_monai.experiments import tune as tuning
+    except ModuleNotFoundError as error:
+        raise missing_extra("Optuna", "tune") from error
+    _check(COUNT, trials=trials, jobs=jobs)
+    _check(FLAG, log=log)
+    summary = tuning.tune(
+        Recipe.find(bundle, _words(overlay), _parse(settings)),
+        Path(output),
+        trials=trials,
+        sampler=sampler,
+        low=low,
+        high=high,
+        log=log,
+        seed=seed,
+        boxes=optional_path(boxes),
+        jobs=jobs,
     )
     print(summary)
 
@@ -106,8 +159,7 @@ def compare(
 def _parse(settings: Mapping[str, str]) -> dict[str, Any]:
     """Read values as `python -m monai.bundle` does, but leave paths as they were typed."""
     return {
-        name: text if name in (*PATHS, "finetune_from") else DefaultParseValue(text)
-        for name, text in settings.items()
+        name: text if name in PATH_SETTINGS else DefaultParseValue(text) for name, text in settings.items()
     }
 
 
@@ -120,7 +172,7 @@ def _numbers(text: str) -> list[Any]:
     return [DefaultParseValue(word) for word in _words(text)]
 
 
-def _check_counts(**counts: Any) -> None:
-    for name, count in counts.items():
-        if not COUNT.accepts(count):
-            raise InputError(f"{name} must be {COUNT.expects}; got {count!r}.")
+def _check(rule: Rule, **options: Any) -> None:
+    for name, value in options.items():
+        if not rule.accepts(value):
+            raise InputError(f"{name} must be {rule.expects}; got {value!r}.")

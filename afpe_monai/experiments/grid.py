@@ -44,6 +44,8 @@ def list_variants(
     """The rows of a study, each with its overrides. If nothing is asked for, they are the six encodings."""
     swept = {"spe": ("temperature", temperatures), "ifpe": ("scales", ifpe_scales)}
     asked = [*encodings, *(encoding for encoding, (_, values) in swept.items() if values)]
+    if asked or not file:
+        refuse_reserved(recipe.settings, ["encoding"])
     variants: Variants = {}
     for encoding in asked if asked or file else ENCODINGS:
         if encoding not in ENCODINGS:
@@ -66,15 +68,12 @@ def list_variants(
 def list_cells(variants: Variants, datasets: Sequence[str], anisotropies: Sequence[int]) -> list[Cell]:
     for anisotropy in anisotropies:
         check_values({"anisotropy": anisotropy})
-    cells = [
+    return [
         Cell(variant, dataset, anisotropy)
         for dataset in dict.fromkeys(datasets or [None])
         for anisotropy in dict.fromkeys(anisotropies or [None])
         for variant in variants
     ]
-    for cell in cells:
-        refuse_reserved(variants[cell.variant], list(cell.condition))
-    return cells
 
 
 def _own_scales(recipe: Recipe, encoding: str) -> dict[str, Any]:

@@ -16,7 +16,8 @@ import torch
 from afpe_monai.workflow.context import print_error
 
 # Imported once, by the server that the children are forked from. Every optimiser imports the last.
-PRELOADED = ["afpe_monai.experiments.study", "torch._dynamo"]
+PRELOADED = ["afpe_monai.experiments.study", "afpe_monai.experiments.tune", "torch._dynamo"]
+ATTEMPT = "--- start ---\n"
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,7 @@ def run_jobs(jobs: Iterable[Job], at_once: int) -> Generator[tuple[Job, str | No
 def _work(job: Job, threads: int) -> None:
     threading.Thread(target=_die_with_parent, daemon=True).start()
     with job.log.open("a") as log:
+        log.write(ATTEMPT)
         for descriptor in (1, 2):
             os.dup2(log.fileno(), descriptor)
     torch.set_num_threads(threads)
@@ -78,5 +80,7 @@ def _failure(job: Job, exit_code: int | None) -> str | None:
         return None
     if exit_code < 0:
         return f"Killed by signal {-exit_code}. If memory ran out, lower --jobs."
-    lines = job.log.read_text(errors="replace").strip().splitlines() if job.log.is_file() else []
-    return lines[-1].strip() if lines else f"Exit status {exit_code}."
+    # A message for the user starts with "Error:". A traceback ends with its gist.
+    text = job.log.read_text(errors="replace").rpartition(ATTEMPT)[2] if job.log.is_file() else ""
+    lines = text.strip().splitlines() or [f"Exit status {exit_code}."]
+    return next((line.removeprefix("Error: ") for line in lines if line.startswith("Error: ")), lines[-1])

@@ -1,26 +1,48 @@
 """What all runs of an experiment share: a bundle, its overlays and settings."""
 
+import copy
 import hashlib
 import json
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import monai.bundle
+from ignite.engine import Engine, Events
 from monai.bundle import ConfigParser, ConfigWorkflow
 
 from afpe_monai.analysis.metrics import default_metric, metric_names
 from afpe_monai.data.cases import Cohort
+from afpe_monai.encodings import AFPE
 from afpe_monai.errors import InputError, unknown_name, unwrapped
 from afpe_monai.files import read_json
 from afpe_monai.workflow.bundle import Bundle
 from afpe_monai.workflow.settings import PATHS
 
+PATH_SETTINGS = (*PATHS, "finetune_from")
 SET_FOR_EACH_RUN = ("bundle_root", "output_dir", "overwrite", "resume", "seed")
 # These change where and how fast a run goes, but not what it is.
 INCIDENTAL = ("amp", "device", "download", "download_url", "num_workers")
+
+
+class Workflow(ConfigWorkflow):
+    """A config that is initialised, and so checked, but not yet run."""
+
+    def __init__(self, files: Sequence[Path], settings: Mapping[str, Any]) -> None:
+        logging.getLogger("monai.bundle.workflows").setLevel(logging.ERROR)  # warns of outside overlays
+        try:
+            super().__init__(list(map(str, files)), workflow_type=None, **copy.deepcopy(dict(settings)))
+        except (KeyError, IndexError, ValueError) as error:
+            raise InputError(f"A setting with # names a part that the config lacks: {error}.") from error
+        self.initialize()
+
+    def call_after_epochs(self, handler: Callable[[Engine], None]) -> None:
+        """Add a handler to the trainer, but not to the config that the run saves."""
+        # The steps before the last one seed and build the network, so they must precede the trainer.
+        for step in range(len(self.parser["training"]) - 1):
+            self.parser.get_parsed_content(f"training#{step}")
+        self.parser.get_parsed_content("train#trainer").add_event_handler(Events.EPOCH_COMPLETED, handler)
 
 
 @dataclass(frozen=True)
@@ -28,13 +50,19 @@ class Setup:
     """What a recipe comes to with some overrides.
 
     Attributes:
-        digest: Equal for setups that train the same network in the same way on the same cases.
+        scales: The starting scale of each axis, as a number, for AFPE and IFPE.
+        digest: Sums up the config and the cases' ids and labels, wherever the files lie.
     """
 
     config: Mapping[str, Any]
     cohort: Cohort
     metric: str
+    scales: list[float] | None
     digest: str
+
+    def trains_like(self, other: "Setup") -> bool:
+        same_files = all(self.config.get(name) == other.config.get(name) for name in PATH_SETTINGS)
+        return same_files and self.digest == other.digest
 
 
 @dataclass(frozen=True)
@@ -42,6 +70,9 @@ class Recipe:
     bundle: Bundle
     overlays: Sequence[Path]
     settings: Mapping[str, Any]
+
+    def __post_init__(self) -> None:
+        refuse_reserved(self.settings)
 
     @classmethod
     def find(cls, bundle: str, overlays: Sequence[str], settings: Mapping[str, Any]) -> "Recipe":
@@ -55,12 +86,7 @@ class Recipe:
                 raise unknown_name("overlay or file", name, sorted(own))
             if file.suffix != ".json" or not isinstance(read_json(file), dict):
                 raise InputError(f"The overlay {file} must be a .json file that maps settings to values.")
-        refuse_reserved(settings)
         return cls(source, files, settings)
-
-    @property
-    def config_files(self) -> list[str]:
-        return [str(file) for file in (self.bundle.config("train"), *self.overlays)]
 
     @property
     def changes(self) -> dict[str, Any]:
@@ -68,10 +94,35 @@ class Recipe:
         overlaid = {name: value for file in self.overlays for name, value in read_json(file).items()}
         return overlaid | dict(self.settings)
 
-    def train(self, folder: Path, overrides: Mapping[str, Any]) -> None:
-        """Train into `folder`, going on from what it holds."""
-        settings = {**self.settings, **overrides, "output_dir": str(folder), "resume": True}
-        monai.bundle.run("training", config_file=self.config_files, **settings)
+    def workflow(self, overrides: Mapping[str, Any], **options: Any) -> Workflow:
+        return Workflow(
+            [self.bundle.config("train"), *self.overlays], {**self.settings, **overrides, **options}
+        )
+
+    def train(
+        self,
+        output: Bundle,
+        overrides: Mapping[str, Any],
+        after_epoch: Callable[[Engine], None] | None = None,
+    ) -> None:
+        """Train into `output`, going on from what it holds."""
+        workflow = self.workflow(overrides, output_dir=str(output.root), resume=True)
+        if after_epoch:
+            workflow.call_after_epochs(after_epoch)
+        workflow.run()
+
+
+def evaluate(trained: Bundle, split: str, output: Path, resamples: int) -> dict[str, Any]:
+    """Score one split into the folder `output`, and return its metrics.json."""
+    settings = {
+        "split": split,
+        "output_dir": str(output),
+        "overwrite": True,
+        "report": False,
+        "resamples": resamples,
+    }
+    Workflow([trained.config("train"), trained.config("evaluate")], settings).run()
+    return read_json(output / "metrics.json")
 
 
 @dataclass
@@ -82,19 +133,10 @@ class Checker:
     _cohorts: dict[str, Cohort] = field(default_factory=dict)
 
     def check(self, overrides: Mapping[str, Any]) -> Setup:
-        logging.getLogger("monai.bundle.workflows").setLevel(logging.ERROR)
-        settings = {**self.recipe.settings, **overrides}
-        try:
-            workflow = ConfigWorkflow(
-                self.recipe.config_files, logging_file=False, workflow_type=None, **settings
-            )
-        except (KeyError, IndexError, ValueError) as error:
-            raise InputError(f"A setting with # names a part that the config lacks: {error}.") from error
-        parser = workflow.parser
         with unwrapped():
-            workflow.initialize()
+            parser = self.recipe.workflow(overrides, logging_file=False).parser
             config = dict(parser.get())
-            _build_network(parser)
+            encoding = _build_network(parser).positions.encoding
             source = repr([parser.get_parsed_content(f"cohort#{name}") for name in config["cohort"]])
             if source not in self._cohorts:
                 self._cohorts[source] = parser.get_parsed_content("cohort")
@@ -102,7 +144,8 @@ class Checker:
         metric = config["key_metric"] or default_metric(cohort.task.kind)
         if metric not in metric_names(cohort.task):
             raise unknown_name("key_metric", metric, metric_names(cohort.task))
-        return Setup(config, cohort, metric, _digest(config | _plain_encoding(parser), cohort))
+        scales = encoding.scales.tolist() if isinstance(encoding, AFPE) else None
+        return Setup(config, cohort, metric, scales, _digest(config | _plain_encoding(parser), cohort))
 
 
 def refuse_reserved(settings: Mapping[str, Any], reserved: Sequence[str] = SET_FOR_EACH_RUN) -> None:
@@ -114,7 +157,7 @@ def refuse_reserved(settings: Mapping[str, Any], reserved: Sequence[str] = SET_F
 def portable(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Settings as JSON that says nothing of this machine: a path is cut to its last part."""
     kept = {
-        name: Path(value).name if name in (*PATHS, "finetune_from") and value else value
+        name: Path(value).name if name in PATH_SETTINGS and value else value
         for name, value in settings.items()
         if name not in INCIDENTAL
     }
@@ -131,9 +174,9 @@ def refuse_changes(before: Mapping[str, Any], now: Mapping[str, Any], where: obj
             )
 
 
-def _build_network(parser: ConfigParser) -> None:
+def _build_network(parser: ConfigParser) -> Any:
     try:
-        parser.get_parsed_content("network_def")
+        return parser.get_parsed_content("network_def")
     except RuntimeError as error:
         if isinstance(error.__cause__, TypeError):
             raise InputError(f"Cannot build the network: {error.__cause__}.") from error

@@ -9,17 +9,26 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import monai.bundle
 from filelock import FileLock, Timeout
 
+from afpe_monai.analysis.bootstrap import check_resamples
 from afpe_monai.analysis.metrics import headline
+from afpe_monai.analysis.report import format_cell
 from afpe_monai.analysis.study import write_study_report
 from afpe_monai.errors import InputError, list_problems
 from afpe_monai.experiments.grid import Cell, Variants, list_cells
 from afpe_monai.experiments.processes import Job, run_jobs
 from afpe_monai.experiments.progress import Progress, resumable
-from afpe_monai.experiments.recipe import Checker, Recipe, Setup, portable, refuse_changes, refuse_reserved
-from afpe_monai.files import read_json, write_json
+from afpe_monai.experiments.recipe import (
+    Checker,
+    Recipe,
+    Setup,
+    evaluate,
+    portable,
+    refuse_changes,
+    refuse_reserved,
+)
+from afpe_monai.files import read_json, write_json, writing
 from afpe_monai.workflow.bundle import FORMAT_VERSION, METADATA_KEY, Bundle, check_format
 from afpe_monai.workflow.settings import check_values
 
@@ -28,9 +37,13 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Run:
+    """One training. With `same_as` it is another run under a second name, and is not done again."""
+
     cell: Cell
     seed: int
+    overrides: Mapping[str, Any]
     setup: Setup
+    same_as: str | None
 
     @property
     def name(self) -> str:
@@ -52,35 +65,27 @@ def study(
 
     Raises `InputError` at the end if any run failed.
     """
-    check_values({"resamples": resamples})
+    check_resamples(resamples)
     runs = _list_runs(recipe, variants, list_cells(variants, datasets, anisotropies), seeds)
     with _claim(output), resumable():
         record = _open_record(output, recipe, variants, runs, resamples)
-        rows = record["runs"]
-        waiting = [
-            run
-            for run in runs
-            if "same_as" not in rows[run.name] and not (output / "runs" / run.name / "result.json").is_file()
-        ]
-        logger.info("%d runs, of which %d are left to train.", len(runs), len(waiting))
-        _update(output, record)
-        progress = Progress(len(runs), len(runs) - len(waiting), jobs)
-        failures = []
-        queue = (_job(recipe, variants, run, output, resamples) for run in waiting)
-        with closing(run_jobs(queue, jobs)) as ended:
+        distinct = [run for run in runs if "same_as" not in record["runs"][run.name]]
+        waiting = [run for run in distinct if not _result_file(output, run.name).is_file()]
+        logger.info("%d runs: %d distinct, and %d left to train.", len(runs), len(distinct), len(waiting))
+        progress, failures = Progress(len(distinct), len(distinct) - len(waiting), jobs), []
+        summary = _update(output, record)
+        with closing(run_jobs((_job(recipe, run, output, resamples) for run in waiting), jobs)) as ended:
             for job, failure in ended:
-                _update(output, record)
+                summary = _update(output, record)
                 if failure:
                     failures.append(f"{job.log}: {failure}")
                     progress.announce(f"{job.name} FAILED: {failure}")
                 else:
-                    score = rows[job.name]["metrics"][record["metric"]]["value"]
-                    shown = "n/a" if score is None else f"{score:.4f}"
-                    progress.announce(f"{job.name}: test {record['metric']} {shown}")
-        summary = write_study_report(record, output)
+                    score = record["runs"][job.name]["metrics"][record["metric"]]["value"]
+                    progress.announce(f"{job.name}: test {record['metric']} {format_cell(score)}")
     if failures:
         logger.info("%s", summary)
-        heading = f"{len(failures)} of {len(runs)} runs failed. Repeat the command to try them again."
+        heading = f"{len(failures)} of {len(distinct)} runs failed. Repeat the command to try them again."
         raise InputError(list_problems(heading, failures))
     return summary
 
@@ -91,13 +96,18 @@ def _list_runs(recipe: Recipe, variants: Variants, cells: Sequence[Cell], seeds:
         check_values({"seed": seed})
     checker, setups = Checker(recipe), {}
     for cell in cells:
-        refuse_reserved(recipe.settings, list(cell.condition))
+        refuse_reserved({**recipe.settings, **variants[cell.variant]}, list(cell.condition))
         setups[cell] = setup = checker.check(variants[cell.variant] | cell.condition)
         if not setup.cohort.splits["test"]:
             raise InputError(f"{setup.cohort.name} has no test cases. Add some, or change the split.")
     if len(metrics := {setup.metric for setup in setups.values()}) > 1:
         raise InputError(f"A study has one metric, not {', '.join(sorted(metrics))}. Make a study for each.")
-    runs = [Run(cell, seed, setup) for seed in dict.fromkeys(seeds) for cell, setup in setups.items()]
+    runs = []
+    for seed in dict.fromkeys(seeds):
+        for cell, setup in setups.items():
+            first = next(other for other in cells if setups[other].trains_like(setup))
+            overrides = variants[cell.variant] | cell.condition | {"seed": seed}
+            runs.append(Run(cell, seed, overrides, setup, None if first == cell else first.run_name(seed)))
     if len({run.name for run in runs}) < len(runs):
         raise InputError("Two variants have names that differ only in case or punctuation. Rename one.")
     return runs
@@ -105,13 +115,12 @@ def _list_runs(recipe: Recipe, variants: Variants, cells: Sequence[Cell], seeds:
 
 @contextmanager
 def _claim(output: Path) -> Iterator[None]:
-    try:
+    with writing(output):
         output.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(output / ".lock", blocking=False).acquire()
-    except Timeout as error:
-        raise InputError(f"Another study is running in {output}. Wait for it, or choose another.") from error
-    except OSError as error:
-        raise InputError(f"Cannot write to {output}: {error.strerror}.") from error
+        try:
+            lock = FileLock(output / ".lock", blocking=False).acquire()
+        except Timeout as error:
+            raise InputError(f"Another study is running in {output}. Choose another folder.") from error
     with lock:
         yield
 
@@ -134,15 +143,11 @@ def _open_record(
     path = output / "study.json"
     if path.is_file():
         earlier = check_format(read_json(path), path)
-        begun = {
-            name: row
-            for name, row in earlier["runs"].items()
-            if _has_begun(output / "runs" / row.get("same_as", name))
-        }
-        if begun:
+        record["runs"] = {name: row for name, row in earlier["runs"].items() if _has_begun(output, name, row)}
+        if record["runs"]:
             refuse_changes(_shared(earlier), _shared(record), f"The study in {output}")
-        kept = {row["variant"]: earlier["variants"][row["variant"]] for row in begun.values()}
-        record |= {"runs": begun, "variants": record["variants"] | kept | record["variants"]}
+        for row in record["runs"].values():
+            record["variants"].setdefault(row["variant"], earlier["variants"][row["variant"]])
     elif taken := [name for name in ("runs", "report.html", "tables") if (output / name).exists()]:
         raise InputError(f"{output} already has {taken[0]}, which no study wrote. Choose another folder.")
 
@@ -150,10 +155,8 @@ def _open_record(
     for run in runs:
         row = {**asdict(run.cell), "seed": run.seed, "digest": run.setup.digest}
         if run.name not in rows:
-            twins = (
-                n for n, each in rows.items() if (each["digest"], each["seed"]) == (row["digest"], run.seed)
-            )
-            rows[run.name] = row | ({"same_as": twin} if (twin := next(twins, None)) else {})
+            source = run.same_as and rows[run.same_as].get("same_as", run.same_as)
+            rows[run.name] = row | ({"same_as": source} if source else {})
         elif not row.items() <= rows[run.name].items():
             raise InputError(
                 f"The run {run.name} in {output} was begun with other cases, another variant or another "
@@ -162,64 +165,64 @@ def _open_record(
     return record
 
 
-def _has_begun(folder: Path) -> bool:
+def _result_file(output: Path, name: str) -> Path:
+    """The last file that a run writes, and so the sign that it has finished."""
+    return output / "runs" / name / "result.json"
+
+
+def _has_begun(output: Path, name: str, row: Mapping[str, Any]) -> bool:
     """Whether a run has anything to lose. Until then, a setting that made it fail can be mended."""
-    return (folder / "result.json").is_file() or Bundle(folder / "bundle").checkpoint.is_file()
+    finished = _result_file(output, row.get("same_as", name)).is_file()
+    return finished or Bundle(output / "runs" / name / "bundle").checkpoint.is_file()
 
 
 def _shared(record: Mapping[str, Any]) -> dict[str, Any]:
-    return {"bundle": record["bundle"], "resamples": record["resamples"], **record["settings"]}
+    return {
+        "bundle": record["bundle"],
+        "resamples": record["resamples"],
+        "metric": record["metric"],
+        **record["settings"],
+    }
 
 
-def _update(output: Path, record: dict[str, Any]) -> None:
+def _update(output: Path, record: dict[str, Any]) -> str:
+    """Take in the finished runs, write study.json and the report, and return the summary."""
     for name, row in record["runs"].items():
-        path = output / "runs" / row.get("same_as", name) / "result.json"
+        path = _result_file(output, row.get("same_as", name))
         if path.is_file():
             result = check_format(read_json(path), path)
-            record["versions"] = result.pop("versions")
-            row |= {key: value for key, value in result.items() if key != "format_version"}
+            record["versions"] = result["versions"]
+            row |= {key: value for key, value in result.items() if key not in ("format_version", "versions")}
     write_json(output / "study.json", record)
+    return write_study_report(record, output)
 
 
-def _job(recipe: Recipe, variants: Variants, run: Run, output: Path, resamples: int) -> Job:
-    folder = output / "runs" / run.name
-    overrides = variants[run.cell.variant] | run.cell.condition | {"seed": run.seed}
-    return Job(run.name, partial(_train_and_score, recipe, overrides, folder, resamples), folder / "log.txt")
+def _job(recipe: Recipe, run: Run, output: Path, resamples: int) -> Job:
+    result = _result_file(output, run.name)
+    work = partial(_train_and_score, recipe, run.overrides, result, resamples)
+    return Job(run.name, work, result.with_name("log.txt"))
 
 
-def _train_and_score(recipe: Recipe, overrides: Mapping[str, Any], folder: Path, resamples: int) -> None:
+def _train_and_score(recipe: Recipe, overrides: Mapping[str, Any], path: Path, resamples: int) -> None:
     started = time.monotonic()
-    trained = Bundle(folder / "bundle")
-    recipe.train(trained.root, overrides)
-    monai.bundle.run(
-        "evaluation",
-        config_file=[str(trained.config("train")), str(trained.config("evaluate"))],
-        output_dir=str(folder / "test"),
-        overwrite=True,
-        report=False,
-        resamples=resamples,
-    )
-    scored = read_json(folder / "test" / "metrics.json")
+    trained = Bundle(path.with_name("bundle"))
+    recipe.train(trained, overrides)
+    scored = evaluate(trained, "test", path.with_name("test"), resamples)
+    best_epoch, validation = trained.metadata[METADATA_KEY]["best_epoch"], trained.metadata["eval_metrics"]
+    kept = [*headline(scored["metrics"], trained.task), *(name.removeprefix("val_") for name in validation)]
     result = {
         "format_version": FORMAT_VERSION,
         "versions": scored["versions"],
         "data": Path(scored["data"]).name,
         "cases": scored["cases"],
-        "best_epoch": trained.metadata[METADATA_KEY]["best_epoch"],
+        "best_epoch": best_epoch,
         "seconds": round(time.monotonic() - started, 1),
         "cpu_seconds": round(time.process_time(), 1),
-        "validation": trained.metadata["eval_metrics"],
-        "metrics": {
-            name: scored["metrics"][name]
-            for name in scored["metrics"]
-            if name in headline(scored["metrics"], trained.task)
-            or f"val_{name}" in trained.metadata["eval_metrics"]
-        },
+        "validation": validation,
+        "metrics": {name: scored["metrics"][name] for name in kept},
     }
-    if scales := [
-        value
-        for name, value in trained.history()[result["best_epoch"] - 1].items()
-        if name.startswith("scale_")
-    ]:
+    best = trained.history()[best_epoch - 1]
+    if scales := [value for name, value in best.items() if name.startswith("scale_")]:
         result["learned_scales"] = scales
-    write_json(folder / "result.json", result)
+    write_json(path, result)
+    trained.checkpoint.unlink()  # several times the size of the weights, and of no more use

@@ -1,0 +1,43 @@
+"""Killing a command while one of its runs is known to be half done."""
+
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from filelock import FileLock
+from ignite.engine import Events
+
+from afpe_monai.files import read_json, write_json
+from afpe_monai.workflow import Bundle
+
+
+def stalling_overlay(path):
+    """An overlay that changes nothing, except in the run that `kill_midway` names."""
+    *first, last = read_json(Bundle.find("organ3d_afpe").config("train"))["training"]
+    imports = ["$import afpe_monai", "$from tests.experiments.killing import stall"]
+    write_json(path, {"imports": imports, "training": [*first, "$stall(@train#trainer, @output_dir)", last]})
+    return path
+
+
+def stall(trainer, output_dir):
+    if os.environ.get("STALL_IN") == str(output_dir):
+        trainer.add_event_handler(Events.EPOCH_COMPLETED, lambda: time.sleep(600))
+
+
+def kill_midway(arguments, run):
+    """SIGKILL the command, and it alone, once the bundle `run` has one epoch. Its child must follow."""
+    command = [sys.executable, "-c", "from afpe_monai.cli import main; main()", *arguments]
+    environment = {**os.environ, "STALL_IN": str(run.root)}
+    with subprocess.Popen(command, env=environment, cwd=Path(__file__).parents[2]) as process:
+        try:
+            deadline = time.monotonic() + 500
+            while not run.checkpoint.is_file():
+                assert process.poll() is None
+                assert time.monotonic() < deadline
+                time.sleep(0.1)
+        finally:
+            process.kill()
+    with FileLock(run.root / ".lock", timeout=60):
+        assert len(run.history()) == 1
