@@ -139,7 +139,11 @@ def _escape_markdown(text: str) -> str:
 
 def _describe(fact: Any) -> str:
     if isinstance(fact, Mapping):
-        return ", ".join(f"{name} {_describe(value)}" for name, value in fact.items())
+        return ", ".join(f"{name} {_describe_inner(value)}" for name, value in fact.items())
     if isinstance(fact, list | tuple):
-        return ", ".join(map(_describe, fact))
+        return ", ".join(map(_describe_inner, fact))
     return f"{fact:.4g}" if isinstance(fact, float) else str(fact)
+
+
+def _describe_inner(fact: Any) -> str:
+    return f"[{_describe(fact)}]" if isinstance(fact, Mapping | list | tuple) else _describe(fact)

@@ -35,7 +35,9 @@ class Entry:
 
     @property
     def condition(self) -> str:
-        return ", ".join(filter(None, [self.dataset, self.anisotropy and f"anisotropy {self.anisotropy}"]))
+        return ", ".join(
+            filter(None, [self.dataset, f"anisotropy {self.anisotropy}" if self.anisotropy else ""])
+        )
 
     def scores(self, metric: str, key: str = "value") -> list[float]:
         scores = [run["metrics"][metric][key] if metric in run["metrics"] else None for run in self.runs]
@@ -83,6 +85,7 @@ def write_study_report(record: Record, folder: Path) -> str:
     facts = {
         name: record.get(name) or None for name in ("bundle", "overlays", "settings", "resamples", "versions")
     }
+    facts["data"] = sorted({run["data"] for run in finished.values()}) or None
     page = write_report(
         folder, "Study", sections, facts=facts, cautions=cautions, synthetic=record["synthetic"]
     )

@@ -11,7 +11,7 @@ from afpe_monai.analysis.metrics import default_metric
 from afpe_monai.analysis.report import SYNTHETIC_WARNING, PlotSection, Section, TableSection, write_report
 from afpe_monai.errors import InputError
 
-OPTIMISM = "The best of many validation scores is partly luck. Confirm its scales with `afpe-monai study`."
+OPTIMISM = "The best of many validation scores is partly luck. Confirm its scales with a study."
 
 
 def write_search_report(

@@ -65,7 +65,9 @@ def list_variants(
     return variants
 
 
-def list_cells(variants: Variants, datasets: Sequence[str], anisotropies: Sequence[int]) -> list[Cell]:
+def list_cells(
+    variants: Variants, datasets: Sequence[str | None], anisotropies: Sequence[int | None]
+) -> list[Cell]:
     for anisotropy in anisotropies:
         check_values({"anisotropy": anisotropy})
     return [

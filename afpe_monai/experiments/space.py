@@ -40,7 +40,7 @@ def find_space(checker: Checker, low: Any, high: Any, log: bool) -> tuple[Space,
     tied = range(len(axes)) if config["encoding"] == "ifpe" else config["tied_axes"]
     if not all(axis in range(len(axes)) for axis in tied):
         raise InputError(f"tied_axes {list(tied)} must lie between 0 and {len(axes) - 1}.")
-    joint = "/".join(name for axis, name in enumerate(axes) if axis in tied)
+    joint = "=".join(name for axis, name in enumerate(axes) if axis in tied)
     names = [joint if axis in tied else name for axis, name in enumerate(axes)]
     ranges: dict[str, list[float]] = {}
     for name, *bounds in zip(names, first.scales, second.scales, strict=True):

@@ -6,11 +6,12 @@ unfinished trial with a free lock is known to be abandoned, without heartbeats o
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import optuna
 from filelock import BaseFileLock, FileLock, Timeout
 from optuna.storages.journal import JournalFileBackend, JournalStorage
+from optuna.study import StudyDirection
 from optuna.trial import TrialState
 
 from afpe_monai.analysis.metrics import higher_is_better
@@ -36,12 +37,12 @@ class Storage:
         with writing(folder):
             folder.mkdir(parents=True, exist_ok=True)
             # Reentrant, and it stands in for Optuna's lock, which outlives a killed holder by 30 seconds.
-            self.lock: Any = FileLock(folder / ".lock")
-            self._journal = JournalStorage(JournalFileBackend(str(folder / JOURNAL), self.lock))
+            self.lock = FileLock(folder / ".lock")
+            self._journal = JournalStorage(JournalFileBackend(str(folder / JOURNAL), cast(Any, self.lock)))
 
     def open(self, metric: str, settings: Mapping[str, Any]) -> None:
         """Begin the search, or check that it was begun with the same settings."""
-        direction = "maximize" if higher_is_better(metric) else "minimize"
+        direction = StudyDirection.MAXIMIZE if higher_is_better(metric) else StudyDirection.MINIMIZE
         now = {"format_version": FORMAT_VERSION, "metric": metric, **settings}
         with self.lock:
             study = optuna.create_study(

@@ -113,11 +113,12 @@ def tune(
                 outcome = f"FAILED: {failure}" if failure else _outcome(storage, int(job.name), setup.metric)
                 progress.announce(f"trial {job.name} {outcome}")
                 _write_results(storage, search, setup, method)
-        record = _write_results(storage, search, setup, method)
-        summary = "No trial is complete yet."
-        if record["best"] is not None:
-            summary = write_search_report(record, output, box_shapes)
-            summary += f"\nThe best scales, as a config overlay: {output / 'best_scales.json'}"
+        with storage.lock:  # or another process's older report could replace this one
+            record = _write_results(storage, search, setup, method)
+            summary = "No trial is complete yet."
+            if record["best"] is not None:
+                summary = write_search_report(record, output, box_shapes)
+                summary += f"\nThe best scales, as a config overlay: {output / 'best_scales.json'}"
     if failures:
         logger.info("%s", summary)
         heading = f"{len(failures)} of {trials} trials failed. Repeat the command to replace them."

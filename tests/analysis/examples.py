@@ -43,6 +43,7 @@ def study_record():
                 "dataset": None,
                 "anisotropy": anisotropy,
                 "seed": seed,
+                "data": "made up",
                 "best_epoch": 1,
                 "seconds": 60,
                 "cpu_seconds": 60,

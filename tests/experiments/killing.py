@@ -1,14 +1,14 @@
 """Killing a command while one of its runs is known to be half done."""
 
+import multiprocessing
 import os
-import subprocess
-import sys
 import time
-from pathlib import Path
 
 from filelock import FileLock
 from ignite.engine import Events
 
+from afpe_monai.cli import main
+from afpe_monai.experiments.processes import PRELOADED
 from afpe_monai.files import read_json, write_json
 from afpe_monai.workflow import Bundle
 
@@ -26,18 +26,25 @@ def stall(trainer, output_dir):
         trainer.add_event_handler(Events.EPOCH_COMPLETED, lambda: time.sleep(600))
 
 
+def run_command(arguments, stall_in):
+    os.environ["STALL_IN"] = stall_in
+    main(arguments)
+
+
 def kill_midway(arguments, run):
     """SIGKILL the command, and it alone, once the bundle `run` has one epoch. Its child must follow."""
-    command = [sys.executable, "-c", "from afpe_monai.cli import main; main()", *arguments]
-    environment = {**os.environ, "STALL_IN": str(run.root)}
-    with subprocess.Popen(command, env=environment, cwd=Path(__file__).parents[2]) as process:
-        try:
-            deadline = time.monotonic() + 500
-            while not run.checkpoint.is_file():
-                assert process.poll() is None
-                assert time.monotonic() < deadline
-                time.sleep(0.1)
-        finally:
-            process.kill()
+    context = multiprocessing.get_context("forkserver")  # which spares the command its imports
+    context.set_forkserver_preload(PRELOADED)
+    process = context.Process(target=run_command, args=(arguments, str(run.root)))
+    process.start()
+    try:
+        deadline = time.monotonic() + 500
+        while not run.checkpoint.is_file():
+            assert process.is_alive()
+            assert time.monotonic() < deadline
+            time.sleep(0.1)
+    finally:
+        process.kill()
+        process.join()
     with FileLock(run.root / ".lock", timeout=60):
         assert len(run.history()) == 1

@@ -58,7 +58,7 @@ def test_the_overlay_trains_the_best_trial_again_and_its_scores_are_of_validatio
     best = max(read_json(output / "search.json")["trials"], key=lambda trial: trial["scores"]["auroc"])
     again = train(ORGAN, tmp_path / "again", output / "best_scales.json")
     assert_same_weights(again, Bundle(output / f"trials/{best['number']}/bundle"))
-    plane, depth = best["scales"]["x/y"], best["scales"]["z"]
+    plane, depth = best["scales"]["x=y"], best["scales"]["z"]
     assert load_bundle(again.root).positions.encoding.scales.tolist() == pytest.approx([plane, plane, depth])
     metrics = evaluate(again, tmp_path / "val", split="val")["metrics"]
     assert best["scores"] == {name: estimate["value"] for name, estimate in metrics.items()}
@@ -112,8 +112,8 @@ def test_only_tpe_stops_a_trial_that_falls_behind(tmp_path, sampler, state, epoc
     ("name", "settings", "names"),
     [
         (ORGAN, {"tied_axes": []}, ["x", "y", "z"]),
-        (ORGAN, {"encoding": "ifpe"}, ["x/y/z"] * 3),
-        ("echonet_afpe", {}, ["time", "row/column", "row/column"]),
+        (ORGAN, {"encoding": "ifpe"}, ["x=y=z"] * 3),
+        ("echonet_afpe", {}, ["time", "row=column", "row=column"]),
     ],
 )
 def test_tied_axes_share_a_scale(name, settings, names):
