@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from afpe_monai.encodings.scales import Scales
 from afpe_monai.errors import InputError
@@ -98,6 +99,13 @@ class FeretMLP(nn.Module):
     def _pool_winners(self, points: Tensor) -> Tensor:
         """Only the point that wins a channel gets its gradient: find it first, then record just that one."""
         with torch.no_grad():
-            winners = (self.linear2.weight @ self._hidden(points).transpose(1, 2)).max(dim=2).indices
+            # One shape's features fit a CPU's cache; a batch's do not.
+            parts = points.split(1 if points.is_cpu else points.shape[0])
+            winners = torch.cat([self._find_winners(part) for part in parts])
         hidden = self._hidden(points.gather(1, winners.unsqueeze(2).expand(-1, -1, self.spatial_dims)))
         return ((hidden * self.linear2.weight).sum(dim=2) + self.linear2.bias).relu()
+
+    def _find_winners(self, points: Tensor) -> Tensor:
+        """The `argmax` over points of each channel, by pooling, whose kernel is vectorised over channels."""
+        scores = functional.linear(self._hidden(points), self.linear2.weight).transpose(1, 2).unsqueeze(2)
+        return functional.max_pool2d_with_indices(scores, [1, points.shape[1]])[1].flatten(1)

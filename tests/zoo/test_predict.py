@@ -99,6 +99,12 @@ def test_each_label_gets_a_row(bundles, label_map, tmp_path):
     assert predict(bundles["feret_mlp"], label_map).ids == [f"{label_map}#2", f"{label_map}#7"]
 
 
+def test_an_image_is_not_taken_for_a_mask(bundles, tmp_path, capsys):
+    scan = write.write_nifti(tmp_path / "ct.nii", write.numbered_volume())
+    for command in (["predict", bundles["feret_mlp"]], ["feret"]):
+        assert "looks like an image, not a label map" in failure(capsys, *command, scan)
+
+
 def test_feret_measures_each_label_in_mm(label_map, tmp_path):
     main(["feret", str(label_map)])
     rows = list(csv.DictReader((tmp_path / "diameters.csv").read_text().splitlines()))

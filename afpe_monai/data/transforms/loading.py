@@ -12,7 +12,7 @@ from monai.data import MetaTensor
 from torch import Tensor
 
 from afpe_monai.data import readers
-from afpe_monai.data.masks import bounding_box
+from afpe_monai.data.masks import bounding_box, labels_of
 from afpe_monai.data.transforms.base import ImageTransform, Sample, name_of, take
 from afpe_monai.errors import InputError
 
@@ -135,8 +135,9 @@ class CropToMaskd(ImageTransform):
 def select_label(mask: MetaTensor, sample: Sample) -> np.ndarray:
     """Where `mask` holds the sample's "mask_label", or any label if it names none."""
     values, label = mask.as_tensor()[0].numpy(), sample.get("mask_label")
+    if label is None:
+        labels_of(values, f"The mask of {name_of(sample)}")  # an image would pass for one large shape
     selected = values != 0 if label is None else values == label
     if not selected.any():
-        what = "it marks no voxel" if label is None else f"it has no label {label}"
-        raise InputError(f"The mask of {name_of(sample)} is empty: {what}.")
+        raise InputError(f"The mask of {name_of(sample)} has no label {label}.")
     return selected

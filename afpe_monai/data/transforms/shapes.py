@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from monai.data import MetaTensor
 from monai.transforms import Randomizable, Transform
+from scipy.spatial import ConvexHull, QhullError
+from scipy.spatial.distance import cdist
 from scipy.spatial.transform import Rotation
 from torch import Tensor
 
@@ -98,7 +100,9 @@ class VoxelPointsd(ImageTransform, Randomizable):
 
 @dataclass
 class HullPointsd(ImageTransform):
-    """The vertices of the mask's convex hull, centred and turned to their principal axes.
+    """The vertices of the mask's convex hull, centred, and turned to lie narrowest along x and longest along z.
+
+    A maximum over points cannot search for the narrowest direction, so the network has to be given it.
 
     Args:
         reach: The part of the gap between thick slices by which each slice is taken to extend either way.
@@ -114,7 +118,7 @@ class HullPointsd(ImageTransform):
         voxels = corner_voxels(mask)
         points = hull_vertices(np.concatenate([voxels - extension, voxels + extension])) @ affine[:3, :3].T
         points -= points.mean(axis=0)
-        points = points @ np.linalg.eigh(points.T @ points)[1]
+        points = points @ _caliper_axes(points)
         return _as_input(points * np.where((points**3).sum(axis=0) < 0, -1, 1))
 
 
@@ -127,6 +131,19 @@ class RandTurnPointsd(ImageTransform, Randomizable):
     def apply(self, image: Tensor, sample: Sample) -> Tensor:
         tilt = Rotation.from_rotvec(self.R.normal(0, self.degrees, 3), degrees=True).as_matrix()
         return torch.from_numpy(tilt * self.R.choice([-1, 1], 3)).float() @ image
+
+
+def _caliper_axes(points: np.ndarray) -> np.ndarray:
+    """Orthonormal columns: the normal of the hull's narrowest face first, and its longest chord last."""
+    try:
+        normals = ConvexHull(points).equations[:, :3]
+    except QhullError:  # a flat shape
+        return np.linalg.eigh(points.T @ points)[1]
+    narrow = normals[np.ptp(points @ normals.T, axis=0).argmin()]
+    start, end = points[[*divmod(cdist(points, points).argmax(), len(points))]]
+    across = np.cross(narrow, end - start)
+    across /= np.linalg.norm(across)
+    return np.column_stack([narrow, across, np.cross(narrow, across)])
 
 
 def _mask_and_affine(image: MetaTensor, sample: Sample) -> tuple[np.ndarray, np.ndarray]:

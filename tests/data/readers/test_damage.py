@@ -1,4 +1,4 @@
-"""A damaged file of any format gives a result or our error, and an oversized one is refused from its header."""
+"""A damaged file gives a result or our error, and an oversized one is refused from its header."""
 
 import faulthandler
 import multiprocessing
@@ -48,7 +48,10 @@ FORMATS = {
     "a.png": (save_picture, read_radiograph),
     "a.jpg": (save_picture, read_radiograph),
     "a.tif": (save_picture, read_radiograph),
-    "raw.dcm": (lambda path: write.write_dicom(path, PICTURE, WindowCenter=99, WindowWidth=200), read_radiograph),
+    "raw.dcm": (
+        lambda path: write.write_dicom(path, PICTURE, WindowCenter=99, WindowWidth=200),
+        read_radiograph,
+    ),
     "rle.dcm": (lambda path: write.write_dicom(path, PICTURE, syntax=uid.RLELossless), read_radiograph),
     "j2k.dcm": (lambda path: write.write_dicom(path, PICTURE, syntax=uid.JPEG2000Lossless), read_radiograph),
     "001.dcm": (lambda path: write.write_series(path.parent, VOLUME), lambda path: read_volume(path.parent)),
@@ -62,9 +65,12 @@ FORMATS = {
     "set.npz": (save_medmnist, lambda path: load_cohort("volume", path.parent, dataset="set")),
     "list.csv": (save_manifest, lambda path: load_cohort("volume", manifest=path)),
     "list.json": (save_manifest, lambda path: load_cohort("volume", manifest=path)),
-    "predictions.csv": (lambda path: path.write_text("id,pred_ef,true_ef\na,50.5,55\nb,61,60\n"), read_predictions),
+    "predictions.csv": (
+        lambda path: path.write_text("id,pred_ef,true_ef\na,50.5,55\nb,61,60\n"),
+        read_predictions,
+    ),
     "model.pt": (lambda path: save_tensors({"weight": [1.5]}, path), load_tensors),
-}  # fmt: skip
+}
 
 
 @pytest.fixture(autouse=True)

@@ -117,6 +117,14 @@ def test_hull_points_are_a_boxs_corners_in_mm_however_they_are_turned():
     assert (distances.min(), distances.max()) == pytest.approx((2, 7))
 
 
+@pytest.mark.parametrize("shape", [(9, 3, 6), (9, 1, 6), (1, 1, 6), (1, 1, 1)])
+def test_hull_points_lie_narrowest_along_x_and_longest_along_z(shape):
+    points = t.HullPointsd(reach=0)(volume(torch.ones(shape, dtype=bool)))["image"].numpy()
+    narrowest, *others = sorted(side - 1 for side in shape)
+    assert np.ptp(points[0]) == pytest.approx(narrowest, abs=1e-5)
+    assert np.ptp(points[2]) == pytest.approx(np.hypot(*others) if narrowest else max(others), abs=1e-5)
+
+
 def test_small_shapes_are_padded_with_their_own_points():
     small, large = (t.VoxelPointsd(20)(volume(torch.ones(size, 2, 2, dtype=bool))) for size in (1, 9))
     batch = collate([small, large])["image"]
