@@ -12,7 +12,7 @@ from afpe_monai.data.transforms.loading import CropToMaskd, LoadScand, Standardi
 from afpe_monai.data.transforms.shapes import (
     HullPointsd,
     MeasureFeretd,
-    RandTurnPointsd,
+    RandMirrorPointsd,
     SelectShaped,
     VoxelPointsd,
     WarnOfUnfamiliarShaped,
@@ -32,7 +32,7 @@ __all__ = [
     "RandBatchSliceStepd",
     "RandClipd",
     "RandDropSlicesd",
-    "RandTurnPointsd",
+    "RandMirrorPointsd",
     "ResampleFramesd",
     "SelectShaped",
     "Standardized",

@@ -11,7 +11,6 @@ from monai.data import MetaTensor
 from monai.transforms import Randomizable, Transform
 from scipy.spatial import ConvexHull, QhullError
 from scipy.spatial.distance import cdist
-from scipy.spatial.transform import Rotation
 from torch import Tensor
 
 from afpe_monai.data.feret import corner_voxels, feret_diameters, hull_vertices
@@ -100,7 +99,7 @@ class VoxelPointsd(ImageTransform, Randomizable):
 
 @dataclass
 class HullPointsd(ImageTransform):
-    """The vertices of the mask's convex hull, centred, and turned to lie narrowest along x and longest along z.
+    """The vertices of the mask's hull, centred, and turned to lie narrowest along x and longest along z.
 
     A maximum over points cannot search for the narrowest direction, so the network has to be given it.
 
@@ -122,15 +121,11 @@ class HullPointsd(ImageTransform):
         return _as_input(points * np.where((points**3).sum(axis=0) < 0, -1, 1))
 
 
-@dataclass
-class RandTurnPointsd(ImageTransform, Randomizable):
-    """Mirror centred points at random and tilt them by about `degrees`. Neither changes a diameter."""
-
-    degrees: float
+class RandMirrorPointsd(ImageTransform, Randomizable):
+    """Mirror centred points along random axes, which changes no diameter."""
 
     def apply(self, image: Tensor, sample: Sample) -> Tensor:
-        tilt = Rotation.from_rotvec(self.R.normal(0, self.degrees, 3), degrees=True).as_matrix()
-        return torch.from_numpy(tilt * self.R.choice([-1, 1], 3)).float() @ image
+        return image * torch.from_numpy(self.R.choice([-1, 1], (3, 1)))
 
 
 def _caliper_axes(points: np.ndarray) -> np.ndarray:
