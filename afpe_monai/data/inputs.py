@@ -57,8 +57,8 @@ def _cases_in(file: Path, kind: ScanKind, labels: Sequence[int] | None) -> Itera
     try:
         if kind in ("volume", "mask") and holds_splits(file):
             yield from (replace(row, id=f"{file}#{row.id}") for row in read_split(file, "test"))
-        elif kind == "mask" and (labels or len(labels := labels_in(file)) > 1):
-            yield from _by_label(whole, labels)
+        elif kind == "mask" and (labels or len(found := labels_in(file)) > 1):
+            yield from _by_label(whole, labels or found)
         else:
             yield whole
     except InputError:

@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Sequence
 from numbers import Real
+from typing import Any
 
 from afpe_monai.errors import InputError, unknown_name
 
@@ -27,7 +28,7 @@ _LENGTH = re.compile(rf"\s*(\d*\.?\d+(?:e[-+]?\d+)?)\s*({'|'.join(_UNITS)})\s*",
 def check_scales(scales: object, axes: int) -> tuple[float, ...]:
     """One positive, finite number per axis; a single number serves every axis."""
     scales = scales.tolist() if hasattr(scales, "tolist") else scales
-    values = scales if isinstance(scales, list | tuple) else [scales] * axes
+    values: Sequence[Any] = scales if isinstance(scales, list | tuple) else [scales] * axes
     if len(values) != axes:
         raise InputError(
             f"Got {len(values)} scales for {axes} axes. Give one per axis, or one number for all."

@@ -14,7 +14,7 @@ LEARNABLE_NODES = 16
 
 
 class FeretMLP(nn.Module):
-    """Maps a shape's points `(batch, spatial_dims, points)`, in mm, to `(batch, num_classes)`.
+    """Maps points `(batch, spatial_dims + point_features, count)`, in mm, to `(batch, num_classes)`.
 
     Neither the order of the points nor repeats matter, so pad a batch by repeating points.
 
@@ -23,6 +23,7 @@ class FeretMLP(nn.Module):
         num_classes: Number of outputs.
         encoding_dim: Number of features that the encoding gives each point.
         hidden_size: Width of the two hidden layers.
+        point_features: Further channels after the coordinates. They are lengths too, and skip the encoding.
         extent: The length in mm that normalized coordinates call 1.
         rescale: Centre each shape and scale it to fill `extent`, and scale the outputs back. A shape twice
             as large then gives exactly twice the outputs.
@@ -42,6 +43,7 @@ class FeretMLP(nn.Module):
         encoding_dim: int = 258,
         hidden_size: int = 256,
         *,
+        point_features: int = 0,
         extent: float = 64.0,
         rescale: bool = False,
         encoding: str = "afpe",
@@ -54,6 +56,7 @@ class FeretMLP(nn.Module):
     ) -> None:
         super().__init__()
         self.spatial_dims = spatial_dims
+        self.in_channels = spatial_dims + point_features
         self.extent = float(extent)
         self.rescale = rescale
         self.positions = Positions(
@@ -69,31 +72,38 @@ class FeretMLP(nn.Module):
             tied_axes=tied_axes,
         )
         self.unit = 1.0 if self.positions.physical or self.positions.encoding.reads_indices else self.extent
-        self.linear1 = nn.Linear(encoding_dim, hidden_size)
+        self.linear1 = nn.Linear(encoding_dim + point_features, hidden_size)
         self.linear2 = nn.Linear(hidden_size, hidden_size)
         self.head = nn.Linear(hidden_size, num_classes)
 
     def forward(self, image: Tensor) -> Tensor:
-        if image.dim() != 3 or image.shape[1] != self.spatial_dims:
+        if image.dim() != 3 or image.shape[1] != self.in_channels:
             raise InputError(
-                f"Expected points as (batch, {self.spatial_dims}, count); got {list(image.shape)}."
+                f"Expected points as (batch, {self.in_channels}, count); got {list(image.shape)}."
             )
         points = image.transpose(1, 2)
         if not self.rescale:
             return self.head(self.forward_features(points))
-        low, high = points.amin(dim=1, keepdim=True), points.amax(dim=1, keepdim=True)
+        places, lengths = points[..., : self.spatial_dims], points[..., self.spatial_dims :]
+        low, high = places.amin(dim=1, keepdim=True), places.amax(dim=1, keepdim=True)
         zoom = (high - low).amax(dim=2, keepdim=True) / self.extent
-        points = (points - (low + high) / 2) / zoom.clamp(min=1e-9) + self.extent / 2
+        divisor = zoom.clamp(min=1e-9)
+        places = (places - (low + high) / 2) / divisor + self.extent / 2
+        points = (
+            torch.cat([places, lengths / divisor], dim=2) if self.in_channels > self.spatial_dims else places
+        )
         return self.head(self.forward_features(points)) * zoom[:, 0]
 
     def forward_features(self, points: Tensor) -> Tensor:
-        """The pooled features `(batch, hidden_size)` of points `(batch, count, spatial_dims)`."""
+        """The pooled features `(batch, hidden_size)` of points `(batch, count, channels)`."""
         if self.training and points.shape[1] > self.linear2.out_features:
             return self._pool_winners(points)
         return self.linear2(self._hidden(points)).max(dim=1).values.relu()
 
     def _hidden(self, points: Tensor) -> Tensor:
-        features = self.positions(points / self.unit)
+        features = self.positions(points[..., : self.spatial_dims] / self.unit)
+        if self.in_channels > self.spatial_dims:
+            features = torch.cat([features, points[..., self.spatial_dims :]], dim=2)
         return self.linear1(features.to(self.linear1.weight.dtype)).relu_()
 
     def _pool_winners(self, points: Tensor) -> Tensor:
@@ -102,7 +112,7 @@ class FeretMLP(nn.Module):
             # One shape's features fit a CPU's cache; a batch's do not.
             parts = points.split(1 if points.is_cpu else points.shape[0])
             winners = torch.cat([self._find_winners(part) for part in parts])
-        hidden = self._hidden(points.gather(1, winners.unsqueeze(2).expand(-1, -1, self.spatial_dims)))
+        hidden = self._hidden(points.gather(1, winners.unsqueeze(2).expand(-1, -1, self.in_channels)))
         return ((hidden * self.linear2.weight).sum(dim=2) + self.linear2.bias).relu()
 
     def _find_winners(self, points: Tensor) -> Tensor:

@@ -30,9 +30,10 @@ def describe_run(source: Bundle, cohort: Cohort, dataset: CachedCases) -> dict[s
     """The metadata of weights that are about to be trained on `cohort`."""
     data = "generated phantoms (SYNTHETIC)" if cohort.synthetic else cohort.name
     metadata = derive_metadata(source, cohort.task, cohort.name, f"Trained on {data}.")
-    metadata["network_data_format"]["inputs"]["image"]["spatial_shape"] = list(
-        collate([dataset[0]])["image"].shape[2:]
-    )
+    _, channels, *shape = collate([dataset[0]])["image"].shape
+    image = metadata["network_data_format"]["inputs"]["image"]
+    names = dict(list(image["channel_def"].items())[:channels])
+    image.update(num_channels=channels, spatial_shape=shape, channel_def=names)
     metadata[METADATA_KEY]["synthetic"] = cohort.synthetic
     if cohort.task.kind == "regression":
         known = [column[~column.isnan()].tolist() for column in dataset.labels().T]

@@ -44,7 +44,11 @@ class History:
         engine.add_event_handler(Events.EPOCH_STARTED, self._start)
         engine.add_event_handler(Events.ITERATION_COMPLETED, self._add_loss)
         engine.add_event_handler(Events.EPOCH_COMPLETED, self._record)
-        engine.add_event_handler(Events.COMPLETED, lambda: self._board and self._board.close())
+        engine.add_event_handler(Events.COMPLETED, self._close)
+
+    def _close(self) -> None:
+        if self._board is not None:
+            self._board.close()
 
     def _start(self) -> None:
         self._losses, self._started = [], time.perf_counter()

@@ -116,7 +116,7 @@ def _random_inputs(predictor: Predictor, batch: int, patches: int) -> Inputs:
     """What the network needs, with no size of 1 and no two sizes alike, which ONNX would take as fixed."""
     network, generator = predictor.network, torch.Generator().manual_seed(batch)
     if isinstance(network, FeretMLP):
-        return {"image": 50 * torch.rand(batch, network.spatial_dims, 10 * patches, generator=generator)}
+        return {"image": 50 * torch.rand(batch, network.in_channels, 10 * patches, generator=generator)}
     size = [patch * (patches + axis) + 1 for axis, patch in enumerate(network.patch_size)]
     inputs = {"image": torch.randn(batch, network.in_channels, *size, generator=generator)}
     if network.positions.physical:

@@ -65,7 +65,7 @@ def attention_map(network: AFPEViT, image: Tensor, geometry: dict[str, Tensor]) 
     smooth = functional.interpolate(
         grid, scale_factor=[float(side) for side in network.patch_size], mode=mode
     )
-    return smooth[(slice(None), 0, *map(slice, size))]
+    return smooth[:, 0][(slice(None), *map(slice, size))]
 
 
 def _panels(image: np.ndarray, heat: np.ndarray, kind: str) -> list[tuple[str, np.ndarray, np.ndarray]]:

@@ -42,3 +42,9 @@ def test_rescaled_outputs_follow_the_size_and_ignore_the_place():
     network, points = FeretMLP(rescale=True).eval(), 30 * torch.rand(1, 3, 20)
     torch.testing.assert_close(network(3 * points + 50), 3 * network(points), atol=1e-4, rtol=1e-4)
     assert network(torch.ones(1, 3, 1)).tolist() == [[0, 0]]
+
+
+def test_point_features_are_read_and_scale_with_the_shape():
+    network, points = FeretMLP(point_features=1, rescale=True).eval(), 20 * torch.rand(2, 4, 30)
+    torch.testing.assert_close(torch.jit.script(network)(2 * points), 2 * network(points))
+    assert not torch.allclose(network(points + torch.tensor([[0], [0], [0], [5]])), network(points))

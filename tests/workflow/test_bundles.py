@@ -116,7 +116,9 @@ def test_shipped_training_and_inference_share_their_preprocessing(name):
 
 
 def test_the_papers_recipe_trains(name, tmp_path):
-    assert train(name, tmp_path, "paper", epochs=1, batch_size=32).weights.is_file()
+    trained = train(name, tmp_path, "paper", epochs=1, batch_size=32)
+    assert trained.weights.is_file()
+    verify_net_in_out("network_def", *configs(trained.root, "metadata", "inference"), device="cpu")
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""From a mask to its exact diameters, and to the points `(3, count)` in mm that `FeretMLP` reads."""
+"""From a mask to its exact diameters, and to the points `(channels, count)` in mm that `FeretMLP` reads."""
 
 import logging
 from collections.abc import Sequence
@@ -101,7 +101,8 @@ class VoxelPointsd(ImageTransform, Randomizable):
 class HullPointsd(ImageTransform):
     """The vertices of the mask's hull, centred, and turned to lie narrowest along x and longest along z.
 
-    A maximum over points cannot search for the narrowest direction, so the network has to be given it.
+    A maximum over points cannot search for the narrowest direction, so the network has to be given it. A
+    fourth channel holds the unseen depth on either side of a slice: half its spacing less the finest one.
 
     Args:
         reach: The part of the gap between thick slices by which each slice is taken to extend either way.
@@ -113,19 +114,21 @@ class HullPointsd(ImageTransform):
         mask, affine = _mask_and_affine(image, sample)
         spacing = np.linalg.norm(affine[:3, :3], axis=0)
         thickest = spacing.argmax()
-        extension = np.eye(3)[thickest] * self.reach * (1 - spacing.min() / spacing[thickest])
+        unseen = spacing[thickest] - spacing.min()
+        extension = np.eye(3)[thickest] * self.reach * unseen / spacing[thickest]
         voxels = corner_voxels(mask)
         points = hull_vertices(np.concatenate([voxels - extension, voxels + extension])) @ affine[:3, :3].T
         points -= points.mean(axis=0)
         points = points @ _caliper_axes(points)
-        return _as_input(points * np.where((points**3).sum(axis=0) < 0, -1, 1))
+        points *= np.where((points**3).sum(axis=0) < 0, -1, 1)
+        return _as_input(np.column_stack([points, np.full(len(points), unseen / 2)]))
 
 
 class RandMirrorPointsd(ImageTransform, Randomizable):
     """Mirror centred points along random axes, which changes no diameter."""
 
     def apply(self, image: Tensor, sample: Sample) -> Tensor:
-        return image * torch.from_numpy(self.R.choice([-1, 1], (3, 1)))
+        return torch.cat([image[:3] * torch.from_numpy(self.R.choice([-1, 1], (3, 1))), image[3:]])
 
 
 def _caliper_axes(points: np.ndarray) -> np.ndarray:

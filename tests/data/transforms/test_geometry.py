@@ -112,8 +112,8 @@ def test_clips_span_the_video_and_short_ones_are_padded(caplog):
 
 def test_hull_points_are_a_boxs_corners_in_mm_however_they_are_mirrored():
     points = t.RandMirrorPointsd()(t.HullPointsd(reach=0)(volume(torch.ones(3, 4, 3, dtype=bool), (1, 1, 3))))
-    assert points["image"].shape == (3, 8)
-    distances = pdist(points["image"].T)
+    assert points["image"][3].tolist() == [(3 - 1) / 2] * 8
+    distances = pdist(points["image"][:3].T)
     assert (distances.min(), distances.max()) == pytest.approx((2, 7))
 
 

@@ -1,0 +1,72 @@
+"""Loading from the cache beside decoding, and `predict` on one file beside importing MONAI."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+from common import SETUPS, print_header, print_row, race
+from monai.transforms import Compose
+from PIL import Image
+
+from afpe_monai.data import CachedCases, dataset, load_cohort
+from afpe_monai.data.cases import Case
+
+
+def radiographs(folder: Path) -> list[Case]:
+    """Phantoms enlarged to the 1024² of NIH's files."""
+    cases = []
+    for case in load_cohort("radiograph", phantoms=60).splits["train"]:
+        file = folder / f"{len(cases)}.png"
+        Image.open(case.image).resize((1024, 1024), Image.Resampling.BICUBIC).save(file)
+        cases.append(Case(case.id, file, case.target))
+    return cases
+
+
+def time_loading(name: str, cases: list[Case]) -> None:
+    reading, sampling = map(SETUPS[name].parser().get_parsed_content, ("reading", "train#sampling"))
+    uncached = Compose([*reading, *sampling])
+    in_memory, on_disk = CachedCases(cases, reading, sampling), CachedCases(cases, reading, sampling)
+    on_disk._held_bytes = dataset.MEMORY_BUDGET
+    times = race(
+        {
+            "decoding": lambda: [dataset.preprocess(case, uncached) for case in cases],
+            "memory": lambda: [in_memory[index] for index in range(len(cases))],
+            "disk": lambda: [on_disk[index] for index in range(len(cases))],
+        },
+        rounds=3,
+    )
+    print_row([name, *(f"{1e3 * t / len(cases):.2f} ({times['decoding'] / t:.0f}×)" for t in times.values())])
+
+
+def time_predict(folder: Path) -> None:
+    def python(*arguments: str) -> None:
+        subprocess.run([sys.executable, *arguments], cwd=folder, check=True, capture_output=True)
+
+    np.save(folder / "volume.npy", np.zeros((64, 64, 64), np.uint8))
+    command = str(Path(sys.executable).with_name("afpe-monai"))
+    times = race(
+        {
+            "import monai": lambda: python("-c", "import monai"),
+            "predict on one volume": lambda: python(command, "predict", "organ3d_afpe", "volume.npy"),
+        },
+        rounds=3,
+    )
+    print_header("Command", "Seconds")
+    for name, time in times.items():
+        print_row([name, f"{time:.1f}"])
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["AFPE_MONAI_CACHE"] = folder
+        print_header("Data", "Decoding, ms", "Cached in memory, ms", "Cached on disk, ms")
+        time_loading("chestx", radiographs(Path(folder)))
+        time_loading("echonet", load_cohort("video", phantoms=30).splits["train"])
+        time_predict(Path(folder))
+
+
+if __name__ == "__main__":
+    main()

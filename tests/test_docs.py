@@ -1,0 +1,33 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from afpe_monai.files import read_json
+from afpe_monai.workflow.bundle import shipped_bundles
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("bundles/*/docs/*.md"))]
+
+
+def test_the_examples_of_encodings_and_networks_run():
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/encodings.md").read_text(), re.DOTALL)
+    assert any("UNETR" in block for block in blocks)
+    exec("\n".join(blocks), {})
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings]
+
+
+@pytest.mark.parametrize("name", shipped_bundles())
+def test_every_setting_is_documented(name):
+    keys = list(read_json(shipped_bundles()[name].config("train")))
+    settings = set(keys[: keys.index("network_def")]) - {"imports", "bundle_root", "num_outputs"}
+    assert settings <= set(re.findall(r"`(\w+)`", (ROOT / "docs/training.md").read_text()))

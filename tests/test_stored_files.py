@@ -1,0 +1,71 @@
+"""What a release stored keeps opening. Each folder of tests/stored comes from the release of that name."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from monai.bundle import run
+
+from afpe_monai.analysis.predictions import read_predictions
+from afpe_monai.cli import main
+from afpe_monai.files import read_json
+from afpe_monai.workflow import Bundle
+from tests.runs import BUNDLES, evaluate
+
+RELEASES = sorted(folder for folder in (Path(__file__).parent / "stored").iterdir() if folder.is_dir())
+INPUTS = {
+    "organ3d_afpe": "volume.nii.gz",
+    "feret_mlp": "mask.nii.gz",
+    "chestx_afpe": "image.png",
+    "echonet_afpe": "video.avi",
+}
+
+
+@pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
+def stored(request, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(request.param, tmp_path / "stored"))
+    return Path.cwd()
+
+
+@pytest.mark.parametrize("name", BUNDLES)
+def test_a_packed_bundle_predicts_as_it_did(stored, name):
+    main(["get", str(next(stored.glob(f"packed/{name}_v*.zip"))), "zoo"])
+    main(["predict", f"zoo/{name}", INPUTS[name], "--output", "now.csv"])
+    now, then = (read_predictions(stored / file) for file in ("now.csv", f"{name}.csv"))
+    assert (now.task, now.ids) == (then.task, then.ids)
+    np.testing.assert_allclose(now.predicted, then.predicted, rtol=1e-4, atol=1e-5)
+
+
+def test_a_run_scores_as_it_did_and_resumes(stored):
+    trained = Bundle(stored / "run")
+    then, now = read_json(stored / "results" / "metrics.json"), evaluate(trained, stored / "now")
+    assert now.keys() >= then.keys()
+    assert now["metrics"]["auroc"]["value"] == pytest.approx(then["metrics"]["auroc"]["value"], abs=0.01)
+
+    (first,) = trained.history()
+    run("training", config_file=str(trained.config("train")), output_dir="run", resume=True, epochs=2)
+    assert [row["epoch"] for row in trained.history()] == [1, 2]
+    assert trained.history()[0] == first
+
+
+def test_predictions_compare_as_they_did(stored):
+    main(["compare", "first.csv", "second.csv", "--resamples", "20", "--output", "now"])
+    then, now = (read_json(stored / folder / "comparison.json") for folder in (".", "now"))
+    assert now.keys() >= then.keys()
+    assert now["pairs"][0]["difference"] == pytest.approx(then["pairs"][0]["difference"])
+
+
+def test_a_study_goes_on(stored):
+    then = read_json(stored / "study" / "study.json")["runs"]
+    main(["study", "run", "--output", "study", "--encodings", "afpe", "--seeds", "0,1", "--resamples", "20"])
+    now = read_json(stored / "study" / "study.json")["runs"]
+    assert len(now) == 2
+    assert now.items() > then.items()
+
+
+def test_a_search_goes_on(stored):
+    then = read_json(stored / "search" / "search.json")["trials"]
+    main(["tune", "run", "--output", "search", "--trials", "2"])
+    now = read_json(stored / "search" / "search.json")["trials"]
+    assert (len(now), now[:1]) == (2, then)

@@ -1,0 +1,54 @@
+"""The shipped weights keep the scores that they were released for."""
+
+import numpy as np
+import pytest
+
+from afpe_monai.analysis.predictions import read_predictions
+from afpe_monai.cli import main
+from afpe_monai.workflow import Bundle
+from afpe_monai.workflow.bundle import shipped_bundles
+from tests.data.readers.builders import write_nifti
+from tests.runs import evaluate
+
+
+def scores(name, real_data, output, **settings):
+    result = evaluate(Bundle.find(name), output, dataset_dir=str(real_data / "medmnist"), **settings)
+    return {metric: entry["value"] for metric, entry in result["metrics"].items()}
+
+
+@pytest.mark.parametrize(
+    ("anisotropy", "least"),
+    [(1, {"auroc": 0.996, "accuracy": 0.92}), (4, {"auroc": 0.994}), (7, {"auroc": 0.994})],
+)
+def test_organ_scores(anisotropy, least, real_data, tmp_path):
+    measured = scores("organ3d_afpe", real_data, tmp_path, anisotropy=anisotropy)
+    for metric, bound in least.items():
+        assert measured[metric] >= bound
+
+
+@pytest.mark.parametrize("anisotropy", [1, 3, 5])
+@pytest.mark.parametrize("dataset", ["adrenalmnist3d_64", "vesselmnist3d_64"])
+def test_feret_scores(dataset, anisotropy, real_data, tmp_path):
+    measured = scores("feret_mlp", real_data, tmp_path, dataset=dataset, anisotropy=anisotropy)
+    assert measured["r2_min"] >= 0.90
+    assert measured["r2_max"] >= 0.92
+
+
+@pytest.mark.parametrize(("mm", "warns"), [(1, False), (10, True)])
+def test_feret_measures_an_ellipsoid_and_warns_of_a_giant_one(mm, warns, tmp_path, caplog):
+    x, y, z = np.ogrid[-22:23, -22:23, -22:23]
+    inside = (x / 8.3) ** 2 + (y / 12.3) ** 2 + (z / 20.3) ** 2 < 1
+    mask = write_nifti(tmp_path / "mask.nii", inside.astype(np.uint8), (mm,) * 3)
+    main(["predict", "feret_mlp", str(mask), "--output", str(tmp_path / "out.csv")])
+    assert read_predictions(tmp_path / "out.csv").predicted[0] == pytest.approx([16 * mm, 40 * mm], rel=0.1)
+    assert ("far outside the training range" in caplog.text) == warns
+
+
+def test_only_weights_from_real_data_are_shipped_and_each_card_has_its_warning():
+    trained = {name: bundle for name, bundle in shipped_bundles().items() if bundle.weights.is_file()}
+    assert trained.keys() == {"organ3d_afpe", "feret_mlp"}
+    for bundle in trained.values():
+        assert "mnist3d" in bundle.trained_on
+        assert bundle.weights.stat().st_size < 5e6
+    for bundle in shipped_bundles().values():
+        assert "for research, not for diagnosis" in (bundle.root / "docs" / "README.md").read_text()
