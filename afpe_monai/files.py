@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from filelock import FileLock, Timeout
 
 from afpe_monai.errors import InputError
 
@@ -35,6 +36,19 @@ def writing(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror or error}.") from error
+
+
+@contextmanager
+def claim(folder: Path, what: str) -> Iterator[None]:
+    """Make `folder`, and keep any other `what` out of it. The lock ends with the process, however it ends."""
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = FileLock(folder / ".lock", blocking=False).acquire()
+        except Timeout as error:
+            raise InputError(f"Another {what} is writing to {folder}. Choose another folder.") from error
+    with lock:
+        yield
 
 
 def remove_scratch_files(folder: Path) -> None:

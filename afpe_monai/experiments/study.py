@@ -2,14 +2,12 @@
 
 import logging
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Mapping, Sequence
+from contextlib import closing
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
-
-from filelock import FileLock, Timeout
 
 from afpe_monai.analysis.bootstrap import check_resamples
 from afpe_monai.analysis.metrics import headline
@@ -28,7 +26,7 @@ from afpe_monai.experiments.recipe import (
     refuse_changes,
     refuse_reserved,
 )
-from afpe_monai.files import read_json, write_json, writing
+from afpe_monai.files import claim, read_json, write_json
 from afpe_monai.workflow.bundle import FORMAT_VERSION, METADATA_KEY, Bundle, check_format
 from afpe_monai.workflow.settings import check_values
 
@@ -67,7 +65,7 @@ def study(
     """
     check_resamples(resamples)
     runs = _list_runs(recipe, variants, list_cells(variants, datasets, anisotropies), seeds)
-    with _claim(output), resumable():
+    with claim(output, "study"), resumable():
         record = _open_record(output, recipe, variants, runs, resamples)
         distinct = [run for run in runs if "same_as" not in record["runs"][run.name]]
         waiting = [run for run in distinct if not _result_file(output, run.name).is_file()]
@@ -111,18 +109,6 @@ def _list_runs(recipe: Recipe, variants: Variants, cells: Sequence[Cell], seeds:
     if len({run.name for run in runs}) < len(runs):
         raise InputError("Two variants have names that differ only in case or punctuation. Rename one.")
     return runs
-
-
-@contextmanager
-def _claim(output: Path) -> Iterator[None]:
-    with writing(output):
-        output.mkdir(parents=True, exist_ok=True)
-        try:
-            lock = FileLock(output / ".lock", blocking=False).acquire()
-        except Timeout as error:
-            raise InputError(f"Another study is running in {output}. Choose another folder.") from error
-    with lock:
-        yield
 
 
 def _open_record(

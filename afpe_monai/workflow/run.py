@@ -8,15 +8,13 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from afpe_monai.analysis.metrics import default_metric, metric_names, score
 from afpe_monai.analysis.predictions import Predictions
 from afpe_monai.data.cases import Cohort
 from afpe_monai.data.dataset import CachedCases, check_cases
 from afpe_monai.data.sources.splitting import write_split
 from afpe_monai.errors import InputError, unknown_name
-from afpe_monai.files import read_json, remove_scratch_files, write_json, writing
+from afpe_monai.files import claim, read_json, remove_scratch_files, write_json
 from afpe_monai.workflow.bundle import METADATA_KEY, Bundle, shipped_bundles
 from afpe_monai.workflow.configure import effective_config
 from afpe_monai.workflow.derive import describe_run, write_bundle
@@ -171,17 +169,10 @@ class TrainingRun:
 
     @contextmanager
     def _claim(self) -> Iterator[None]:
-        root = self.output.root
-        with writing(root):
-            root.mkdir(parents=True, exist_ok=True)
-            try:
-                lock = FileLock(root / ".lock", blocking=False).acquire()
-            except Timeout as error:
-                raise InputError(f"Another run is writing to {root}. Choose another folder.") from error
-        with lock:
+        with claim(self.output.root, "run"):
             self._check_output()  # another run may have come and gone while the data was being read
             for folder in ("", "configs", "docs", "models"):
-                remove_scratch_files(root / folder)
+                remove_scratch_files(self.output.root / folder)
             yield
 
     def _write(self, dataset: CachedCases) -> None:
