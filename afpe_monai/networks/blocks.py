@@ -4,6 +4,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from afpe_monai.networks.dropout import Dropout
+
 
 class SelfAttention(nn.Module):
     """Multi-head self-attention. `valid` `(batch, tokens)` is false for tokens that are only padding.
@@ -72,7 +74,7 @@ class TransformerBlock(nn.Module):
         self.norm2 = nn.LayerNorm(hidden_size)
         self.linear1 = nn.Linear(hidden_size, mlp_dim)
         self.linear2 = nn.Linear(mlp_dim, hidden_size)
-        self.dropout = nn.Dropout(dropout_rate)
+        self.dropout = Dropout(dropout_rate)
 
     def forward(self, tokens: Tensor, valid: Tensor | None = None) -> Tensor:
         return self._finish(tokens, self.attn(tokens if self.post_norm else self.norm1(tokens), valid))

@@ -10,6 +10,7 @@ from afpe_monai.encodings.coordinates import grid_indices
 from afpe_monai.encodings.scales import Scales
 from afpe_monai.errors import InputError
 from afpe_monai.networks.blocks import TransformerBlock
+from afpe_monai.networks.dropout import Dropout
 from afpe_monai.networks.patches import patch_grid, to_patches, zero_beyond
 from afpe_monai.networks.positions import Positions, name_axes
 
@@ -105,7 +106,7 @@ class AFPEViT(nn.Module):
             tied_axes=tied_axes,
         )
         self.cls_token = nn.Parameter(0.02 * torch.randn(1, 1, hidden_size))
-        self.dropout = nn.Dropout(dropout_rate)
+        self.dropout = Dropout(dropout_rate)
         dim_head = dim_head or hidden_size // num_heads
         *blocks, last_block = (
             TransformerBlock(hidden_size, mlp_dim, num_heads, dim_head, dropout_rate, qkv_bias, post_norm)
