@@ -77,7 +77,10 @@ def fit_to_data(
     if finetune_from is not None:
         source = Bundle.find(str(finetune_from).replace("::", "#"))
         weights = dict(_read_weights(source))
-        if source.task != task:
+        if source.task.kind == task.kind and set(task.outputs) <= set(source.task.outputs):
+            rows = [source.task.outputs.index(name) for name in task.outputs]
+            weights.update({key: value[rows] for key, value in weights.items() if key.startswith("head.")})
+        else:
             logger.info("The outputs differ from those of %s, so the head starts afresh.", finetune_from)
             weights.update(network.head.state_dict(prefix="head."))
         load_strictly(network, _with_own_scales(weights, network), source.weights)

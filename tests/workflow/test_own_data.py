@@ -108,3 +108,15 @@ def test_fine_tuning_keeps_the_head_only_for_the_same_outputs(same_outputs, tmp_
         torch.testing.assert_close(after(image), before(image))
     else:
         assert after(image).shape == (1, 2)
+
+
+def test_fine_tuning_matches_known_classes_by_name(tmp_path):
+    source = train("organ3d_afpe", tmp_path / "source", epochs=1)
+    write_manifest(tmp_path, "volume")
+    manifest = tmp_path / "list.csv"
+    manifest.write_bytes(manifest.read_bytes().replace(b"cyst", b"site-9").replace(b"$tumour", b"site-3"))
+    settings = {"finetune_from": str(source.root), "learning_rate": 1e-12, "epochs": 1}
+    tuned = train("organ3d_afpe", tmp_path / "tuned", manifest=str(manifest), **settings)
+    image = torch.randn(1, 1, 8, 8, 8)
+    assert tuned.task.outputs == ("site-3", "site-9")
+    torch.testing.assert_close(load_bundle(tuned.root)(image), load_bundle(source.root)(image)[:, [2, 8]])
