@@ -3,7 +3,6 @@
 from pathlib import Path
 
 from afpe_monai.cli.arguments import command, optional_path
-from afpe_monai.errors import InputError
 from afpe_monai.workflow.bundle import shipped_bundles
 from afpe_monai.workflow.settings import COUNT, check_values
 from afpe_monai.zoo import authors
@@ -91,6 +90,6 @@ def import_checkpoint(
         name: Instead of a file, the name of one in huggingface.co/afpe/afpe.
         heads: The number of attention heads, for a network of another size than the paper's.
     """
-    if heads is not None and not COUNT.accepts(heads):
-        raise InputError(f"heads must be {COUNT.expects}; got {heads!r}.")
+    if heads is not None:
+        COUNT.check(heads=heads)
     authors.import_checkpoint(optional_path(file), name, Path(output), heads)

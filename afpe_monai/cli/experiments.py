@@ -8,12 +8,12 @@ from fire.parser import DefaultParseValue
 
 from afpe_monai.analysis import comparison
 from afpe_monai.cli.arguments import command, optional_path
-from afpe_monai.errors import InputError, missing_extra
+from afpe_monai.errors import missing_extra
 from afpe_monai.experiments import plan as planning
 from afpe_monai.experiments import study as studies
 from afpe_monai.experiments.grid import list_variants
 from afpe_monai.experiments.recipe import PATH_SETTINGS, Recipe
-from afpe_monai.workflow.settings import COUNT, FLAG, Rule, check_values
+from afpe_monai.workflow.settings import COUNT, FLAG, check_values
 
 
 @command("plan")
@@ -62,7 +62,7 @@ def study(
         resamples: The number of bootstrap resamples of each run's test cases.
         settings: Any setting of the bundle, such as --dataset_dir or --epochs.
     """
-    _check(COUNT, jobs=jobs)
+    COUNT.check(jobs=jobs)
     recipe = Recipe.find(bundle, _words(overlay), _parse(settings))
     rows = list_variants(
         recipe, _words(encodings), _numbers(temperatures), _numbers(ifpe_scales), optional_path(variants)
@@ -116,8 +116,8 @@ def tune(
         from afpe_monai.experiments import tune as tuning
     except ModuleNotFoundError as error:
         raise missing_extra("Optuna", "tune") from error
-    _check(COUNT, trials=trials, jobs=jobs)
-    _check(FLAG, log=log)
+    COUNT.check(trials=trials, jobs=jobs)
+    FLAG.check(log=log)
     summary = tuning.tune(
         Recipe.find(bundle, _words(overlay), _parse(settings)),
         Path(output),
@@ -170,9 +170,3 @@ def _words(text: str) -> list[str]:
 
 def _numbers(text: str) -> list[Any]:
     return [DefaultParseValue(word) for word in _words(text)]
-
-
-def _check(rule: Rule, **options: Any) -> None:
-    for name, value in options.items():
-        if not rule.accepts(value):
-            raise InputError(f"{name} must be {rule.expects}; got {value!r}.")

@@ -20,6 +20,11 @@ class Rule(NamedTuple):
     expects: str
     accepts: Callable[[Any], bool]
 
+    def check(self, **values: Any) -> None:
+        for name, value in values.items():
+            if not self.accepts(value):
+                raise InputError(f"{name} must be {self.expects}; got {value!r}.")
+
     def or_none(self) -> "Rule":
         return Rule(f"{self.expects}, or None", lambda value: value is None or self.accepts(value))
 
@@ -67,8 +72,8 @@ def check_values(config: Mapping[str, Any]) -> None:
     for name, value in config.items():
         if is_computed(value):
             continue
-        if name in RULES and not RULES[name].accepts(value):
-            raise InputError(f"{name} must be {RULES[name].expects}; got {value!r}.")
+        if name in RULES:
+            RULES[name].check(**{name: value})
         if name in CHOICES and value not in CHOICES[name]:
             raise unknown_name(name, value, CHOICES[name])
         if name == "device":

@@ -50,18 +50,15 @@ class AutocastInferer(Inferer):
 class TaskLoss(nn.Module):
     """Cross-entropy, binary cross-entropy or squared error, as the task needs, over the known targets."""
 
-    def __init__(self, task: Task, label_smoothing: float = 0.0) -> None:
+    def __init__(self, task: Task) -> None:
         super().__init__()
         self.kind = task.kind
-        self.label_smoothing = label_smoothing
 
     def forward(self, output: Tensor, target: Tensor) -> Tensor:
         known, target = ~target.isnan(), target.nan_to_num()
         if self.kind == "multiclass":
             known = known.all(dim=1)
-            losses = functional.cross_entropy(
-                output, target, reduction="none", label_smoothing=self.label_smoothing
-            )
+            losses = functional.cross_entropy(output, target, reduction="none")
         elif self.kind == "multilabel":
             losses = functional.binary_cross_entropy_with_logits(output, target, reduction="none")
         else:

@@ -63,8 +63,7 @@ class BundleTask(InferTask):
         if not request["image"]:
             raise InputError("There is no such image or session. Upload a file, or name one of the studies.")
         for name in ("labels", "spacing"):
-            if not RULES[name].accepts(request.get(name)):
-                raise InputError(f"{name} must be {RULES[name].expects}; got {request[name]!r}.")
+            RULES[name].check(**{name: request.get(name)})
         image, mask, labels = Path(str(request["image"])), request.get("label"), request.get("labels")
         cases = self.predictor.find_cases(
             [image], Path(str(mask)) if mask else None, [labels] if isinstance(labels, int) else labels
