@@ -1,13 +1,31 @@
 """Cutting images into patches."""
 
+import math
+
 import torch
 from torch import Tensor
 from torch.nn import functional
+
+from afpe_monai.errors import InputError
+
+# Attention's time grows with the square: at this count, it is 4,096 times that of the paper's largest input.
+MAX_TOKENS = 2**18
 
 
 def patch_grid(size: list[int], patch_size: list[int]) -> list[int]:
     """How many patches cover each axis."""
     return [(size[axis] + patch - 1) // patch for axis, patch in enumerate(patch_size)]
+
+
+@torch.jit.unused
+def check_token_count(size: list[int], patch_size: list[int]) -> None:
+    if torch.compiler.is_compiling():  # the comparison would tie the graph to some sizes
+        return
+    if (tokens := math.prod(patch_grid(size, patch_size))) > MAX_TOKENS:
+        raise InputError(
+            f"An image of {size} in patches of {patch_size} makes {tokens:,} tokens, over the limit of "
+            f"{MAX_TOKENS:,}. Shrink the image, or use larger patches."
+        )
 
 
 def pad_to_patches(image: Tensor, patch_size: list[int]) -> Tensor:

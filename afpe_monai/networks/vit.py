@@ -11,7 +11,7 @@ from afpe_monai.encodings.scales import Scales
 from afpe_monai.errors import InputError
 from afpe_monai.networks.blocks import TransformerBlock
 from afpe_monai.networks.dropout import Dropout
-from afpe_monai.networks.patches import patch_grid, to_patches, zero_beyond
+from afpe_monai.networks.patches import check_token_count, patch_grid, to_patches, zero_beyond
 from afpe_monai.networks.positions import Positions, name_axes
 
 
@@ -20,7 +20,7 @@ class AFPEViT(nn.Module):
 
     Args:
         in_channels: Number of input channels.
-        img_size: Needed only by the "learnable" encoding, to size its table.
+        img_size: Sizes the table of the "learnable" encoding. Other encodings do not need it.
         patch_size: Voxels per patch, for all axes or for each. Images are padded to a multiple of it.
         hidden_size: Width of the tokens.
         mlp_dim: Width of each block's MLP.
@@ -83,6 +83,9 @@ class AFPEViT(nn.Module):
             raise InputError(f"{num_heads} heads do not divide hidden_size {hidden_size}. Give dim_head.")
         self.in_channels = in_channels
         self.patch_size = _per_axis("patch_size", patch_size, spatial_dims)
+        size = None if img_size is None else _per_axis("img_size", img_size, spatial_dims)
+        if size is not None:
+            check_token_count(size, self.patch_size)
         self.train_tokens = train_tokens or 0
         self.register_buffer("patch_voxels", torch.tensor(self.patch_size))
 
@@ -92,7 +95,6 @@ class AFPEViT(nn.Module):
             nn.Linear(patch_values, hidden_size),
             nn.LayerNorm(hidden_size) if patch_norm else nn.Identity(),
         )
-        size = None if img_size is None else _per_axis("img_size", img_size, spatial_dims)
         self.positions = Positions(
             hidden_size,
             axes,
@@ -158,6 +160,8 @@ class AFPEViT(nn.Module):
                 f"got the shape {list(image.shape)}."
             )
         shape = list(image.shape[2:])
+        if not torch.jit.is_scripting():
+            check_token_count(shape, self.patch_size)
         indices = grid_indices(patch_grid(shape, self.patch_size), image.device).unsqueeze(0)
         valid: Tensor | None = None
         if size is None:

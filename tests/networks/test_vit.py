@@ -146,3 +146,12 @@ def test_physical_coordinates_need_a_real_spacing(spacing):
 def test_bad_options_are_named(options, message):
     with pytest.raises(InputError, match=message):
         small(**options)
+
+
+def test_too_many_tokens_are_refused_before_any_work():
+    sizes = {"patch_size": 2, "hidden_size": 6, "mlp_dim": 6, "num_layers": 1, "num_heads": 1}
+    network = AFPEViT(img_size=128, **sizes)
+    with pytest.raises(InputError, match="266,240 tokens, over the limit of 262,144"):
+        network(torch.empty(1, 1, 128, 128, 129, device="meta"))
+    with pytest.raises(InputError, match="274,625 tokens"):
+        AFPEViT(img_size=129, **sizes)

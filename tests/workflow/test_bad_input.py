@@ -28,6 +28,7 @@ def copy(trained, tmp_path):
         ({"scales": [1, 2]}, "2 scales for 3 axes"),
         ({"scales": [1, 1, -2]}, "positive, finite"),
         ({"scales": "20 mm"}, "need coordinates 'physical'"),
+        ({"image_size": 1024}, "67,108,864 tokens, over the limit"),
         ({"device": "cuda:99"}, "not available"),
         ({"key_metric": "aurok"}, "Did you mean 'auroc'"),
         ({"dataset_dir": "nowhere"}, "nowhere does not exist"),

@@ -7,12 +7,13 @@ from pathlib import Path
 import numpy as np
 import pydicom
 from pydicom import Dataset, uid
+from pydicom.filereader import read_dataset, read_preamble
 from pydicom.multival import MultiValue
 from pydicom.pixels import apply_color_lut, apply_modality_lut, get_decoder, iter_pixels, pixel_array
 from pydicom.pixels.processing import apply_voi
 
 from afpe_monai.data.readers.formats import Kind, detect_format
-from afpe_monai.data.readers.guards import damaged
+from afpe_monai.data.readers.guards import MAX_INFLATED_BYTES, check_inflated_size, damaged
 from afpe_monai.data.readers.pixels import check_finite, luma, stretch
 from afpe_monai.errors import InputError
 
@@ -24,15 +25,27 @@ logging.getLogger("pydicom.pixels.decoders.base").addFilter(lambda record: not r
 _RADIOGRAPHY = {"CR", "DX", "MG", "RG", "IO", "PX", "XA", "RF", "DR"}
 _TOMOGRAPHY = {"CT", "MR", "PT", "NM"}
 _UNSPECIFIC = {"", "OT", "SC"}
+_BEST_DEFLATE_RATIO = 1032
 
 
 def read_header(path: Path) -> Dataset:
     if detect_format(path) != "dicom":
         raise damaged("no DICOM header")
+    if path.stat().st_size * _BEST_DEFLATE_RATIO > MAX_INFLATED_BYTES:
+        _check_if_deflated(path)
     header = pydicom.dcmread(path, stop_before_pixels=True, force=True)
     if "Rows" not in header and _promises_image(header):  # pydicom stops quietly where a header is cut.
         raise damaged("the DICOM header describes no image")
     return header
+
+
+def _check_if_deflated(path: Path) -> None:
+    """pydicom unpacks all of a deflated file to reach its header."""
+    with path.open("rb") as stream:
+        read_preamble(stream, force=True)
+        file_meta = read_dataset(stream, False, True, stop_when=lambda tag, *_: tag >> 16 != 2)
+        if file_meta.get("TransferSyntaxUID") == uid.DeflatedExplicitVRLittleEndian:
+            check_inflated_size(stream)
 
 
 def _promises_image(header: Dataset) -> bool:

@@ -1,9 +1,11 @@
 """The limits on an input's size, and the boundary at which any failure becomes one line about a file."""
 
 import math
+import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
 from afpe_monai.errors import InputError
 
@@ -11,6 +13,7 @@ MAX_PIXELS = 8192 * 8192
 MAX_VOXELS = 1024**3
 MAX_FRAMES = 20_000
 MAX_VIDEO_PIXELS = 2 * 1024**3
+MAX_INFLATED_BYTES = 1024**3
 
 
 @contextmanager
@@ -58,6 +61,17 @@ def check_video_size(frames: int, rows: int, columns: int) -> None:
         raise InputError(
             f"it is over the limit of {limit:,} frames of {rows} x {columns} pixels. Shorten or shrink it."
         )
+
+
+def check_inflated_size(stream: BinaryIO) -> None:
+    """Count the bytes that a raw deflate stream unpacks to, without keeping them."""
+    inflater, size = zlib.decompressobj(-zlib.MAX_WBITS), 0
+    while not inflater.eof and (packed := stream.read(2**14)):
+        size += len(inflater.decompress(packed))
+        if size > MAX_INFLATED_BYTES:
+            raise InputError(
+                f"it unpacks to over the limit of {MAX_INFLATED_BYTES:,} bytes. Export it uncompressed."
+            )
 
 
 def _check_size(shape: Sequence[int], limit: int, unit: str) -> None:

@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
-from pydicom import uid
+from pydicom import dcmread, uid
 
 from afpe_monai import InputError
 from afpe_monai.analysis.predictions import read_predictions
@@ -130,7 +130,17 @@ def huge_npy(path):
         )
 
 
+def huge_deflated_dicom(path):
+    """6 MB that unpack to 6 GB of zeros."""
+    write.write_dicom(path, PICTURE, syntax=uid.DeflatedExplicitVRLittleEndian)
+    file_meta = path.read_bytes()[: 144 + dcmread(path).file_meta.FileMetaInformationGroupLength]
+    deflater = zlib.compressobj(wbits=-zlib.MAX_WBITS)
+    block = deflater.compress(bytes(10**7)) + deflater.flush(zlib.Z_FULL_FLUSH)
+    path.write_bytes(file_meta + 600 * block + deflater.flush())
+
+
 OVERSIZED = {
+    "deflated.dcm": (huge_deflated_dicom, read_radiograph),
     "a.png": (huge_png, read_radiograph),
     "a.dcm": (lambda path: write.write_dicom(path, PICTURE, Rows=60_000, Columns=60_000), read_radiograph),
     "a.nii.gz": (lambda path: write.write_nifti(path, VOLUME, dim=[3, *[2000] * 3, 1, 1, 1, 1]), read_volume),

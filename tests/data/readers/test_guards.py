@@ -123,6 +123,14 @@ def test_limits_from_dicom_headers(tmp_path):
     assert_refused(read_video, large, "limit of 512 frames of 2048 x 2048")
 
 
+@pytest.mark.parametrize("syntax", [uid.DeflatedExplicitVRLittleEndian, uid.ImplicitVRLittleEndian])
+def test_a_dicom_file_large_enough_to_be_checked_for_deflation_is_read(tmp_path, syntax):
+    noise = np.random.default_rng(0).integers(0, 256, (1100, 1100), np.uint8)
+    np.testing.assert_array_equal(
+        read_radiograph(write_dicom(tmp_path / "a", noise, syntax=syntax))[0], noise
+    )
+
+
 def test_voxel_limit_from_nifti_and_numpy_headers(tmp_path):
     write_nifti(tmp_path / "a.nii.gz", VOLUME, dim=[3, 1024, 1024, 1025, 1, 1, 1, 1])
     with (tmp_path / "a.npy").open("wb") as stream:
