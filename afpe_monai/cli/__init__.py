@@ -5,23 +5,33 @@ import os
 import sys
 from collections.abc import Sequence
 
-import fire
-
 from afpe_monai.cli import bundles, experiments, predicting, serving  # noqa: F401 (they register their commands)
-from afpe_monai.cli.arguments import COMMANDS, check_flags
+from afpe_monai.cli.arguments import COMMANDS, run_command, summary
 from afpe_monai.errors import InputError
+from afpe_monai.version import __version__
 from afpe_monai.workflow.context import print_error
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    name, *words = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
     logging.basicConfig(format="%(message)s")
     logging.getLogger("afpe_monai").setLevel(logging.INFO)
     try:
-        check_flags(arguments)
-        fire.Fire(COMMANDS, arguments, name="afpe-monai")
+        if name in ("-h", "--help"):
+            _print_commands()
+        elif name == "--version":
+            print(__version__)
+        else:
+            run_command(name, words)
     except (InputError, KeyboardInterrupt) as error:
         if os.environ.get("AFPE_MONAI_DEBUG"):
             raise
         print_error(type(error), error, error.__traceback__)
         sys.exit(130 if isinstance(error, KeyboardInterrupt) else 1)
+
+
+def _print_commands() -> None:
+    print("usage: afpe-monai COMMAND [--help] ...\n       afpe-monai --version\n\ncommands:")
+    width = max(map(len, COMMANDS))
+    for name, function in COMMANDS.items():
+        print(f"  {name:{width}}  {summary(function)}")

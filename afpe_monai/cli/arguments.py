@@ -1,58 +1,106 @@
-"""Registering commands, and keeping Fire from misreading their arguments."""
+"""Turning a function's signature and docstring into a command's arguments and help."""
 
+import argparse
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from inspect import Parameter
+from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn, get_args
 
-from fire.decorators import SetParseFn
+from fire import docstrings
 from fire.parser import DefaultParseValue
 
 from afpe_monai.errors import InputError, unknown_name
+from afpe_monai.workflow.settings import FLAG
 
-COMMANDS: dict[str, Callable[..., None]] = {}
-
-
-def command(name: str, values: Sequence[str] = ()) -> Callable:
-    """Register a command. Arguments stay text, so that a file may be called 1e3, except those in `values`."""
-
-    def register(function: Callable[..., None]) -> Callable[..., None]:
-        SetParseFn(str)(function)
-        if values:
-            SetParseFn(DefaultParseValue, *values)(function)
-        COMMANDS[name] = function
-        return function
-
-    return register
+Command = Callable[..., None]
+COMMANDS: dict[str, Command] = {}
 
 
-def check_flags(arguments: Sequence[str]) -> None:
-    """Fire would run the command first, and only then notice a mistyped flag."""
-    if not arguments or arguments[0].startswith("-"):
-        return
-    if arguments[0] not in COMMANDS:
-        raise unknown_name("command", arguments[0], COMMANDS)
-    parameters = inspect.signature(COMMANDS[arguments[0]]).parameters
-    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-        return
-    flags = [name for name, parameter in parameters.items() if parameter.kind is not parameter.VAR_POSITIONAL]
-    for word, following in zip(arguments, [*arguments[1:], "--"], strict=True):
-        name = word.removeprefix("--").split("=")[0].replace("-", "_")
-        if not word.startswith("--") or name in ("", "help"):
-            continue
-        if name not in flags:
-            raise unknown_name("option", name, flags)
-        if "=" not in word and following.startswith("--") and parameters[name].annotation is not bool:
-            raise InputError(f"--{name} needs a value.")
+def command(name: str) -> Callable[[Command], Command]:
+    """Register a command. Arguments of type `str` or `Path` stay as typed, so that a file may be called 1e3.
+
+    The others are read as `python -m monai.bundle` reads its settings. `**settings` takes any other option.
+    """
+    return lambda function: COMMANDS.setdefault(name, function)
+
+
+def summary(function: Command) -> str:
+    return docstrings.parse(function.__doc__).summary
+
+
+def run_command(name: str, words: Sequence[str]) -> None:
+    if name not in COMMANDS:
+        raise unknown_name("command", name, COMMANDS)
+    parser = _Parser(name, COMMANDS[name])
+    parser.call(words)
 
 
 def given(**settings: Any) -> dict[str, Any]:
     return {name: value for name, value in settings.items() if value is not None}
 
 
-def paths(texts: Sequence[str]) -> list[Path]:
-    return [Path(text) for text in texts]
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, name: str, function: Command) -> None:
+        super().__init__(f"afpe-monai {name}", description=summary(function), allow_abbrev=False)
+        self.function = function
+        self.positionals: list[Parameter] = []
+        self.options: dict[str, Parameter] = {}
+        meanings = {each.name: each.description for each in docstrings.parse(function.__doc__).args or ()}
+        for parameter in inspect.signature(function).parameters.values():
+            self._add(parameter, meanings[parameter.name])
+
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message[0].upper()}{message[1:]}. See `{self.prog} --help`.")
+
+    def call(self, words: Sequence[str]) -> None:
+        values = vars(self.parse_intermixed_args(list(self._spell_out(words))))
+        positional = []
+        for parameter in self.positionals:
+            value = values.pop(parameter.name)
+            positional += value if parameter.kind is Parameter.VAR_POSITIONAL else [value]
+        FLAG.check(**{name: values[name] for name in values if self._is_flag(name)})
+        self.function(*positional, **values)
+
+    def _add(self, parameter: Parameter, meaning: str) -> None:
+        name, required = parameter.name, parameter.default is Parameter.empty
+        shown = "" if required or parameter.default in (None, "", False) else f" Default: {parameter.default}"
+        usual: dict[str, Any] = {"type": _reader(parameter), "help": (meaning + shown).replace("%", "%%")}
+        if parameter.kind is Parameter.VAR_KEYWORD:
+            self.epilog = meaning
+        elif parameter.kind is Parameter.KEYWORD_ONLY:
+            self.options[name] = parameter
+            shape = {"nargs": "?", "metavar": "True"} if self._is_flag(name) else {}
+            self.add_argument(f"--{name}", required=required, default=argparse.SUPPRESS, **shape, **usual)
+        else:
+            self.positionals.append(parameter)
+            count = "*" if parameter.kind is Parameter.VAR_POSITIONAL else None if required else "?"
+            default = [] if count == "*" else None
+            self.add_argument(name, nargs=count, default=default, metavar=name.upper(), **usual)
+
+    def _is_flag(self, name: str) -> bool:
+        return name in self.options and self.options[name].annotation is bool
+
+    def _spell_out(self, words: Sequence[str]) -> Iterator[str]:
+        """Keep a bare flag from taking the next file as its value, and add the settings that are named."""
+        settings = set()
+        for word, following in pairwise([*words, ""]):
+            if not word.startswith("--") or word in ("--", "--help"):
+                yield word
+                continue
+            name, equals, value = word.removeprefix("--").partition("=")
+            name = name.replace("-", "_")
+            if name not in self.options and name not in settings:
+                if self.epilog is None:
+                    raise unknown_name("option", name, self.options)
+                settings.add(name)
+                self.add_argument(f"--{name}", nargs="?", const="True", help=argparse.SUPPRESS)
+            if self._is_flag(name) and not equals and following.lower() not in ("true", "false"):
+                equals, value = "=", "True"
+            yield f"--{name}{equals}{value}"
 
 
-def optional_path(text: str | None) -> Path | None:
-    return None if text is None else Path(text)
+def _reader(parameter: Parameter) -> Callable[[str], Any]:
+    kind = next(iter(get_args(parameter.annotation)), parameter.annotation)
+    return kind if kind in (str, Path) else DefaultParseValue

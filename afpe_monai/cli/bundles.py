@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from afpe_monai.cli.arguments import command, optional_path
+from afpe_monai.cli.arguments import command
 from afpe_monai.workflow.bundle import shipped_bundles
-from afpe_monai.workflow.settings import COUNT, check_values
+from afpe_monai.workflow.settings import COUNT
 from afpe_monai.zoo import authors
 from afpe_monai.zoo import export as exporting
 from afpe_monai.zoo import get as getting
@@ -27,8 +27,8 @@ def list_bundles() -> None:
     prediction.print_table(("name", "version", "weights", "task"), rows)
 
 
-@command("get", values=["overwrite"])
-def get(source: str, folder: str, *, sha256: str | None = None, overwrite: bool = False) -> None:
+@command("get")
+def get(source: str, folder: Path, *, sha256: str | None = None, overwrite: bool = False) -> None:
     """Copy or download a bundle into FOLDER/NAME.
 
     Args:
@@ -37,15 +37,14 @@ def get(source: str, folder: str, *, sha256: str | None = None, overwrite: bool 
         sha256: The zip file's hash. By default the one published beside it.
         overwrite: Replace another version of the bundle.
     """
-    check_values({"overwrite": overwrite})
-    getting.get(source, Path(folder), sha256, overwrite)
+    getting.get(source, folder, sha256, overwrite)
 
 
-@command("pack", values=["overwrite"])
+@command("pack")
 def pack(
     bundle: str,
     *,
-    output: str = "dist",
+    output: Path = Path("dist"),
     name: str | None = None,
     version: str | None = None,
     url: str = "",
@@ -61,12 +60,11 @@ def pack(
         url: The address at which the output folder will be published, for the index.
         overwrite: Replace a different zip file of this name and version.
     """
-    check_values({"overwrite": overwrite})
-    packing.pack(bundle, Path(output), name, version, url, overwrite)
+    packing.pack(bundle, output, name, version, url, overwrite)
 
 
-@command("export", values=["overwrite"])
-def export(bundle: str, *, output: str = "model.ts", overwrite: bool = False) -> None:
+@command("export")
+def export(bundle: str, *, output: Path = Path("model.ts"), overwrite: bool = False) -> None:
     """Export a trained bundle's network to TorchScript or ONNX.
 
     Args:
@@ -74,13 +72,12 @@ def export(bundle: str, *, output: str = "model.ts", overwrite: bool = False) ->
         output: The file to write, ending in .ts for TorchScript or in .onnx for ONNX.
         overwrite: Replace that file.
     """
-    check_values({"overwrite": overwrite})
-    exporting.export(bundle, Path(output), overwrite)
+    exporting.export(bundle, output, overwrite)
 
 
-@command("import-checkpoint", values=["heads"])
+@command("import-checkpoint")
 def import_checkpoint(
-    file: str | None = None, *, output: str, name: str | None = None, heads: int | None = None
+    file: Path | None = None, *, output: Path, name: str | None = None, heads: int | None = None
 ) -> None:
     """Turn a ChestX or EchoNet checkpoint of the paper's authors into a bundle.
 
@@ -92,4 +89,4 @@ def import_checkpoint(
     """
     if heads is not None:
         COUNT.check(heads=heads)
-    authors.import_checkpoint(optional_path(file), name, Path(output), heads)
+    authors.import_checkpoint(file, name, output, heads)

@@ -7,17 +7,17 @@ from typing import Any
 from fire.parser import DefaultParseValue
 
 from afpe_monai.analysis import comparison
-from afpe_monai.cli.arguments import command, optional_path
+from afpe_monai.cli.arguments import command
 from afpe_monai.errors import missing_extra
 from afpe_monai.experiments import plan as planning
 from afpe_monai.experiments import study as studies
 from afpe_monai.experiments.grid import list_variants
 from afpe_monai.experiments.recipe import PATH_SETTINGS, Recipe
-from afpe_monai.workflow.settings import COUNT, FLAG, check_values
+from afpe_monai.workflow.settings import COUNT, check_values
 
 
 @command("plan")
-def plan(bundle: str, *, output: str = "plan.json", **settings: str) -> None:
+def plan(bundle: str, *, output: Path = Path("plan.json"), **settings: str) -> None:
     """Measure a data set, and propose coordinates, a patch size and starting scales.
 
     Args:
@@ -25,18 +25,18 @@ def plan(bundle: str, *, output: str = "plan.json", **settings: str) -> None:
         output: The config overlay to write.
         settings: The data, as --dataset_dir or --manifest, and any other setting of the bundle.
     """
-    print(planning.plan(bundle, Path(output), **_parse(settings)))
+    print(planning.plan(bundle, output, **_parse(settings)))
 
 
-@command("study", values=["jobs", "resamples"])
+@command("study")
 def study(
     bundle: str,
     *,
-    output: str = "study",
+    output: Path = Path("study"),
     encodings: str = "",
     temperatures: str = "",
     ifpe_scales: str = "",
-    variants: str | None = None,
+    variants: Path | None = None,
     datasets: str = "",
     anisotropies: str = "",
     seeds: str = "0,1,2",
@@ -64,12 +64,10 @@ def study(
     """
     COUNT.check(jobs=jobs)
     recipe = Recipe.find(bundle, _words(overlay), _parse(settings))
-    rows = list_variants(
-        recipe, _words(encodings), _numbers(temperatures), _numbers(ifpe_scales), optional_path(variants)
-    )
+    rows = list_variants(recipe, _words(encodings), _numbers(temperatures), _numbers(ifpe_scales), variants)
     summary = studies.study(
         recipe,
-        Path(output),
+        output,
         rows,
         datasets=_words(datasets),
         anisotropies=_numbers(anisotropies),
@@ -80,18 +78,18 @@ def study(
     print(summary)
 
 
-@command("tune", values=["trials", "low", "high", "log", "seed", "jobs"])
+@command("tune")
 def tune(
     bundle: str,
     *,
-    output: str = "search",
+    output: Path = Path("search"),
     trials: int = 50,
     sampler: str = "random",
     low: Any = None,
     high: Any = None,
     log: bool = False,
     seed: int = 0,
-    boxes: str | None = None,
+    boxes: Path | None = None,
     overlay: str = "",
     jobs: int = 1,
     **settings: str,
@@ -117,27 +115,26 @@ def tune(
     except ModuleNotFoundError as error:
         raise missing_extra("Optuna", "tune") from error
     COUNT.check(trials=trials, jobs=jobs)
-    FLAG.check(log=log)
     summary = tuning.tune(
         Recipe.find(bundle, _words(overlay), _parse(settings)),
-        Path(output),
+        output,
         trials=trials,
         sampler=sampler,
         low=low,
         high=high,
         log=log,
         seed=seed,
-        boxes=optional_path(boxes),
+        boxes=boxes,
         jobs=jobs,
     )
     print(summary)
 
 
-@command("compare", values=["resamples", "seed"])
+@command("compare")
 def compare(
     *files: str,
     metric: str | None = None,
-    output: str = "comparison",
+    output: Path = Path("comparison"),
     test: str = "paired",
     resamples: int = 1000,
     seed: int = 0,
@@ -153,7 +150,7 @@ def compare(
         seed: Seeds the resamples.
     """
     check_values({"resamples": resamples, "seed": seed})
-    print(comparison.compare(files, metric, Path(output), test=test, resamples=resamples, seed=seed))
+    print(comparison.compare(files, metric, output, test=test, resamples=resamples, seed=seed))
 
 
 def _parse(settings: Mapping[str, str]) -> dict[str, Any]:

@@ -3,18 +3,18 @@
 from pathlib import Path
 from typing import Any
 
-from afpe_monai.cli.arguments import command, given, optional_path, paths
+from afpe_monai.cli.arguments import command, given
 from afpe_monai.workflow.settings import check_values
 from afpe_monai.zoo import predict as prediction
 
 
-@command("predict", values=["labels", "spacing", "anisotropy"])
+@command("predict")
 def predict(
     bundle: str,
-    *inputs: str,
-    output: str = "predictions.csv",
-    heatmaps: str | None = None,
-    mask: str | None = None,
+    *inputs: Path,
+    output: Path = Path("predictions.csv"),
+    heatmaps: Path | None = None,
+    mask: Path | None = None,
     labels: Any = None,
     spacing: Any = None,
     anisotropy: int | None = None,
@@ -36,17 +36,19 @@ def predict(
     check_values({"labels": labels})
     prediction.predict(
         bundle,
-        paths(inputs),
-        Path(output),
-        heatmaps=optional_path(heatmaps),
-        mask=optional_path(mask),
+        inputs,
+        output,
+        heatmaps=heatmaps,
+        mask=mask,
         labels=[labels] if isinstance(labels, int) else labels,
         **given(spacing=spacing, anisotropy=anisotropy, device=device),
     )
 
 
-@command("feret", values=["edges", "spacing"])
-def feret(*masks: str, output: str = "diameters.csv", edges: bool = False, spacing: Any = None) -> None:
+@command("feret")
+def feret(
+    *masks: Path, output: Path = Path("diameters.csv"), edges: bool = False, spacing: Any = None
+) -> None:
     """Measure the exact minimum and maximum Feret diameter of each label, in mm.
 
     Args:
@@ -55,5 +57,5 @@ def feret(*masks: str, output: str = "diameters.csv", edges: bool = False, spaci
         edges: Measure between the voxels' outer faces instead of their centres.
         spacing: mm per voxel, as 0.7 or [0.7,0.7,3], for masks that state none.
     """
-    check_values({"edges": edges, "spacing": spacing})
-    prediction.measure_feret(paths(masks), Path(output), edges, spacing)
+    check_values({"spacing": spacing})
+    prediction.measure_feret(masks, output, edges, spacing)

@@ -1,16 +1,17 @@
 """Commands that run a bundle inside MONAI Label or MONAI Deploy, each in an environment of its own."""
 
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
-from afpe_monai.cli.arguments import command, given, optional_path
+from afpe_monai.cli.arguments import command, given
 from afpe_monai.errors import InputError
 
 
-@command("label", values=["port"])
+@command("label")
 def label(
     *bundles: str,
-    studies: str | None = None,
+    studies: Path | None = None,
     host: str = "127.0.0.1",
     port: int = 8000,
     device: str | None = None,
@@ -29,10 +30,10 @@ def label(
     _require("monailabel", "MONAI Label", "label")
     from afpe_monai.zoo.label.app import serve
 
-    serve(bundles, optional_path(studies), host, port, device)
+    serve(bundles, studies, host, port, device)
 
 
-@command("deploy", values=["spacing"])
+@command("deploy")
 def deploy(
     bundle: str | None = None,
     input: str | None = None,
