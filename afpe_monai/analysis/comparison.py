@@ -9,11 +9,10 @@ from afpe_monai.analysis import plots
 from afpe_monai.analysis.bootstrap import bootstrap, count_units, finite_or_none
 from afpe_monai.analysis.evaluation import describe_cases, estimate_table, list_cautions
 from afpe_monai.analysis.matching import read_runs
-from afpe_monai.analysis.metrics import default_metric, higher_is_better, metric_names, score
+from afpe_monai.analysis.metrics import choose_metric, higher_is_better, score
 from afpe_monai.analysis.predictions import Predictions
 from afpe_monai.analysis.report import SYNTHETIC_WARNING, PlotSection, Section, TableSection, write_report
 from afpe_monai.analysis.significance import ALPHA, TESTS, Pair, compare_pairs
-from afpe_monai.data.tables import name_key
 from afpe_monai.errors import InputError, unknown_name
 from afpe_monai.files import write_json
 from afpe_monai.version import __version__
@@ -116,12 +115,7 @@ def pair_sections(pairs: Sequence[Pair], metric: str, test: str) -> list[Section
 
 
 def _choose_metric(asked: str | None, run: Predictions) -> str:
-    names = metric_names(run.task)
-    metric = default_metric(run.task.kind) if asked is None else str(asked)
-    if metric not in names:
-        metric = next((name for name in names if name_key(name) == name_key(metric)), metric)
-    if metric not in names:
-        raise unknown_name(f"{run.task.kind} metric", metric, names)
+    metric = choose_metric(asked, run.task)
     if math.isnan(score(run)[metric]):
         raise InputError(
             f"{metric} is undefined, as the known true values never vary. Choose another metric."

@@ -7,6 +7,7 @@ import numpy as np
 from scipy import sparse
 
 from afpe_monai.analysis.predictions import Predictions
+from afpe_monai.data.tables import name_key
 from afpe_monai.errors import InputError, unknown_name
 from afpe_monai.task import Task, TaskKind
 
@@ -29,6 +30,19 @@ def score(predictions: Predictions) -> dict[str, float]:
 
 def default_metric(kind: TaskKind) -> str:
     return METRICS[kind][0]
+
+
+def choose_metric(asked: str | None, task: Task) -> str:
+    """The metric of `task` that `asked` names, in any spelling; by default its usual one."""
+    if asked is None:
+        return default_metric(task.kind)
+    names = metric_names(task)
+    matches = (
+        [asked] if asked in names else [name for name in names if name_key(name) == name_key(str(asked))]
+    )
+    if not matches:
+        raise unknown_name(f"{task.kind} metric", asked, names)
+    return matches[0]
 
 
 def higher_is_better(metric: str) -> bool:

@@ -28,11 +28,24 @@ Sample = dict[str, Any]
 MEMORY_BUDGET = 2 * 2**30
 
 
-def preprocess(case: Case, transform: Callable) -> Any:
-    """Apply `transform` to the dictionary that stands for `case`, and let an `InputError` out unwrapped."""
-    sample = {"id": case.id, "image": case.image, "mask": case.mask, "mask_label": case.label}
-    with unwrapped():
-        return transform({**sample, "spacing": case.spacing, "group": case.group})
+class Preprocessor:
+    """Applies `transform` to the dictionary that stands for a case, and lets an `InputError` out unwrapped.
+
+    Successive cases of one scan, as for the labels of a mask, share the files that were read for the first.
+    """
+
+    def __init__(self, transform: Callable) -> None:
+        self.transform = transform
+        self._scan: object = None
+        self._opened: dict[Any, MetaTensor] = {}
+
+    def __call__(self, case: Case) -> Any:
+        if case.image is not self._scan:
+            self._scan, self._opened = case.image, {}
+        sample: Sample = {"id": case.id, "image": case.image, "mask": case.mask, "mask_label": case.label}
+        sample.update(spacing=case.spacing, group=case.group, opened=self._opened)
+        with unwrapped():
+            return self.transform(sample)
 
 
 class CachedCases(Dataset):
@@ -111,7 +124,7 @@ class CachedCases(Dataset):
         return entry
 
     def _write_entry(self, case: Case, path: Path) -> dict[str, Tensor]:
-        sample = preprocess(case, self.reading)
+        sample = Preprocessor(self.reading)(case)
         # A clone, because saving a view would save all that it was cut from.
         entry = {"image": sample["image"].as_tensor().clone(), "affine": sample["image"].affine.clone()}
         if "label" in sample:
@@ -129,10 +142,10 @@ class ReadableCases(IterableDataset):
         self.problems: list[str] = []
 
     def __iter__(self) -> Iterator[Sample | list[Sample]]:
-        self.problems = []
+        self.problems, preprocess = [], Preprocessor(self.transform)
         for case in tqdm(self.cases, "Predicting", leave=False, delay=2, disable=None):
             try:
-                yield preprocess(case, self.transform)
+                yield preprocess(case)
             except InputError as error:
                 self.problems.append(str(error))
 

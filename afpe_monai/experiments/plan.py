@@ -12,7 +12,7 @@ from monai.transforms import Compose
 from tqdm import tqdm
 
 from afpe_monai.data.cases import Case
-from afpe_monai.data.dataset import preprocess
+from afpe_monai.data.dataset import Preprocessor
 from afpe_monai.data.transforms import FitSized
 from afpe_monai.encodings.scales import THICK_SLICE_BASE, correlation_length
 from afpe_monai.errors import InputError, unwrapped
@@ -76,7 +76,7 @@ def measure(cases: Sequence[Case], load: Compose, axes: int) -> Measurements:
         raise InputError("The data set has no training cases to measure.")
     rows = []
     for case in tqdm(cases[:: math.ceil(len(cases) / MAX_CASES)], "Measuring", leave=False, disable=None):
-        image = preprocess(case, load)["image"]
+        image = Preprocessor(load)(case)["image"]
         spacing = image.affine[:3, : image.dim() - 1].norm(dim=0).tolist()
         rows.append((image.shape[-axes:], spacing[-axes:], image.meta["has_spacing"]))
     return Measurements(*map(np.array, zip(*rows, strict=True)))

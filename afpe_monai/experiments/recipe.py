@@ -12,18 +12,16 @@ from typing import Any
 from ignite.engine import Engine, Events
 from monai.bundle import ConfigParser, ConfigWorkflow
 
-from afpe_monai.analysis.metrics import default_metric, metric_names
+from afpe_monai.analysis.metrics import choose_metric
 from afpe_monai.data.cases import Cohort
 from afpe_monai.encodings import AFPE
 from afpe_monai.errors import InputError, unknown_name, unwrapped
 from afpe_monai.files import read_json
 from afpe_monai.workflow.bundle import Bundle
-from afpe_monai.workflow.settings import PATHS
+from afpe_monai.workflow.settings import INCIDENTAL, PATHS
 
 PATH_SETTINGS = (*PATHS, "finetune_from")
 SET_FOR_EACH_RUN = ("bundle_root", "output_dir", "overwrite", "resume", "seed")
-# These change where and how fast a run goes, but not what it is.
-INCIDENTAL = ("amp", "device", "download", "download_url", "num_workers")
 
 
 class Workflow(ConfigWorkflow):
@@ -141,9 +139,7 @@ class Checker:
             if source not in self._cohorts:
                 self._cohorts[source] = parser.get_parsed_content("cohort")
         cohort = self._cohorts[source]
-        metric = config["key_metric"] or default_metric(cohort.task.kind)
-        if metric not in metric_names(cohort.task):
-            raise unknown_name("key_metric", metric, metric_names(cohort.task))
+        metric = choose_metric(config["key_metric"], cohort.task)
         scales = encoding.scales.tolist() if isinstance(encoding, AFPE) else None
         return Setup(config, cohort, metric, scales, _digest(config | _plain_encoding(parser), cohort))
 

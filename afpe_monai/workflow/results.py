@@ -6,8 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from afpe_monai.analysis.evaluation import write_evaluation
 from afpe_monai.analysis.predictions import Predictions
 from afpe_monai.data.cases import Cohort
@@ -88,8 +86,6 @@ class PredictionWriter:
 
 
 def write_predictions(predictions: Predictions, path: Path) -> None:
-    if not np.isfinite(predictions.predicted).all():
-        raise InputError("The network gave outputs that are not finite, so no predictions were written.")
     if predictions.ids:
         predictions.write(path)
         logger.info("Wrote %d prediction(s) to %s.", len(predictions.ids), path)

@@ -8,22 +8,21 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
-from afpe_monai.analysis.metrics import default_metric, metric_names, score
+from afpe_monai.analysis.metrics import choose_metric, score
 from afpe_monai.analysis.predictions import Predictions
 from afpe_monai.data.cases import Cohort
 from afpe_monai.data.dataset import CachedCases, check_cases
 from afpe_monai.data.sources.splitting import write_split
-from afpe_monai.errors import InputError, unknown_name
+from afpe_monai.errors import InputError
 from afpe_monai.files import claim, read_json, remove_scratch_files, write_json
 from afpe_monai.workflow.bundle import METADATA_KEY, Bundle, shipped_bundles
 from afpe_monai.workflow.configure import effective_config
 from afpe_monai.workflow.derive import describe_run, write_bundle
 from afpe_monai.workflow.distributed import rank, wait_for_all
+from afpe_monai.workflow.settings import INCIDENTAL
 
 logger = logging.getLogger(__name__)
 
-# Settings that do not change what a run learns, or, like `epochs`, may be raised.
-FREE_ON_RESUME = {"epochs", "device", "amp", "num_workers", "download", "download_url"}
 RUN_PARTS = ("configs", "models", "checkpoint.pt", "history.json", "split.csv", "logs")
 RESULT_FILES = ("predictions.csv", "metrics.json", "report.html")
 
@@ -53,7 +52,7 @@ class TrainingRun:
         self.output = Bundle(output_dir)
         self.log_folder = self.output.root / "logs"
         self.cohort = cohort
-        self.key_metric = key_metric or default_metric(cohort.task.kind)
+        self.key_metric = choose_metric(key_metric, cohort.task)
         self.overwrite = overwrite
         self.resume = resume
         self.config = effective_config()
@@ -65,8 +64,6 @@ class TrainingRun:
             "resume": False,
         }
         self.config.update(defaults, num_outputs=len(cohort.task.outputs))
-        if self.key_metric not in metric_names(cohort.task):
-            raise unknown_name("key_metric", self.key_metric, metric_names(cohort.task))
         self._check_output()
 
     def check_data(self, train: CachedCases, val: CachedCases, workers: int = 0) -> None:
@@ -159,7 +156,7 @@ class TrainingRun:
                 )
             return
         saved = read_json(self.output.config("train"))
-        for name in sorted((saved.keys() | self.config.keys()) - FREE_ON_RESUME):
+        for name in sorted((saved.keys() | self.config.keys()) - {"epochs", *INCIDENTAL}):
             before, now = saved.get(name), self.config.get(name)
             if before != now:
                 change = "differs" if isinstance(now, dict) else f"was {before!r}, and is now {now!r}"

@@ -39,6 +39,8 @@ class CollectPredictions:
 
     def add(self, batch: dict[str, Any], outputs: Iterable[np.ndarray]) -> None:
         for row, output in enumerate(outputs):
+            if not self.scored and not np.isfinite(output).all():  # where scored, the score shows it
+                raise InputError(f"{batch['id'][row]}: the network gave outputs that are not finite.")
             true = batch["label"][row].cpu().numpy() if self.scored else None
             self._cases.setdefault(batch["id"][row], CaseOutputs(batch["group"][row], true)).outputs.append(
                 output

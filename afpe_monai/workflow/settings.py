@@ -14,6 +14,8 @@ from afpe_monai.networks.positions import COORDINATES
 PATHS = ("bundle_root", "dataset_dir", "output_dir", "manifest", "mask")
 # Saved with the weights, so changing one of these for a trained network could only mislead.
 FIXED_BY_WEIGHTS = ("encoding", "coordinates", "scales", "temperature", "patch_size")
+# These change where and how fast a run goes, but not what it is.
+INCIDENTAL = ("amp", "device", "download", "download_url", "num_workers")
 
 
 class Rule(NamedTuple):
@@ -46,7 +48,7 @@ POSITIVE = Rule("a number above 0", lambda value: _is_number(value) and value > 
 NOT_NEGATIVE = Rule("a number from 0", lambda value: _is_number(value) and value >= 0)
 
 RULES = {
-    **dict.fromkeys(("amp", "download", "edges", "learn_scales", "overwrite", "report", "resume"), FLAG),
+    **dict.fromkeys(("amp", "download", "learn_scales", "overwrite", "report", "resume"), FLAG),
     **dict.fromkeys(("anisotropy", "batch_size", "epochs", "max_slice_step", "val_interval"), COUNT),
     **dict.fromkeys(
         ("clips", "frames", "image_size", "phantoms", "resamples", "samples_at_once", "stride"), COUNT

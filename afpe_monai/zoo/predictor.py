@@ -12,7 +12,7 @@ from torch import nn
 from afpe_monai.analysis.predictions import Predictions
 from afpe_monai.data.batches import Batch, collate
 from afpe_monai.data.cases import Case
-from afpe_monai.data.dataset import preprocess
+from afpe_monai.data.dataset import Preprocessor
 from afpe_monai.data.inputs import find_cases
 from afpe_monai.errors import InputError, unwrapped
 from afpe_monai.files import read_json
@@ -62,13 +62,13 @@ class Predictor:
 
     def prepare(self, case: Case) -> Batch:
         """The network's inputs for one case: one sample, or a video's clips."""
-        return collate([preprocess(case, self.preprocessing)])
+        return collate([Preprocessor(self.preprocessing)(case)])
 
     def predict(self, cases: Sequence[Case]) -> Predictions:
         """Predict `cases`, and raise an `InputError` for the first that cannot be read."""
-        collector = self.collector()
+        collector, preprocess = self.collector(), Preprocessor(self.preprocessing)
         for case in cases:
-            batch = self.prepare(case)
+            batch = collate([preprocess(case)])
             collector.add(batch, self.run(batch))
         return collector.predictions()
 

@@ -5,11 +5,8 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-import numpy as np
-
 from afpe_monai.analysis.predictions import Predictions
 from afpe_monai.data.cases import Case
-from afpe_monai.errors import InputError
 from afpe_monai.workflow.results import SYNTHETIC_WARNING
 from afpe_monai.zoo.predictor import Predictor
 
@@ -20,8 +17,6 @@ def predict_with_warnings(predictor: Predictor, cases: Sequence[Case]) -> tuple[
     """Predict, and return what `afpe-monai predict` would warn of. An app's users never see its log."""
     with _collected_warnings() as warnings:
         predictions = predictor.predict(cases)
-    if not np.isfinite(predictions.predicted).all():
-        raise InputError(f"{cases[0].image}: the network gave outputs that are not finite.")
     return predictions, [SYNTHETIC_WARNING] * predictions.synthetic + list(dict.fromkeys(warnings))
 
 

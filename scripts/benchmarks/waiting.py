@@ -27,12 +27,12 @@ def radiographs(folder: Path) -> list[Case]:
 
 def time_loading(name: str, cases: list[Case]) -> None:
     reading, sampling = map(SETUPS[name].parser().get_parsed_content, ("reading", "train#sampling"))
-    uncached = Compose([*reading, *sampling])
+    uncached = dataset.Preprocessor(Compose([*reading, *sampling]))
     in_memory, on_disk = CachedCases(cases, reading, sampling), CachedCases(cases, reading, sampling)
     on_disk._held_bytes = dataset.MEMORY_BUDGET
     times = race(
         {
-            "decoding": lambda: [dataset.preprocess(case, uncached) for case in cases],
+            "decoding": lambda: [uncached(case) for case in cases],
             "memory": lambda: [in_memory[index] for index in range(len(cases))],
             "disk": lambda: [on_disk[index] for index in range(len(cases))],
         },

@@ -1,12 +1,16 @@
 import csv
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 from afpe_monai.analysis.predictions import read_predictions
 from afpe_monai.cli import main
+from afpe_monai.data.transforms import loading
+from afpe_monai.workflow import Bundle
 from tests.bundle_maker import make_bundle
 from tests.data.readers import builders as write
 
@@ -151,3 +155,24 @@ def test_misuse_gets_a_short_message(arguments, message, tmp_path, capsys):
 )
 def test_real_files_are_predicted(bundles, real_data, name, folder, count):
     assert len(predict(bundles[name], real_data / folder).ids) == count
+
+
+def test_a_scan_is_read_once_for_all_of_its_labels(bundles, tmp_path, monkeypatch):
+    values = write.numbered_volume((8, 7, 6))
+    scan = write.write_nifti(tmp_path / "scan.nii", values)
+    mask = write.write_nifti(tmp_path / "mask.nii", (np.indices(values.shape)[0] // 2).astype(np.uint8))
+    apart = [predict(bundles["organ3d_afpe"], scan, "--mask", mask, "--labels", n) for n in (1, 2, 3)]
+    readers = {kind: Mock(wraps=reader) for kind, reader in loading.READERS.items()}
+    monkeypatch.setattr(loading, "READERS", readers)
+    together = predict(bundles["organ3d_afpe"], scan, "--mask", mask)
+    assert (readers["volume"].call_count, readers["mask"].call_count) == (1, 1)
+    np.testing.assert_array_equal(together.predicted, [each.predicted[0] for each in apart])
+
+
+def test_outputs_that_overflow_are_never_written(tmp_path, capsys):
+    bundle = Bundle(make_bundle("feret_mlp", tmp_path / "bundle"))
+    weights = torch.load(bundle.weights)
+    torch.save({**weights, "head.weight": torch.full_like(weights["head.weight"], 3e38)}, bundle.weights)
+    mask = write.write_nifti(tmp_path / "mask.nii", np.ones((4, 5, 6), np.uint8))
+    assert "mask.nii: the network gave outputs that" in failure(capsys, "predict", bundle.root, mask)
+    assert not Path("predictions.csv").exists()

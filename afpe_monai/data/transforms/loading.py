@@ -48,7 +48,7 @@ class LoadScand(ImageTransform):
             scan = from_array(image, name_of(sample))
             scan.meta["in_memory"] = True
         else:
-            scan = READERS[self.kind](Path(image))
+            scan = _read(self.kind, image, sample)
         if scan.meta["has_spacing"]:
             return scan
         spacing, axes = sample.get("spacing") or self.spacing, SPATIAL_AXES[self.kind]
@@ -122,7 +122,7 @@ class CropToMaskd(ImageTransform):
                     width,
                 )
             return image
-        mask = readers.read_mask(Path(sample["mask"]))
+        mask = _read("mask", sample["mask"], sample)
         both_placed = mask.meta["has_spacing"] and image.meta["has_spacing"]
         tolerance = 0.1 * float(image.affine[:3, :3].norm(dim=0).min())
         if mask.shape != image.shape or (
@@ -130,6 +130,13 @@ class CropToMaskd(ImageTransform):
         ):
             raise InputError(f"{sample['mask']} is not on the grid of {name_of(sample)}. Resample it first.")
         return take(image, bounding_box(select_label(mask, sample)))
+
+
+def _read(kind: ScanKind, path: Path | str, sample: Sample) -> MetaTensor:
+    opened = sample.get("opened", {})
+    if (kind, path) not in opened:
+        opened[kind, path] = READERS[kind](Path(path))
+    return opened[kind, path]
 
 
 def select_label(mask: MetaTensor, sample: Sample) -> np.ndarray:
