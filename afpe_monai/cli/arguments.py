@@ -56,7 +56,7 @@ class _Parser(argparse.ArgumentParser):
 
     def call(self, words: Sequence[str]) -> None:
         values = vars(self.parse_intermixed_args(list(self._spell_out(words))))
-        positional = []
+        positional: list[Any] = []
         for parameter in self.positionals:
             value = values.pop(parameter.name)
             positional += value if parameter.kind is Parameter.VAR_POSITIONAL else [value]
@@ -76,7 +76,7 @@ class _Parser(argparse.ArgumentParser):
         else:
             self.positionals.append(parameter)
             count = "*" if parameter.kind is Parameter.VAR_POSITIONAL else None if required else "?"
-            default = [] if count == "*" else None
+            default: list | None = [] if count == "*" else None
             self.add_argument(name, nargs=count, default=default, metavar=name.upper(), **usual)
 
     def _is_flag(self, name: str) -> bool:

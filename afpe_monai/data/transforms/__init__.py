@@ -7,7 +7,7 @@ from afpe_monai.data.transforms.augmentation import (
     RandBatchSliceStepd,
 )
 from afpe_monai.data.transforms.clips import Clipsd, RandClipd, ResampleFramesd
-from afpe_monai.data.transforms.grid import DropSlicesd, FitSized, RandDropSlicesd
+from afpe_monai.data.transforms.grid import DropSlicesd, FitSized, RandCropd, RandDropSlicesd
 from afpe_monai.data.transforms.loading import CropToMaskd, LoadScand, Standardized, WindowVolumed
 from afpe_monai.data.transforms.shapes import (
     HullPointsd,
@@ -31,6 +31,7 @@ __all__ = [
     "RandBatchIntensityd",
     "RandBatchSliceStepd",
     "RandClipd",
+    "RandCropd",
     "RandDropSlicesd",
     "RandMirrorPointsd",
     "ResampleFramesd",

@@ -53,14 +53,12 @@ class RandBatchAffined(BatchAugmentation):
     video: bool = False
 
     def augment(self, images: Tensor) -> Tensor:
-        planes = images.flatten(1, 2) if self.video else images
-        # affine_grid lists axes from last to first.
-        linear, offset = self._draw(planes, planes.dim() - 2)
-        matrix = torch.cat([linear.flip(1, 2), offset.flip(1).unsqueeze(2)], dim=2)
-        grid = functional.affine_grid(matrix, list(planes.shape), align_corners=False)
-        return functional.grid_sample(planes, grid, padding_mode="border", align_corners=False).view_as(
-            images
-        )
+        linear, offset = self._draw(images, images.dim() - 2 - self.video)
+        if self.video or images.dim() == 4:
+            return _warp_planes(images, linear, offset)
+        # Slices turn only within their plane, so depth is resampled apart. 3D `grid_sample` is far slower.
+        slices = _resample_depth(images, linear[:, 2, 2], offset[:, 2])
+        return _warp_planes(slices, linear[:, :2, :2], offset[:, :2]).movedim(2, -1)
 
     def _draw(self, images: Tensor, axes: int) -> tuple[Tensor, Tensor]:
         lengths = 1 + _uniform(images, self.zoom, axes)
@@ -140,6 +138,28 @@ class RandBatchSliceStepd(Transform, RandomizableTrait):
         if "size" in batch:
             batch["size"][:, -1] = (data["size"][:, -1] - first + step - 1) // step
         return batch
+
+
+def _centres(count: int, images: Tensor) -> Tensor:
+    """Where the voxels of an axis lie when its two ends are at −1 and 1."""
+    return (2 * torch.arange(count, device=images.device) + 1) / count - 1
+
+
+def _warp_planes(images: Tensor, linear: Tensor, offset: Tensor) -> Tensor:
+    """Read the last two axes of each image at `linear @ position + offset`."""
+    rows, columns = (_centres(count, images) for count in images.shape[-2:])
+    linear, offset = linear.flip(1)[..., None, None], offset.flip(1)[..., None, None]  # columns go first
+    grid = (linear[:, :, 0] * rows[:, None] + offset + linear[:, :, 1] * columns).movedim(1, -1)
+    warped = functional.grid_sample(images.flatten(1, -3), grid, padding_mode="border", align_corners=False)
+    return warped.view(images.shape)
+
+
+def _resample_depth(volumes: Tensor, zoom: Tensor, offset: Tensor) -> Tensor:
+    """Read each volume's last axis at `zoom * position + offset`, and move that axis before the other two."""
+    depth = volumes.shape[-1]
+    places = ((zoom[:, None] * _centres(depth, volumes) + offset[:, None] + 1) * depth - 1) / 2
+    distances = places.clamp(0, depth - 1)[..., None] - torch.arange(depth, device=volumes.device)
+    return torch.einsum("bcxyz,bsz->bcsxy", volumes, (1 - distances.abs()).clamp(min=0))
 
 
 def _uniform(images: Tensor, greatest: float, *shape: int) -> Tensor:

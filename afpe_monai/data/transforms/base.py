@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from monai.data import MetaTensor
 from monai.transforms import Transform
@@ -25,12 +26,21 @@ def name_of(sample: Sample) -> str:
     return str(sample.get("id", "The input"))
 
 
+def with_pixels(image: MetaTensor, pixels: Tensor, **meta: Any) -> MetaTensor:
+    """`pixels` with the metadata of `image`. The constructor's deep copies cost more than most transforms."""
+    result = pixels.as_subclass(MetaTensor).copy_meta_from(image, copy_attr=False)
+    result.meta, result.applied_operations = {**image.meta, **meta}, []
+    result.clear_pending_operations()
+    return result
+
+
 def regridded(image: MetaTensor, pixels: Tensor, start: Sequence[float], step: Sequence[float]) -> MetaTensor:
     """`pixels` with the geometry of voxels that lie at `start + index * step` in the grid of `image`."""
-    change = torch.eye(len(image.affine), dtype=torch.float64)
+    affine = image.affine.numpy()
+    change = np.eye(len(affine))
     for axis in range(len(start)):
         change[axis, axis], change[axis, -1] = step[axis], start[axis]
-    return MetaTensor(pixels, meta={**image.meta, "affine": image.affine @ change})
+    return with_pixels(image, pixels, affine=torch.from_numpy(affine @ change))
 
 
 def take(image: MetaTensor, region: Sequence[slice]) -> MetaTensor:
@@ -41,7 +51,7 @@ def take(image: MetaTensor, region: Sequence[slice]) -> MetaTensor:
 
 def centred(image: MetaTensor) -> MetaTensor:
     """Move the origin to the middle of the image: where a scanner put its zero says nothing about anatomy."""
-    affine = image.affine.clone()
-    middle = (torch.tensor(image.shape[1:], dtype=affine.dtype) - 1) / 2
+    affine, pixels = image.affine.numpy().copy(), image.as_tensor()
+    middle = (np.array(pixels.shape[1:]) - 1) / 2
     affine[:-1, -1] = -affine[:-1, : len(middle)] @ middle
-    return MetaTensor(image.as_tensor(), meta={**image.meta, "affine": affine})
+    return with_pixels(image, pixels, affine=torch.from_numpy(affine))

@@ -60,7 +60,18 @@ class RandDropSlicesd(ImageTransform, Randomizable):
     def apply(self, image: MetaTensor, sample: Sample) -> MetaTensor:
         step = self.R.randint(1, self.max_step + 1)
         thinned = _every(image, step, self.R.randint(step))
-        return thinned if thinned.as_tensor().any() else image
+        return thinned if thinned.as_tensor().numpy().any() else image
+
+
+@dataclass
+class RandCropd(ImageTransform, Randomizable):
+    """Cut out up to `size` voxels along each axis. `RandSpatialCropd` takes several times as long."""
+
+    size: int
+
+    def apply(self, image: MetaTensor, sample: Sample) -> MetaTensor:
+        starts = [self.R.randint(max(count - self.size, 0) + 1) for count in image.as_tensor().shape[1:]]
+        return take(image, [slice(start, start + self.size) for start in starts])
 
 
 def _every(image: MetaTensor, step: int, first: int) -> MetaTensor:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from afpe_monai.data import readers
 from afpe_monai.data.masks import bounding_box, labels_of
-from afpe_monai.data.transforms.base import ImageTransform, Sample, name_of, take
+from afpe_monai.data.transforms.base import ImageTransform, Sample, name_of, take, with_pixels
 from afpe_monai.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -79,7 +79,7 @@ class WindowVolumed(ImageTransform):
     def apply(self, image: MetaTensor, sample: Sample) -> MetaTensor:
         values = image.as_tensor()
         low, high = self._range(values, name_of(sample))
-        return MetaTensor(((values - low) * (255 / max(high - low, 1e-12))).clamp_(0, 255), meta=image.meta)
+        return with_pixels(image, ((values - low) * (255 / max(high - low, 1e-12))).clamp_(0, 255))
 
     def _range(self, values: Tensor, name: str) -> Sequence[float]:
         low, high = map(float, values.aminmax())
@@ -99,7 +99,7 @@ class Standardized(ImageTransform):
     std: float
 
     def apply(self, image: MetaTensor, sample: Sample) -> MetaTensor:
-        return MetaTensor((image.as_tensor().float() - self.mean).div_(self.std), meta=image.meta)
+        return with_pixels(image, (image.as_tensor().float() - self.mean).div_(self.std))
 
 
 @dataclass

@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 import torch
 from monai.data import MetaTensor
+from monai.transforms import CenterSpatialCropd, RandSpatialCropd
 from scipy.spatial.distance import pdist
+from torch.nn.functional import affine_grid, grid_sample
 
 from afpe_monai import InputError
 from afpe_monai.data import collate
@@ -60,6 +62,36 @@ def test_padding_never_leaks_into_an_augmented_image(augment):
     image = augment(collate([volume(torch.ones(4, 4, 3)), volume(torch.ones(6, 6, 8))]))["image"][0, 0]
     torch.testing.assert_close(image[:4, :4, :3], torch.ones(4, 4, 3))
     assert image.count_nonzero() == 4 * 4 * 3
+
+
+@pytest.mark.parametrize("shape", [(5, 2, 9, 7), (5, 2, 9, 7, 6), (5, 1, 9, 7, 1)])
+def test_the_affine_resampling_equals_torchs(shape):
+    augment, images = t.RandBatchAffined(30, 0.2, 0.2, 0.5, 0.5), torch.rand(shape)
+    torch.manual_seed(0)
+    linear, offset = augment._draw(images, len(shape) - 2)
+    grid = affine_grid(torch.cat([linear.flip(1, 2), offset.flip(1)[..., None]], 2), shape, False)
+    torch.manual_seed(0)
+    expected = grid_sample(images, grid, padding_mode="border", align_corners=False)
+    torch.testing.assert_close(augment({"image": images})["image"], expected)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_random_crop_equals_monais(seed):
+    sample = volume(torch.rand(9, 7, 3), (1, 2, 3))
+    ours, theirs = (
+        crop.set_random_state(seed)(sample)["image"]
+        for crop in (t.RandCropd(4), RandSpatialCropd("image", 4))
+    )
+    assert torch.equal(ours, theirs)
+    torch.testing.assert_close(ours.affine, theirs.affine)
+
+
+def test_monais_transforms_can_follow_ours_without_changing_the_input():
+    sample = volume(torch.rand(6, 6, 6), (1, 2, 3))
+    cropped = CenterSpatialCropd("image", 2)(t.Standardized(0, 1)(t.DropSlicesd(2)(sample)))["image"]
+    assert cropped.affine[:3].tolist() == [[1, 0, 0, 2], [0, 2, 0, 4], [0, 0, 6, 0]]
+    assert sample["image"].affine.diag().tolist() == [1, 2, 3, 1]
+    assert (len(cropped.applied_operations), len(sample["image"].applied_operations)) == (1, 0)
 
 
 def test_all_frames_of_a_clip_move_alike():
