@@ -99,7 +99,7 @@ def count_units(predictions: Predictions) -> int:
 def _unit_of_each_case(predictions: Predictions) -> np.ndarray:
     groups = predictions.groups or [""] * len(predictions.ids)
     keys = [
-        f"group {group}" if group else f"case {case}"
+        f"group {group.casefold()}" if group else f"case {case}"
         for case, group in zip(predictions.ids, groups, strict=True)
     ]
     return np.unique(keys, return_inverse=True)[1]

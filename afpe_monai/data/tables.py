@@ -102,10 +102,21 @@ class Table:
         """Per column, the marks that its clear numbers use; else the table's; else the delimiter's custom."""
         marks: dict[str, set[str]] = {}
         for column in self.columns:
-            matches = (_DECIMAL.fullmatch(text) for text in {row[column] for row in self.rows})
-            marks[column] = {m[1] for m in matches if m and m[1] and not _MAYBE_THOUSANDS.fullmatch(m[0])}
+            marks[column] = set(filter(None, map(_decimal_mark, {row[column] for row in self.rows})))
         fallback = set().union(*marks.values()) or {"," if self.delimiter == ";" else "."}
         return {column: found or fallback for column, found in marks.items()}
+
+
+def _decimal_mark(text: str) -> str | None:
+    """The decimal mark that a number shows, or implies by how it groups its thousands."""
+    text = text.replace("−", "-")
+    if _MAYBE_THOUSANDS.fullmatch(text):
+        return None
+    if match := _DECIMAL.fullmatch(text):
+        return match[1]
+    if match := _GROUPED.fullmatch(text):
+        return {".": ",", ",": "."}.get(match[1]) or next((mark for mark in ".," if mark in text), None)
+    return None
 
 
 def read_table(path: Path, required: Sequence[str] = ()) -> Table:

@@ -23,7 +23,7 @@ def use_encoding(
     scales: Scales | None = None,
     *,
     coordinates: str = "normalized",
-    spacing: Sequence[float] | None = None,
+    spacing: float | Sequence[float] | None = None,
     axes: Sequence[str] | None = None,
     img_size: Sequence[int] | None = None,
     **options: Any,
@@ -37,7 +37,7 @@ def use_encoding(
         encoding: "afpe", "ifpe", "lfpe", "spe", "learnable" or "none".
         scales: One per axis or one for all; with physical coordinates also lengths, as in "20 mm".
         coordinates: "normalized" or "physical". Physical ones take the spacing from each `MetaTensor`.
-        spacing: The spacing of inputs that carry none, such as plain tensors.
+        spacing: The spacing of inputs that carry none, such as plain tensors; for all axes or for each.
         axes: The name of each axis, saved with the weights. One named "time" is in seconds.
         img_size: Sizes the table of "learnable".
         options: `seed`, `temperature`, `learn_scales` and `tied_axes`, as for `AFPEViT`.
@@ -72,7 +72,7 @@ class EncodedPatchEmbedding(nn.Module):
     spacing: Tensor | None
 
     def __init__(
-        self, block: PatchEmbeddingBlock, positions: Positions, spacing: Sequence[float] | None
+        self, block: PatchEmbeddingBlock, positions: Positions, spacing: float | Sequence[float] | None
     ) -> None:
         super().__init__()
         self.patch_size = _patch_size(block)
@@ -81,7 +81,8 @@ class EncodedPatchEmbedding(nn.Module):
         self.positions = positions
         self.dropout = block.dropout
         self.register_buffer("patch_voxels", torch.tensor(self.patch_size), persistent=False)
-        self.register_buffer("spacing", None if spacing is None else torch.tensor(spacing), persistent=False)
+        per_axis = [spacing] * len(self.patch_size) if isinstance(spacing, int | float) else spacing
+        self.register_buffer("spacing", None if spacing is None else torch.tensor(per_axis), persistent=False)
         self.train(block.training)
 
     def forward(self, image: Tensor) -> Tensor:

@@ -73,6 +73,15 @@ def test_physical_coordinates_come_from_the_affine():
             by_affine(without_spacing)
 
 
+def test_one_spacing_serves_all_axes():
+    stock, image = NETWORKS["vit"]().eval(), torch.randn(1, 1, *SIZE)
+    one, each = (
+        use_encoding(copy.deepcopy(stock), scales="20 mm", coordinates="physical", spacing=spacing)(image)[0]
+        for spacing in (0.7, [0.7] * 3)
+    )
+    assert torch.equal(one, each)
+
+
 def test_a_network_without_patches_is_refused():
     with pytest.raises(InputError, match="no PatchEmbeddingBlock"):
         use_encoding(torch.nn.Linear(2, 2))

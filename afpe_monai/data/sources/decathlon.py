@@ -38,7 +38,8 @@ def read_decathlon(path: Path, *, name_classes: bool) -> Table:
     problems = Problems()
     for number, (split, entry) in enumerate(listed, start=1):
         with problems.collect():
-            rows.append(Row(number, _cells(entry, names, f"{path.name}, entry {number}") | {"split": split}))
+            cells = _cells(entry, names, f"{path.name}, entry {number}")
+            rows.append(Row(number, cells | {"split": cells.get("split") or split}))
     problems.raise_if_any(path)
 
     rows = _without_unlabelled_test(path, rows)

@@ -26,11 +26,13 @@ logger = logging.getLogger(__name__)
 _ROLES = {
     "image": ("image",),
     "split": ("split", "subset", "partition", "set"),
-    "group": ("group", "patient_id", "patient", "subject_id", "subject", "subj_id", "participant_id", "pid"),
+    # Beside a patient's own column, "group" is more likely a study's arm or a diagnosis.
+    "group": ("patient_id", "patient", "subject_id", "subject", "subj_id", "participant_id", "pid", "group"),
     "mask": ("mask",),
     "label": ("mask_label",),
     "spacing": ("spacing",),
 }
+_FEW_PATIENTS = 10
 _FILE_NAME = re.compile(r".+\.(nii|nii\.gz|npy|npz|nrrd|mha|mhd|dcm|png|tiff?)", re.IGNORECASE)
 
 
@@ -42,7 +44,6 @@ def read_manifest(
     targets: Sequence[str] | None = None,
     task: Task | None = None,
     needs_targets: bool = True,
-    root: Path | None = None,
 ) -> Cohort:
     """Read a manifest (see docs/own-data.md) without opening any image.
 
@@ -53,7 +54,6 @@ def read_manifest(
         targets: The columns to predict, where that is not clear.
         task: A trained bundle's task, to read the targets in its kind and order.
         needs_targets: False where the caller computes the targets itself.
-        root: The folder that paths are relative to, instead of the manifest's.
     """
     if path.suffix.lower() == ".json":
         table = read_decathlon(path, name_classes=needs_targets)
@@ -63,11 +63,11 @@ def read_manifest(
         raise InputError(f"{path} lists no images. Add a row for each.")
     targets = [targets] if isinstance(targets, str) else targets
     roles = _find_roles(table, targets or (), needs_targets)
-    read_path = partial(_read_path, folder=(root or path.parent).resolve())
+    read_path = partial(_read_path, folder=path.parent.resolve())
     readers: dict[str, Callable[[Table, Row, str], Any]] = {
         "image": read_path,
         "split": read_split_name,
-        "group": lambda _, row, column: row[column],
+        "group": lambda _, row, column: None if is_missing(row[column]) else row[column],
         "mask": read_path,
         "label": _read_mask_label,
         "spacing": _read_spacing,
@@ -100,11 +100,22 @@ def read_manifest(
         listed.append((split, case))
     problems.raise_if_any(path)
 
-    if "group" in roles and (count := sum(case.group is None for _, case in listed)):
-        logger.warning(
-            "%s: %d rows have no %s; each counts as its own patient.", path.name, count, roles["group"]
-        )
+    if "group" in roles:
+        _describe_patients(path, roles["group"], [case.group for _, case in listed])
     return make_cohort(path.stem, chosen.task if chosen else Task("regression", ()), listed, seed)
+
+
+def _describe_patients(path: Path, column: str, patients: Sequence[str | None]) -> None:
+    count, unknown = len(set(patients) - {None}), patients.count(None)
+    if unknown:
+        logger.warning("%s: %d rows have no %s; each counts as its own patient.", path.name, unknown, column)
+    if count < _FEW_PATIENTS <= (len(patients) - unknown) / 2:
+        logger.warning(
+            "%s: %s has only %d value(s), and each is taken as a patient. If they are not, rename it.",
+            *(path.name, column, count),
+        )
+    else:
+        logger.info("%s: %d patients, by the column %r.", path.name, count, column)
 
 
 def _find_roles(table: Table, targets: Sequence[str], needs_targets: bool) -> dict[str, str]:
@@ -167,7 +178,8 @@ def _read_spacing(table: Table, row: Row, column: str) -> tuple[float, ...] | No
     parts = re.split(r",\s+|[\sx×;\\]+", text)
     if len(parts) == 1 and ("." in text or text.count(",") == 2):
         parts = text.split(",")
-    if len(parts) in (2, 3) and all(re.fullmatch(r"\d*[.,]?\d+", part) for part in parts):
+    one_or_two = re.fullmatch(r"[1-9]\d*,\d+", text)
+    if not one_or_two and len(parts) <= 3 and all(re.fullmatch(r"\d*[.,]?\d+", part) for part in parts):
         spacing = tuple(float(part.replace(",", ".")) for part in parts)
         if min(spacing) > 0:
             return spacing

@@ -3,9 +3,9 @@
 import hashlib
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 import numpy as np
 from scipy.cluster.hierarchy import DisjointSet
@@ -113,6 +113,7 @@ def apply_split(cohort: Cohort, path: Path) -> Cohort:
         with problems.collect():
             saved[row[id_column]].append(read_split_name(table, row, split_column))
     problems.raise_if_any(path)
+    _check_unknown_cases(cohort, saved, path)
 
     splits: dict[str, list[Case]] = {split: [] for split in SPLITS}
     for split, cases in cohort.splits.items():
@@ -132,6 +133,21 @@ def apply_split(cohort: Cohort, path: Path) -> Cohort:
     ]
     _warn_of_leaks(cohort.name, dealt.splits | {"train": dealt.splits["train"] + seen})
     return dealt
+
+
+def _check_unknown_cases(cohort: Cohort, saved: Mapping[str, Sequence[str]], path: Path) -> None:
+    """An id is a path as listed, so a training case that has moved would pass for a new test case."""
+    listed = {case.id for cases in cohort.splits.values() for case in cases}
+    unknown = sorted(listed - saved.keys())
+    gone = {PurePosixPath(old).name: old for old in saved.keys() - listed if saved[old] != ["test"]}
+    for new in unknown:
+        if old := gone.get(PurePosixPath(new).name):
+            raise InputError(
+                f"{cohort.name} lists {new}, which may be the {saved[old][0]} case {old} of {path}. If so, "
+                "list the files as they were in training. If all are new, add a column split that says test."
+            )
+    if unknown:
+        logger.warning("%d of %d cases are not in %s, and count as test.", len(unknown), len(listed), path)
 
 
 def _ties(case: Case) -> list[tuple[str, str]]:

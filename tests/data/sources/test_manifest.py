@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from afpe_monai.data.sources.manifest import read_manifest
+from afpe_monai.data.transforms import LoadScand
 from afpe_monai.errors import InputError
 from afpe_monai.task import Task
 
@@ -57,7 +58,7 @@ def test_every_column_reaches_the_case(read, tmp_path):
         "label": 5,
         "spacing": (0.7, 0.7, 3),
     }
-    assert cohort.splits["val"][0].group == "NA"
+    assert cohort.splits["val"][0].group is None
     assert not cohort.generated_split
 
 
@@ -114,6 +115,30 @@ def test_named_targets_are_read_in_that_order(read):
     cohort = read(manifest("Age,EF,weight", ["61,55.5,70", "40,30,80"]), targets=["ef", "age"])
     assert cohort.task == Task("regression", ("EF", "Age"))
     assert cases(cohort)[0].target == (55.5, 61)
+
+
+def test_a_patient_column_outranks_one_called_group(read, caplog):
+    rows = [f"p{row // 2},arm{row % 3},{'ab'[row % 2]}" for row in range(40)]
+    assert {case.group for case in cases(read(manifest("patient_id,group,label", rows)))} == {
+        f"p{patient}" for patient in range(20)
+    }
+    assert "taken as a patient" not in caplog.text
+    read(manifest("notes,group,label", rows))
+    assert "group has only 3 value(s), and each is taken as a patient" in caplog.text
+
+
+def test_a_decathlon_entry_keeps_its_own_split(read):
+    entries = [
+        {"image": f"{i}.png", "label": i % 2} | ({"split": "test"} if i < 3 else {}) for i in range(20)
+    ]
+    assert ids(read({"training": entries}))["test"] == ["0.png", "1.png", "2.png"]
+
+
+@pytest.mark.parametrize("text", ["0.7", "0,7", "0.7 mm"])
+def test_one_spacing_serves_all_axes(read, text):
+    (case,) = cases(read(manifest("spacing", [f'"{text}"']), needs_targets=False))
+    scan = LoadScand("volume")({"image": np.zeros((2, 2, 2)), "spacing": case.spacing})["image"]
+    assert scan.pixdim.tolist() == pytest.approx([0.7] * 3)
 
 
 def test_a_column_called_group_can_be_the_target(read):
@@ -206,18 +231,17 @@ def test_spacing_forms(read, text):
     assert cases(cohort)[0].spacing == (0.7, 0.7, 3)
 
 
-@pytest.mark.parametrize("text", ["0,7", "0 1 1", "-1 1 1", "1 1 1 1", "thin"])
+@pytest.mark.parametrize("text", ["2,2", "0 1 1", "-1 1 1", "1 1 1 1", "thin"])
 def test_bad_spacing_is_refused(read, text):
     with pytest.raises(InputError, match="line 2: spacing is"):
         read(manifest("spacing", [f'"{text}"']), needs_targets=False)
 
 
 @pytest.mark.parametrize(("stored", "listed"), [("NFC", "NFD"), ("NFD", "NFC")])
-def test_paths_start_at_root_and_accents_match_in_either_form(read, tmp_path, stored, listed):
-    image = tmp_path / "root" / unicodedata.normalize(stored, "ü.png")
-    image.parent.mkdir()
+def test_accents_match_in_either_form(read, tmp_path, stored, listed):
+    image = tmp_path / unicodedata.normalize(stored, "ü.png")
     image.touch()
-    cohort = read(unicodedata.normalize(listed, "image\nü.png\n"), needs_targets=False, root=image.parent)
+    cohort = read(unicodedata.normalize(listed, "image\nü.png\n"), needs_targets=False)
     assert cases(cohort)[0].image.samefile(image)
 
 

@@ -85,11 +85,22 @@ def test_a_saved_split_is_restored_and_new_cases_go_to_test(tmp_path, caplog):
     later = split([case(i, group=f"p{i}") for i in range(22)], seed=5)
     expected = ids(first) | {"test": [*ids(first)["test"], "0020", "0021"]}
     assert ids(apply_split(later, tmp_path / "split.csv")) == expected
-    assert not caplog.text
+    assert "2 of 22 cases are not in" in caplog.text
+    assert "LEAK" not in caplog.text
 
     patient = first.splits["train"][0].group
     apply_split(split([case(99, group=patient)]), tmp_path / "split.csv")
     assert f"patient {patient}: train and test" in caplog.text
+
+
+@pytest.mark.parametrize("moved", ["data/old/{}.png", "/new/{}.png", "{}.png"])
+def test_training_cases_that_have_moved_never_count_as_test(tmp_path, moved):
+    def listed_as(pattern):
+        return split([Case(pattern.format(i), Path(f"/{i}.png")) for i in range(20)])
+
+    write_split(tmp_path / "split.csv", listed_as("old/{}.png"))
+    with pytest.raises(InputError, match=r"may be the (train|val) case old/"):
+        apply_split(listed_as(moved), tmp_path / "split.csv")
 
 
 def test_ids_that_repeat_across_splits_keep_their_split(tmp_path):
