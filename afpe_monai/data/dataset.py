@@ -17,6 +17,7 @@ from torch.utils.data import Dataset, IterableDataset
 from tqdm import tqdm
 
 from afpe_monai.data.cases import Case
+from afpe_monai.data.readers.formats import Stamp, file_stamps
 from afpe_monai.data.readers.series import files_behind
 from afpe_monai.errors import InputError, list_problems, unwrapped
 from afpe_monai.files import cache_root, load_tensors, save_tensors
@@ -184,8 +185,5 @@ def _fingerprint(case: Case) -> str:
     return digest.hexdigest()[:32]
 
 
-def _file_stamps(path: Path | None) -> list[tuple[str, int, int]]:
-    if path is None:
-        return []
-    stats = [(file, file.stat()) for file in files_behind(path) if file.is_file()]
-    return [(str(file), stat.st_size, stat.st_ctime_ns) for file, stat in stats]
+def _file_stamps(path: Path | None) -> tuple[Stamp, ...]:
+    return () if path is None else file_stamps(files_behind(path))

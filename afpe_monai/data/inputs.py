@@ -44,7 +44,8 @@ def find_cases(
         return _by_label(whole, labels or labels_in(Path(mask)))
     if labels and kind != "mask":
         raise InputError("--labels chooses among the labels of a mask. Give --mask too.")
-    files = _without_other_data_sets(files, named, data_set_names(trained_on))
+    if kind in ("volume", "mask"):
+        files = _without_other_data_sets(files, set(named), data_set_names(trained_on))
     return [case for file in files for case in _cases_in(file, kind, labels)]
 
 
@@ -69,7 +70,7 @@ def _by_label(case: Case, labels: Sequence[int]) -> list[Case]:
     return [replace(case, id=f"{case.id}#{label}", label=label) for label in labels]
 
 
-def _without_other_data_sets(files: list[Path], named: list[Path], trained_on: Sequence[str]) -> list[Path]:
+def _without_other_data_sets(files: list[Path], named: set[Path], trained_on: Sequence[str]) -> list[Path]:
     data_sets = [file for file in files if file not in named and holds_splits(file)]
     others = [file for file in data_sets if file.stem not in trained_on]
     if not others or others == data_sets:

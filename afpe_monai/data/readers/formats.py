@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Literal
 
@@ -11,6 +11,7 @@ from afpe_monai.errors import InputError
 logger = logging.getLogger(__name__)
 
 Kind = Literal["radiograph", "volume", "video"]
+Stamp = tuple[str, int, int]
 
 SUFFIXES: dict[Kind, tuple[str, ...]] = {
     "radiograph": (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".webp", ".bmp"),
@@ -80,6 +81,12 @@ def list_folder(folder: Path) -> tuple[list[Path], list[Path]]:
         if not entry.name.startswith(".") and entry.name.upper() not in _SKIPPED_NAMES:
             (folders if entry.is_dir() else files).append(entry)
     return files, folders
+
+
+def file_stamps(files: Iterable[Path]) -> tuple[Stamp, ...]:
+    """The path, size and time of change of each file that is there."""
+    stats = [(file, file.stat()) for file in files if file.is_file()]
+    return tuple((str(file), stat.st_size, stat.st_ctime_ns) for file, stat in stats)
 
 
 def walk(root: Path) -> Iterator[list[Path]]:

@@ -13,7 +13,7 @@ from afpe_monai.errors import InputError, unknown_name
 logger = logging.getLogger(__name__)
 
 
-def find_inputs(paths: Sequence[Path], kind: Kind) -> list[Path]:
+def find_inputs(paths: Sequence[Path | str] | Path | str, kind: Kind) -> list[Path]:
     """List each input once, spelt as in `paths`: the files named, and those of `kind` below the folders.
 
     A DICOM series is one input. Files that are missing or damaged are listed, for a reader to report.
@@ -21,7 +21,7 @@ def find_inputs(paths: Sequence[Path], kind: Kind) -> list[Path]:
     if kind not in SUFFIXES:
         raise unknown_name("kind of input", kind, SUFFIXES)
     inputs: dict[SeriesKey | Path, Path] = {}
-    for path in map(Path, paths):
+    for path in map(Path, [paths] if isinstance(paths, str | Path) else paths):
         if _is_folder(path):
             for files in walk(path):
                 for identity, found in _inputs_among(files, kind):

@@ -3,6 +3,7 @@
 import filecmp
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
@@ -11,7 +12,14 @@ import numpy as np
 from pydicom import Dataset
 
 from afpe_monai.data.readers import dicom
-from afpe_monai.data.readers.formats import detect_format, list_folder, looks_like_dicom, walk
+from afpe_monai.data.readers.formats import (
+    Stamp,
+    detect_format,
+    file_stamps,
+    list_folder,
+    looks_like_dicom,
+    walk,
+)
 from afpe_monai.data.readers.guards import check_volume_size, reading
 from afpe_monai.errors import InputError
 
@@ -49,18 +57,18 @@ def series_key(path: Path, header: Dataset) -> SeriesKey:
     return SeriesKey(path.absolute().parent, "", tuple(str(header.get(keyword)) for keyword in keywords))
 
 
-def read_series(path: Path) -> tuple[np.ndarray, np.ndarray, bool, str]:
+def read_series(path: Path) -> tuple[np.ndarray, np.ndarray, bool]:
     """Read the only series in a folder, or the series of a file.
 
     Returns:
-        The values as (columns, rows, slices), their RAS affine, whether it has a spacing, and the modality.
+        The values as (columns, rows, slices), their RAS affine, and whether it has a spacing.
     """
     headers = series_headers(path)
     first = next(iter(headers.values()))
     check_volume_size((first.Columns, first.Rows, sum(map(dicom.frame_count, headers.values()))))
     slices = _sort([part for file, header in headers.items() for part in _slices_of(file, header)])
     affine = _affine(slices)
-    return _stack(slices), affine, slices[0].spacing is not None, dicom.modality(first)
+    return _stack(slices), affine, slices[0].spacing is not None
 
 
 def series_headers(path: Path) -> dict[Path, Dataset]:
@@ -94,7 +102,16 @@ def _series_of(file: Path) -> dict[Path, Dataset]:
     dicom.require_kind(header, "volume")
     if dicom.frame_count(header) > 1:
         return {file: header}
-    return _group(list_folder(file.parent)[0]).get(series_key(file, header), {}) | {file: header}
+    siblings = _index_series(file_stamps(list_folder(file.absolute().parent)[0]))
+    names = siblings.get(series_key(file, header), [])
+    return _group(map(file.with_name, names)).get(series_key(file, header), {}) | {file: header}
+
+
+@lru_cache(maxsize=1)
+def _index_series(stamps: tuple[Stamp, ...]) -> dict[SeriesKey, list[str]]:
+    """The file names of each series. Without the cache, each series of a folder would read all the others."""
+    series = _group(Path(path) for path, *_ in stamps)
+    return {key: [file.name for file in headers] for key, headers in series.items()}
 
 
 def _series_in(folder: Path) -> dict[Path, Dataset]:

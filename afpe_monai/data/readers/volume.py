@@ -49,10 +49,9 @@ def mask_from_array(array: np.ndarray, name: str, spacing: Sequence[float] | Non
 
 def _read(path: Path, convert: _Convert) -> MetaTensor:
     with reading(path):
-        modality = ""
         match "dicom" if path.is_dir() else detect_format(path):
             case "dicom":
-                values, affine, has_spacing, modality = read_series(path)
+                values, affine, has_spacing = read_series(path)
             case "nifti":
                 values, affine, has_spacing = read_nifti(path)
             case "npy":
@@ -64,7 +63,7 @@ def _read(path: Path, convert: _Convert) -> MetaTensor:
         turn = orientations.ornt_transform(orientations.io_orientation(affine), _LPS)
         affine = affine @ orientations.inv_ornt_aff(turn, values.shape)
         values = orientations.apply_orientation(values, turn)
-        return _finish(values, affine, path, convert, has_spacing, modality)
+        return _finish(values, affine, path, convert, has_spacing)
 
 
 def _from_array(
@@ -75,26 +74,14 @@ def _from_array(
     if spacing is not None and not (len(spacing) == 3 and all(0 < size < np.inf for size in spacing)):
         raise InputError(f"the spacing must be three positive numbers of millimetres, not {spacing}.")
     x, y, z = (1, 1, 1) if spacing is None else spacing
-    return _finish(values, np.diag([-x, -y, z, 1]), name, convert, spacing is not None, modality="")
+    return _finish(values, np.diag([-x, -y, z, 1]), name, convert, spacing is not None)
 
 
 def _finish(
-    values: np.ndarray,
-    affine: np.ndarray,
-    name: Path | str,
-    convert: _Convert,
-    has_spacing: bool,
-    modality: str,
+    values: np.ndarray, affine: np.ndarray, name: Path | str, convert: _Convert, has_spacing: bool
 ) -> MetaTensor:
     check_real(values.dtype)
-    return as_image(
-        convert(values),
-        affine,
-        name,
-        has_spacing=has_spacing,
-        stored_dtype=values.dtype.name,
-        modality=modality,
-    )
+    return as_image(convert(values), affine, name, has_spacing=has_spacing)
 
 
 def _to_intensities(values: np.ndarray) -> np.ndarray:

@@ -1,4 +1,5 @@
 import shutil
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -6,7 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from pydicom.uid import JPEG2000Lossless
 from scipy.spatial.transform import Rotation
 
-from afpe_monai.data.readers import read_mask, read_volume
+from afpe_monai.data.readers import dicom, find_inputs, read_mask, read_volume
 from tests.data.readers.builders import cut, item, numbered_volume, picture, write_dicom, write_series
 from tests.data.readers.checks import assert_refused
 
@@ -39,11 +40,7 @@ def assert_is_volume(path):
 )
 def test_slices_are_stacked_by_position(tmp_path, untidiness):
     image = assert_is_volume(write_series(tmp_path, VOLUME, **untidiness))
-    assert (image.meta["modality"], image.meta["stored_dtype"], image.meta["has_spacing"]) == (
-        "CT",
-        "int16",
-        True,
-    )
+    assert image.meta["has_spacing"]
 
 
 def test_other_files_beside_the_slices_are_ignored(tmp_path):
@@ -72,7 +69,6 @@ def test_each_slice_is_rescaled_once_by_its_own_slope(tmp_path):
     )
     image = read_volume(tmp_path)
     assert_array_equal(image[0], VOLUME * (1 + np.arange(7) / 2) - 1024 * np.arange(7))
-    assert image.meta["stored_dtype"] == "float32"
 
 
 def test_signed_values_in_an_unsigned_jpeg_2000_stream(tmp_path):
@@ -175,3 +171,17 @@ def test_enhanced_multi_frame_file(tmp_path):
 
 def test_series_as_a_mask(tmp_path):
     assert_array_equal(read_mask(write_series(tmp_path, VOLUME % 3))[0], VOLUME % 3)
+
+
+def test_each_series_of_a_crowded_folder_reads_only_its_own_headers(tmp_path, monkeypatch):
+    for series in range(12):
+        names = [f"{series}-{index}.dcm" for index in range(7)]
+        write_series(tmp_path, VOLUME, names=names, SeriesInstanceUID=f"1.{series}")
+    first, *others = find_inputs(str(tmp_path), "volume")
+    assert_is_volume(first)
+    monkeypatch.setattr(dicom, "read_header", Mock(wraps=dicom.read_header))
+    for file in others:
+        assert_is_volume(file)
+    assert dicom.read_header.call_count == 11 * (1 + 7)
+    (tmp_path / "0-6.dcm").unlink()
+    assert read_volume(first).shape == (1, 6, 5, 6)

@@ -28,7 +28,7 @@ def test_every_stored_orientation_reads_as_lps(tmp_path, caplog):
         assert_array_equal(image[0], VOLUME)
         assert_allclose(image.affine, AFFINE, atol=1e-5)
     assert (image.dtype, image.affine.dtype) == (torch.float32, torch.float64)
-    assert (image.meta["has_spacing"], image.meta["stored_dtype"]) == (True, "int16")
+    assert image.meta["has_spacing"]
     assert not caplog.text
 
 
@@ -92,7 +92,6 @@ def test_units_become_millimetres(tmp_path, units, mm):
 def test_slope_is_applied(tmp_path):
     image = read_volume(write_nifti(tmp_path / "a.nii", VOLUME, scl_slope=0.5, scl_inter=-1024))
     assert_array_equal(image[0], VOLUME / 2 - 1024)
-    assert image.meta["stored_dtype"] == "float32"
 
 
 @pytest.mark.parametrize("spare", [(1,), (1, 1)])
@@ -139,7 +138,7 @@ def test_arrays_are_lps_without_spacing(tmp_path, values):
     ):
         assert_array_equal(image, VOLUME[None])
         assert_array_equal(image.affine, np.diag([-1, -1, 1, 1]))
-        assert (image.meta["has_spacing"], image.meta["stored_dtype"]) == (False, values.dtype.name)
+        assert not image.meta["has_spacing"]
 
 
 def test_archives_without_exactly_one_volume(tmp_path):
