@@ -1,7 +1,7 @@
 """`afpe-monai plan`: measure a data set, and propose coordinates, a patch size and starting scales."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,13 +15,15 @@ from afpe_monai.data.cases import Case
 from afpe_monai.data.dataset import Preprocessor
 from afpe_monai.data.transforms import FitSized
 from afpe_monai.encodings.scales import THICK_SLICE_BASE, correlation_length
-from afpe_monai.errors import InputError, unwrapped
+from afpe_monai.errors import InputError, unknown_name, unwrapped
 from afpe_monai.files import read_json, write_json
 from afpe_monai.networks.patches import patch_grid
-from afpe_monai.workflow.bundle import Bundle
+from afpe_monai.workflow.bundle import Bundle, bundle_command, shipped_bundles
 from afpe_monai.workflow.settings import check_values
 
 MAX_CASES = 200
+DATA_SETTINGS = ("dataset_dir", "manifest")
+PROPOSED = ("encoding", "coordinates", "scales")
 # Cases whose fields of view differ by more than this no longer agree on what "0 to 1" means.
 MIXED_EXTENT = 1.1
 AXES = {"radiograph": ("row", "column"), "volume": ("x", "y", "z"), "video": ("row", "column")}
@@ -51,9 +53,13 @@ def plan(bundle: str, output: Path, **settings: Any) -> str:
         raise InputError("Name the data to measure: give --dataset_dir or --manifest.")
     if output.exists():
         raise InputError(f"{output} already exists. Choose another --output.")
-    check_values(settings)
-    paths = {name: Path(settings[name]) for name in ("dataset_dir", "manifest") if settings.get(name)}
-    parser = ConfigParser({**config, **settings, **paths, "coordinates": "normalized"})
+    _check_settings(settings, config)
+    paths = {name: Path(settings[name]) for name in DATA_SETTINGS if settings.get(name)}
+    # A trained bundle may have any encoding, but the plan starts from the shipped AFPE.
+    shipped = read_json(shipped_bundles().get(source.name, source).config("train"))
+    start = {name: shipped[name] for name in PROPOSED}
+    parser = ConfigParser(config | start | {"learn_scales": False})
+    parser.update(settings | paths)
     with unwrapped():
         cohort, reading, network, image_size = map(
             parser.get_parsed_content, ("cohort", "reading", "network_def", "image_size")
@@ -63,12 +69,23 @@ def plan(bundle: str, output: Path, **settings: Any) -> str:
     overlay, reasons = propose(measured, image_size, network.patch_size[-len(AXES[kind]) :], kind == "volume")
     if kind == "video":
         reasons.append(_add_time(overlay, parser, network.patch_size[0]))
-    if "spacing" in settings:
-        overlay["spacing"] = settings["spacing"]
-    write_json(output, overlay)
-    files = [str(source.config("train")), str(output)]
+    kept = {name: value for name, value in settings.items() if name not in DATA_SETTINGS}
+    if config["encoding"] != start["encoding"]:
+        kept["encoding"] = start["encoding"]
+    write_json(output, kept | overlay)
+    data = [word for name, path in paths.items() for word in (f"--{name}", str(path))]
+    command = bundle_command("training", [source.config("train"), output], *data)
     lines = [*_describe(measured, AXES[kind], cohort.name), "", *reasons, ""]
-    return "\n".join([*lines, f'Wrote {output}. Train with --config_file "{files}".'])
+    return "\n".join([*lines, f"Wrote {output}. To train with it:", f"  {command}"])
+
+
+def _check_settings(settings: Mapping[str, Any], config: Mapping[str, Any]) -> None:
+    for name in settings:
+        if name in PROPOSED:
+            raise InputError(f"plan chooses {name} itself. Leave it out.")
+        if name.partition("#")[0] not in config:
+            raise unknown_name("setting", name, [key for key in config if not isinstance(config[key], dict)])
+    check_values(settings)
 
 
 def measure(cases: Sequence[Case], load: Compose, axes: int) -> Measurements:

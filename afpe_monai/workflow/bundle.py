@@ -1,5 +1,7 @@
 """A bundle's folder, and what its metadata says about its weights."""
 
+import shlex
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -103,8 +105,19 @@ def shipped_bundles() -> dict[str, Bundle]:
     }
 
 
+def bundle_command(workflow: str, configs: Sequence[Path], *options: str) -> str:
+    """A command that runs `configs`, to be pasted into a shell."""
+    files = str([str(path) for path in configs])
+    quoted = shlex.quote(files) if set(files) & set('"$`\\!') else f'"{files}"'
+    return " ".join(
+        [f"python -m monai.bundle run {workflow} --config_file {quoted}", *map(shlex.quote, options)]
+    )
+
+
 def check_format(content: Any, path: Path) -> dict[str, Any]:
     version = content.get("format_version") if isinstance(content, dict) else None
+    if type(version) is not int:
+        raise InputError(f"{path} states no format version, so afpe-monai did not write it.")
     if version != FORMAT_VERSION:
         raise InputError(
             f"{path} has format version {version}; this afpe-monai reads {FORMAT_VERSION}. Upgrade it."

@@ -2,7 +2,6 @@
 
 import logging
 import math
-import shlex
 import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
@@ -15,7 +14,7 @@ from afpe_monai.data.dataset import CachedCases, check_cases
 from afpe_monai.data.sources.splitting import write_split
 from afpe_monai.errors import InputError
 from afpe_monai.files import claim, read_json, remove_scratch_files, write_json
-from afpe_monai.workflow.bundle import METADATA_KEY, Bundle, shipped_bundles
+from afpe_monai.workflow.bundle import METADATA_KEY, Bundle, bundle_command, shipped_bundles
 from afpe_monai.workflow.configure import effective_config
 from afpe_monai.workflow.derive import describe_run, write_bundle
 from afpe_monai.workflow.distributed import rank, wait_for_all
@@ -97,10 +96,9 @@ class TrainingRun:
                 interrupt.add_note("To go on, repeat the command with --resume True.")
                 raise
         if rank() == 0:
-            files = str([str(self.output.config("train")), str(self.output.config("evaluate"))])
-            quoted = f'"{files}"' if not set(files) & set('"$`\\!') else shlex.quote(files)
+            configs = [self.output.config("train"), self.output.config("evaluate")]
             logger.info("Wrote the bundle %s. To score it on the test split:", self.output.root)
-            logger.info("  python -m monai.bundle run evaluation --config_file %s", quoted)
+            logger.info("  %s", bundle_command("evaluation", configs))
 
     def record_best(self, row: Mapping[str, float]) -> None:
         metadata = read_json(self.output.config("metadata"))

@@ -1,4 +1,5 @@
 import math
+import shlex
 
 import numpy as np
 import pytest
@@ -43,6 +44,25 @@ def test_mixed_fields_of_view_get_millimetres_and_the_overlay_trains(tmp_path):
     assert network.patch_size == [4, 4, 1]
     assert network.positions.encoding.scales.tolist() == pytest.approx([1 / (2 * 28)] * 3, rel=0.01)
     assert read_json(tmp_path / "plan.json")["scales"] == f"{28 / math.pi:.3g} mm"
+    plan(str(trained.root), tmp_path / "again.json", manifest=manifest, image_size=28)
+    assert read_json(tmp_path / "again.json") == read_json(tmp_path / "plan.json") | {"image_size": 28}
+
+
+def test_the_printed_command_names_the_data(tmp_path):
+    (folder := tmp_path / "my $scans").mkdir()
+    manifest = volumes(folder, lambda _: (1, 1, 2))
+    *_, command = plan("organ3d_afpe", folder / "plan.json", manifest=manifest).splitlines()
+    *_, configs, option, value = shlex.split(command)
+    assert (option, value) == ("--manifest", manifest)
+    assert configs.endswith(f"'{folder / 'plan.json'}']")
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"), [({"spacng": 1}, "Did you mean 'spacing'"), ({"encoding": "spe"}, "Leave it out")]
+)
+def test_a_setting_that_would_be_ignored_is_refused(tmp_path, setting, message):
+    with pytest.raises(InputError, match=message):
+        plan("echonet_afpe", tmp_path / "plan.json", manifest="list.csv", **setting)
 
 
 def test_a_video_keeps_the_bundles_scale_in_time(tmp_path):
