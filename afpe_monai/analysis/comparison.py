@@ -11,7 +11,14 @@ from afpe_monai.analysis.evaluation import describe_cases, estimate_table, list_
 from afpe_monai.analysis.matching import read_runs
 from afpe_monai.analysis.metrics import choose_metric, higher_is_better, score
 from afpe_monai.analysis.predictions import Predictions
-from afpe_monai.analysis.report import SYNTHETIC_WARNING, PlotSection, Section, TableSection, write_report
+from afpe_monai.analysis.report import (
+    SYNTHETIC_WARNING,
+    PlotSection,
+    Section,
+    TableSection,
+    check_report_folder,
+    write_report,
+)
 from afpe_monai.analysis.significance import ALPHA, TESTS, Pair, compare_pairs
 from afpe_monai.errors import InputError, unknown_name
 from afpe_monai.files import write_json
@@ -22,9 +29,9 @@ MAX_DRAWN_PAIRS = 66  # Twelve runs. The table holds any number.
 
 def compare(
     files: Sequence[Path | str],
-    metric: str | None,
-    output: Path,
+    output: Path | str,
     *,
+    metric: str | None = None,
     test: str = "paired",
     resamples: int = 1000,
     seed: int = 0,
@@ -38,8 +45,8 @@ def compare(
     """
     if test not in TESTS:
         raise unknown_name("test", test, TESTS)
-    if (output / "metrics.json").exists():
-        raise InputError(f"{output} holds an evaluation, whose report would be lost. Choose another folder.")
+    files, output = [files] if isinstance(files, str | Path) else files, Path(output)
+    check_report_folder(output, "comparison", "comparison.json", "metrics.json")
     runs = read_runs([Path(file) for file in files])
     first = next(iter(runs.values()))
     metric = _choose_metric(metric, first)

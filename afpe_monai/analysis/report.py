@@ -15,6 +15,7 @@ import matplotlib
 from matplotlib.figure import Figure
 
 from afpe_monai.data.tables import write_table
+from afpe_monai.errors import InputError
 from afpe_monai.files import write_text
 from afpe_monai.version import __version__
 
@@ -73,6 +74,13 @@ class PlotSection:
 
 
 Section = TableSection | PlotSection
+
+
+def check_report_folder(folder: Path, what: str, record: str, *parts: str) -> None:
+    """Refuse a folder that holds a report or `parts`, but not the `record` that a `what` writes first."""
+    taken = [name for name in (*parts, "report.html", "tables") if (folder / name).exists()]
+    if taken and not (folder / record).exists():
+        raise InputError(f"{folder} already has {taken[0]}, which no {what} wrote. Choose another folder.")
 
 
 def write_report(

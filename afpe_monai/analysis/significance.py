@@ -9,7 +9,6 @@ import numpy as np
 from scipy import stats
 
 from afpe_monai.analysis.bootstrap import Estimate
-from afpe_monai.errors import unknown_name
 
 ALPHA = 0.05
 TESTS = {
@@ -38,8 +37,6 @@ class Pair:
 
 def compare_pairs(runs: Mapping[str, Estimate], units: int, test: str = "paired") -> list[Pair]:
     """Test every pair of `runs`, all bootstrapped with one seed over the same `units` groups or cases."""
-    if test not in TESTS:
-        raise unknown_name("test", test, TESTS)
     differences = {(a, b): runs[a] - runs[b] for a, b in combinations(runs, 2)}
     raw = [_p_value(difference, units, test) for difference in differences.values()]
     return [

@@ -150,7 +150,7 @@ def compare(
         seed: Seeds the resamples.
     """
     check_values({"resamples": resamples, "seed": seed})
-    print(comparison.compare(files, metric, output, test=test, resamples=resamples, seed=seed))
+    print(comparison.compare(files, output, metric=metric, test=test, resamples=resamples, seed=seed))
 
 
 def _parse(settings: Mapping[str, str]) -> dict[str, Any]:

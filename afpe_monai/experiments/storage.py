@@ -15,7 +15,7 @@ from optuna.study import StudyDirection
 from optuna.trial import TrialState
 
 from afpe_monai.analysis.metrics import higher_is_better
-from afpe_monai.errors import InputError
+from afpe_monai.analysis.report import check_report_folder
 from afpe_monai.experiments.recipe import refuse_changes
 from afpe_monai.files import writing
 from afpe_monai.workflow.bundle import FORMAT_VERSION, check_format
@@ -29,11 +29,7 @@ class Storage:
         optuna.logging.set_verbosity(optuna.logging.WARNING)
         self.folder = folder
         self._held: dict[int, BaseFileLock] = {}
-        taken = [name for name in ("trials", "report.html", "tables") if (folder / name).exists()]
-        if taken and not (folder / JOURNAL).exists():
-            raise InputError(
-                f"{folder} already has {taken[0]}, which no search wrote. Choose another folder."
-            )
+        check_report_folder(folder, "search", JOURNAL, "trials")
         with writing(folder):
             folder.mkdir(parents=True, exist_ok=True)
             # Reentrant, and it stands in for Optuna's lock, which outlives a killed holder by 30 seconds.

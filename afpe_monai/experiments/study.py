@@ -11,7 +11,7 @@ from typing import Any
 
 from afpe_monai.analysis.bootstrap import check_resamples
 from afpe_monai.analysis.metrics import headline
-from afpe_monai.analysis.report import format_cell
+from afpe_monai.analysis.report import check_report_folder, format_cell
 from afpe_monai.analysis.study import write_study_report
 from afpe_monai.errors import InputError, list_problems
 from afpe_monai.experiments.grid import Cell, Variants, list_cells
@@ -127,6 +127,7 @@ def _open_record(
         "runs": {},
     }
     path = output / "study.json"
+    check_report_folder(output, "study", path.name, "runs")
     if path.is_file():
         earlier = check_format(read_json(path), path)
         record["runs"] = {name: row for name, row in earlier["runs"].items() if _has_begun(output, name, row)}
@@ -134,8 +135,6 @@ def _open_record(
             refuse_changes(_shared(earlier), _shared(record), f"The study in {output}")
         for row in record["runs"].values():
             record["variants"].setdefault(row["variant"], earlier["variants"][row["variant"]])
-    elif taken := [name for name in ("runs", "report.html", "tables") if (output / name).exists()]:
-        raise InputError(f"{output} already has {taken[0]}, which no study wrote. Choose another folder.")
 
     rows = record["runs"]
     for run in runs:

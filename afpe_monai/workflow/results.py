@@ -8,6 +8,7 @@ from typing import Any
 
 from afpe_monai.analysis.evaluation import write_evaluation
 from afpe_monai.analysis.predictions import Predictions
+from afpe_monai.analysis.report import check_report_folder
 from afpe_monai.data.cases import Cohort
 from afpe_monai.data.dataset import CachedCases, ReadableCases, check_cases
 from afpe_monai.errors import InputError
@@ -39,6 +40,7 @@ class EvaluationWriter:
 
     def __post_init__(self) -> None:
         _refuse_to_replace(Path(self.output_dir), self.overwrite)
+        check_report_folder(Path(self.output_dir), "evaluation", "metrics.json")
 
     def check_data(self, cohort: Cohort, dataset: CachedCases, workers: int = 0) -> None:
         if not len(dataset):

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
+from afpe_monai.errors import InputError, list_problems
 from afpe_monai.files import writing
 
 
@@ -33,6 +34,17 @@ def write_folder(folder: Path, contents: Mapping[str, bytes]) -> None:
         for name, content in contents.items():
             (scratch / name).parent.mkdir(parents=True, exist_ok=True)
             (scratch / name).write_bytes(content)
+
+
+def holds(folder: Path, contents: Mapping[str, bytes]) -> bool:
+    present = files_in(folder)
+    return all(name in present and present[name].read_bytes() == data for name, data in contents.items())
+
+
+def check_nothing_is_lost(folder: Path, contents: Mapping[str, bytes]) -> None:
+    if others := [name for name in files_in(folder) if name not in contents]:
+        heading = f"Replacing {folder} would delete these. Move them away first:"
+        raise InputError(list_problems(heading, others))
 
 
 def files_in(folder: Path) -> dict[str, Path]:

@@ -10,10 +10,10 @@ from urllib.error import HTTPError
 from urllib.parse import unquote, urljoin, urlsplit
 from urllib.request import urlopen
 
-from afpe_monai.errors import InputError, list_problems, unknown_name
+from afpe_monai.errors import InputError, unknown_name
 from afpe_monai.workflow.bundle import Bundle, shipped_bundles
 from afpe_monai.zoo.archive import CHECKSUM_SUFFIX, INDEX_NAME, check_size, checksum, read_archive
-from afpe_monai.zoo.folders import files_in, write_folder
+from afpe_monai.zoo.folders import check_nothing_is_lost, files_in, holds, write_folder
 from afpe_monai.zoo.pack import public_contents
 
 logger = logging.getLogger(__name__)
@@ -34,17 +34,17 @@ def get(source: str, folder: Path, sha256: str | None = None, overwrite: bool = 
     else:
         name, contents = read_archive(_verified_download(source, sha256), source)
     target = folder / name
-    present = files_in(target)
-    if all(path in present and present[path].read_bytes() == content for path, content in contents.items()):
+    if holds(target, contents):
         logger.info("%s is up to date.", target)
         return
-    if present:
-        _check_replaceable(target, [path for path in present if path not in contents], overwrite)
+    if files_in(target):
+        _check_replaceable(target, overwrite)
+        check_nothing_is_lost(target, contents)
     write_folder(target, contents)
     logger.info("Wrote the bundle %s.", target)
 
 
-def _check_replaceable(target: Path, others: list[str], overwrite: bool) -> None:
+def _check_replaceable(target: Path, overwrite: bool) -> None:
     installed = Bundle(target.resolve())
     if not installed.config("metadata").is_file() or installed in shipped_bundles().values():
         raise InputError(f"{target} exists and is not a downloaded bundle. Choose another folder.")
@@ -52,10 +52,6 @@ def _check_replaceable(target: Path, others: list[str], overwrite: bool) -> None
         version = installed.metadata["version"]
         raise InputError(
             f"{target} holds another bundle, of version {version}. To replace it, add --overwrite."
-        )
-    if others:
-        raise InputError(
-            list_problems(f"Replacing {target} would delete these. Move them away first:", others)
         )
 
 

@@ -16,7 +16,7 @@ from afpe_monai.workflow.bundle import FORMAT_VERSION, Bundle, check_format, shi
 from afpe_monai.workflow.results import SYNTHETIC_WARNING
 from afpe_monai.workflow.settings import is_computed
 from afpe_monai.zoo.archive import CHECKSUM_SUFFIX, INDEX_NAME, checksum, write_archive
-from afpe_monai.zoo.folders import files_in, write_folder
+from afpe_monai.zoo.folders import check_nothing_is_lost, files_in, holds, write_folder
 from afpe_monai.zoo.predictor import load_bundle
 
 logger = logging.getLogger(__name__)
@@ -74,6 +74,12 @@ def pack(
     index = _read_index(output / INDEX_NAME)
     if file.is_file() and file.read_bytes() != archive and not overwrite:
         raise InputError(f"{file} exists with other contents. Give a new --version, or add --overwrite.")
+    unpacked = output / "huggingface" / release
+    if not holds(unpacked, contents):
+        if unpacked.exists() and not overwrite:
+            raise InputError(f"{unpacked} has been changed. Give a new --version, or add --overwrite.")
+        check_nothing_is_lost(unpacked, contents)  # users make a repository of this folder
+        write_folder(unpacked, contents)
     with atomic_path(file) as scratch:
         scratch.write_bytes(archive)
     digest = checksum(archive)
@@ -81,7 +87,6 @@ def pack(
     address = f"{url.rstrip('/')}/{file.name}" if url else file.name
     index[release] = {"format_version": FORMAT_VERSION, "source": address, "sha256": digest}
     write_json(output / INDEX_NAME, dict(sorted(index.items())))
-    write_folder(output / "huggingface" / release, contents)
 
     if left_out := [path for path in files_in(source.root) if path not in contents and path != ".lock"]:
         logger.info("%s", list_problems("Left out:", left_out))

@@ -21,7 +21,7 @@ GROUPS = [str(i // 3) for i in range(120)]
 def run_compare(folder, runs, metric=None, **options):
     for name, run in runs.items():
         run.write(folder / f"{name}.csv")
-    summary = compare([folder / f"{name}.csv" for name in runs], metric, folder / "out", **options)
+    summary = compare([folder / f"{name}.csv" for name in runs], folder / "out", metric=metric, **options)
     return summary, read_json(folder / "out" / "comparison.json")
 
 
@@ -57,12 +57,22 @@ def test_cases_and_outputs_are_matched_by_name(tmp_path):
 
 def test_one_file_gives_the_numbers_of_its_evaluation(tmp_path):
     write_evaluation(example("multilabel", groups=GROUPS), tmp_path, {}, seed=0, report=False)
-    compare([tmp_path / "predictions.csv"], None, tmp_path / "out")
+    compare([tmp_path / "predictions.csv"], tmp_path / "out")
     record = read_json(tmp_path / "out" / "comparison.json")
     assert record["runs"] == {"predictions": read_json(tmp_path / "metrics.json")["metrics"]["auprc"]}
     assert record["pairs"] == []
-    with pytest.raises(InputError, match="report would be lost"):
-        compare([tmp_path / "predictions.csv"], None, tmp_path)
+    with pytest.raises(InputError, match="which no comparison wrote"):
+        compare([tmp_path / "predictions.csv"], tmp_path)
+
+
+def test_another_report_is_kept_and_our_own_is_replaced(tmp_path):
+    example("regression").write(file := tmp_path / "run.csv")
+    (tmp_path / "report.html").write_text("a study's")
+    with pytest.raises(InputError, match=r"already has report\.html"):
+        compare([file], tmp_path)
+    for metric in ("r2", "mae"):
+        compare(str(file), str(tmp_path / "out"), metric=metric, resamples=20)
+        assert read_json(tmp_path / "out" / "comparison.json")["metric"] == metric
 
 
 def test_labels_may_differ_in_precision_and_one_phantom_run_marks_all(tmp_path):
@@ -127,7 +137,7 @@ def test_other_refusals(tmp_path):
         ([tmp_path], "folder"),
     ]:
         with pytest.raises(InputError, match=message):
-            compare(files, None, tmp_path / "out")
+            compare(files, tmp_path / "out")
 
 
 def published_echonet_runs(real_data):

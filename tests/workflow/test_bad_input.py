@@ -65,6 +65,12 @@ def test_a_folder_with_other_files_is_never_overwritten(tmp_path):
         train("organ3d_afpe", tmp_path, overwrite=True)
 
 
+def test_an_evaluation_keeps_another_report(trained, tmp_path):
+    (tmp_path / "report.html").write_text("a study's")
+    with pytest.raises(InputError, match="which no evaluation wrote"):
+        evaluate(trained, tmp_path, overwrite=True)
+
+
 def test_a_shipped_bundle_is_never_the_output():
     with pytest.raises(InputError, match="Choose another folder"):
         train("organ3d_afpe", Bundle.find("feret_mlp").root, overwrite=True)

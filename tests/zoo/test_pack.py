@@ -93,6 +93,17 @@ def test_times_modes_and_places_do_not_change_the_zip(bundle, tmp_path):
     assert snapshot(tmp_path / "a") == snapshot(tmp_path / "b")
 
 
+def test_files_added_to_the_unpacked_release_are_never_deleted(bundle, tmp_path):
+    out = tmp_path / "out"
+    run("pack", bundle, "--output", out)
+    (next(out.glob("huggingface/*")) / "README.md").write_text("mine")
+    before = snapshot(out)
+    run("pack", bundle, "--output", out)
+    make_bundle("feret_mlp", bundle, seed=1)
+    assert "would delete these" in refusal("pack", bundle, "--output", out, "--overwrite")
+    assert snapshot(out) == before
+
+
 def test_a_release_changes_only_when_asked(bundle, tmp_path):
     out = tmp_path / "out"
     run("pack", bundle, "--output", out)
