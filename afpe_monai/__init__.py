@@ -1,12 +1,21 @@
 """Anisotropic Fourier Feature Positional Encoding for MONAI."""
 
-from afpe_monai import data, workflow
-from afpe_monai.encodings import AFPE, IFPE, LFPE, SPE, LearnableEncoding, NoEncoding, build_encoding
+from afpe_monai import analysis, data, workflow
+from afpe_monai.encodings import (
+    AFPE,
+    IFPE,
+    LFPE,
+    SPE,
+    LearnableEncoding,
+    NoEncoding,
+    PositionEncoding,
+    build_encoding,
+)
 from afpe_monai.errors import InputError
 from afpe_monai.networks import AFPEViT, FeretMLP, use_encoding
 from afpe_monai.networks.registry import register_networks
 from afpe_monai.version import __version__
-from afpe_monai.zoo.predictor import load_bundle
+from afpe_monai.zoo.predictor import Predictor, load_bundle
 
 __all__ = [
     "AFPE",
@@ -18,7 +27,10 @@ __all__ = [
     "InputError",
     "LearnableEncoding",
     "NoEncoding",
+    "PositionEncoding",
+    "Predictor",
     "__version__",
+    "analysis",
     "build_encoding",
     "data",
     "load_bundle",

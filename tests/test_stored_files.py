@@ -11,6 +11,7 @@ from afpe_monai.analysis.predictions import read_predictions
 from afpe_monai.cli import main
 from afpe_monai.files import read_json
 from afpe_monai.workflow import Bundle
+from tests import interface
 from tests.runs import BUNDLES, evaluate
 
 RELEASES = sorted(folder for folder in (Path(__file__).parent / "stored").iterdir() if folder.is_dir())
@@ -26,6 +27,26 @@ INPUTS = {
 def stored(request, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(request.param, tmp_path / "stored"))
     return Path.cwd()
+
+
+def test_its_interface_still_holds(stored):
+    lines = [line.partition(":") for line in (stored / "interface.txt").read_text().splitlines()]
+    assert not interface.breaks({name: words.split() for name, _, words in lines}, interface.describe())
+
+
+@pytest.mark.parametrize(
+    ("changed", "count"),
+    [
+        (lambda a, b=1, *, c=2, d=3: None, 0),
+        (lambda a=0, b=1, *, c=2: None, 0),
+        (lambda a, *, b=1, c=2: None, 1),
+        (lambda a, b=1, *, c=2, d: None, 1),
+        (lambda a, b=1: None, 1),
+    ],
+)
+def test_only_additions_keep_an_interface(changed, count):
+    then, now = ({"f": interface.arguments(each)} for each in (lambda a, b=1, *, c=2: None, changed))
+    assert len(interface.breaks(then, now)) == count
 
 
 @pytest.mark.parametrize("name", BUNDLES)

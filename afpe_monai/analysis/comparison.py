@@ -20,6 +20,7 @@ from afpe_monai.analysis.report import (
     write_report,
 )
 from afpe_monai.analysis.significance import ALPHA, TESTS, Pair, compare_pairs
+from afpe_monai.data.readers.search import Paths, as_paths
 from afpe_monai.errors import InputError, unknown_name
 from afpe_monai.files import write_json
 from afpe_monai.version import __version__
@@ -28,7 +29,7 @@ MAX_DRAWN_PAIRS = 66  # Twelve runs. The table holds any number.
 
 
 def compare(
-    files: Sequence[Path | str],
+    files: Paths,
     output: Path | str,
     *,
     metric: str | None = None,
@@ -45,9 +46,9 @@ def compare(
     """
     if test not in TESTS:
         raise unknown_name("test", test, TESTS)
-    files, output = [files] if isinstance(files, str | Path) else files, Path(output)
+    files, output = as_paths(files), Path(output)
     check_report_folder(output, "comparison", "comparison.json", "metrics.json")
-    runs = read_runs([Path(file) for file in files])
+    runs = read_runs(files)
     first = next(iter(runs.values()))
     metric = _choose_metric(metric, first)
     estimates = {name: bootstrap(run, resamples=resamples, seed=seed)[metric] for name, run in runs.items()}

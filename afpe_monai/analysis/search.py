@@ -54,9 +54,9 @@ def best_ratios(trials: Sequence[Trial], metric: str) -> list[BestRatio]:
     return sorted(found, key=lambda best: best.ratio)
 
 
-def read_box_shapes(path: Path) -> dict[str, float]:
+def read_box_shapes(path: Path | str) -> dict[str, float]:
     """Each finding's median box height over width, from NIH's BBox_List_2017.csv."""
-    table = read_table(path, ["Finding Label"])
+    table = read_table(Path(path), ["Finding Label"])
     # NIH's header is `Bbox [x,y,w,h]` without quotes, so it falls apart at the commas.
     finding, width, height = table.column("Finding Label"), table.column("w"), table.column("h]", "h")
     shapes = defaultdict(list)

@@ -45,19 +45,15 @@ def similarity_maps(
 
 
 def encodings_at(
-    scales: Sequence[float],
-    *more_scales: Sequence[float],
-    dim: int = 768,
-    seed: int = 0,
-    isotropic_scale: float = 1.0,
+    scales: Sequence[float], *more_scales: Sequence[float], dim: int = 768, seed: int = 0
 ) -> dict[str, PositionEncoding]:
     """SPE, IFPE, and one AFPE for each set of scales, under titles for `similarity_maps`."""
     axes = len(scales)
     encodings = {
         "SPE": build_encoding("spe", dim, axes),
-        f"IFPE, scale {isotropic_scale:.3g}": build_encoding("ifpe", dim, axes, isotropic_scale, seed),
+        "IFPE, scale 1": build_encoding("ifpe", dim, axes, seed=seed),
     }
     for each in (scales, *more_scales):
         title = "AFPE, scales " + ", ".join(f"{scale:.3g}" for scale in each)
-        encodings[title] = build_encoding("afpe", dim, axes, each, seed)
+        encodings[title] = build_encoding("afpe", dim, axes, each, seed=seed)
     return encodings

@@ -7,17 +7,21 @@ from scipy.spatial import ConvexHull
 from scipy.spatial.distance import pdist
 
 from afpe_monai.data.masks import bounding_box, labels_of, warn_of_separate_parts
+from afpe_monai.errors import InputError
 
 VOXEL_CORNERS = np.array(list(itertools.product((-0.5, 0.5), repeat=3)))
 RELATIVE_TOLERANCE = 1e-9
 
 
 def feret_diameters(mask: np.ndarray, affine: np.ndarray, edges: bool = False) -> tuple[float, float]:
-    """The minimum and maximum diameter of a 3D boolean `mask`, in the units of `affine`.
+    """The minimum and maximum diameter of the nonzero voxels of a 3D `mask`, in the units of `affine`.
 
     They are measured between voxel centres, so a flat shape's minimum is 0, or with `edges` between the
     voxels' outer faces.
     """
+    mask, affine = np.asarray(mask) != 0, np.asarray(affine)
+    if mask.ndim != 3 or not mask.any():
+        raise InputError(f"A mask needs 3 axes and a marked voxel; got {mask.sum()} in {list(mask.shape)}.")
     vertices = hull_vertices(corner_voxels(mask))
     if edges:
         vertices = hull_vertices((vertices[:, None] + VOXEL_CORNERS).reshape(-1, 3))

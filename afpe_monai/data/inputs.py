@@ -8,6 +8,7 @@ from pathlib import Path
 from afpe_monai.data.cases import Case
 from afpe_monai.data.masks import labels_of
 from afpe_monai.data.readers import find_inputs, read_mask
+from afpe_monai.data.readers.search import Paths, as_paths
 from afpe_monai.data.sources.medmnist import data_set_names, holds_splits, read_split
 from afpe_monai.data.transforms.loading import ScanKind
 from afpe_monai.errors import InputError
@@ -16,9 +17,9 @@ logger = logging.getLogger(__name__)
 
 
 def find_cases(
-    paths: Path | Sequence[Path] | None,
+    paths: Paths | None,
     kind: ScanKind,
-    mask: Path | None = None,
+    mask: Path | str | None = None,
     labels: Sequence[int] | None = None,
     trained_on: str = "",
 ) -> list[Case]:
@@ -33,7 +34,7 @@ def find_cases(
     """
     if not paths:
         return []  # MONAI builds a config's data set just to check that it has one
-    named = [Path(path) for path in ([paths] if isinstance(paths, str | Path) else paths)]
+    named = as_paths(paths)
     files = find_inputs(named, "volume" if kind == "mask" else kind)
     if not files:
         raise InputError(f"Found no {kind} in {', '.join(map(str, named))}.")

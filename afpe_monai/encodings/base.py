@@ -20,7 +20,7 @@ class PositionEncoding(nn.Module):
         reads_indices: Whether the encoding expects a grid's integer indices, not its 0–1 positions.
     """
 
-    def __init__(self, dim: int, axes: int, reads_indices: bool = False) -> None:
+    def __init__(self, dim: int, axes: int, *, reads_indices: bool = False) -> None:
         super().__init__()
         if not 1 <= axes <= MAX_AXES:
             raise InputError(f"An encoding has 1 to {MAX_AXES} axes, not {axes}.")

@@ -18,6 +18,7 @@ def build_encoding(
     dim: int,
     axes: int,
     scales: float | Sequence[float] | None = None,
+    *,
     seed: int = 0,
     temperature: float = 1e4,
     grid_size: Sequence[int] | None = None,
@@ -34,18 +35,18 @@ def build_encoding(
     per_axis = check_scales(1.0 if scales is None else scales, axes)
     match name:
         case "afpe":
-            return AFPE(dim, per_axis, seed, learn_scales, tied_axes)
+            return AFPE(dim, per_axis, seed=seed, learn_scales=learn_scales, tied_axes=tied_axes)
         case "ifpe":
             if len(set(per_axis)) > 1:
                 raise InputError(f"'ifpe' has one scale for all axes; got {scales}. Give one, or use 'afpe'.")
-            return IFPE(dim, axes, per_axis[0], seed, learn_scales)
+            return IFPE(dim, axes, per_axis[0], seed=seed, learn_scales=learn_scales)
         case "lfpe":
-            return LFPE(dim, axes, per_axis, seed)
+            return LFPE(dim, axes, per_axis, seed=seed)
         case "spe":
-            return SPE(dim, axes, temperature)
+            return SPE(dim, axes, temperature=temperature)
         case "learnable":
             if grid_size is None or len(grid_size) != axes:
                 raise InputError("'learnable' needs the size of its table: give img_size, or grid_size.")
-            return LearnableEncoding(dim, grid_size, seed)
+            return LearnableEncoding(dim, grid_size, seed=seed)
         case _:
             return NoEncoding(dim, axes)

@@ -50,6 +50,7 @@ class AFPE(PositionEncoding):
         self,
         dim: int,
         scales: Scales,
+        *,
         seed: int = 0,
         learn_scales: bool = False,
         tied_axes: Sequence[int] = (),
@@ -82,15 +83,15 @@ class IFPE(AFPE):
     """Isotropic Fourier features: AFPE with one scale for all axes."""
 
     def __init__(
-        self, dim: int, axes: int, scale: float = 1.0, seed: int = 0, learn_scales: bool = False
+        self, dim: int, axes: int, scale: float = 1.0, *, seed: int = 0, learn_scales: bool = False
     ) -> None:
-        super().__init__(dim, [scale] * axes, seed, learn_scales, tied_axes=range(axes))
+        super().__init__(dim, [scale] * axes, seed=seed, learn_scales=learn_scales, tied_axes=range(axes))
 
 
 class LFPE(PositionEncoding):
     """Learnable Fourier features: the whole frequency matrix is trained, from a normal draw at `scales`."""
 
-    def __init__(self, dim: int, axes: int, scales: float | Sequence[float] = 1.0, seed: int = 0) -> None:
+    def __init__(self, dim: int, axes: int, scales: float | Sequence[float] = 1.0, *, seed: int = 0) -> None:
         super().__init__(dim, axes)
         self.frequencies = nn.Parameter(draw_frequencies(dim, check_scales(scales, axes), seed))
 

@@ -25,7 +25,7 @@ class LearnableEncoding(PositionEncoding):
     strides: Tensor
     corners: Tensor
 
-    def __init__(self, dim: int, grid_size: Sequence[int], seed: int = 0) -> None:
+    def __init__(self, dim: int, grid_size: Sequence[int], *, seed: int = 0) -> None:
         super().__init__(dim, len(grid_size))
         if min(grid_size) < 1:
             raise InputError(f"The grid needs at least one node on each axis; got {list(grid_size)}.")

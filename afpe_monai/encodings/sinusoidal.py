@@ -19,7 +19,7 @@ class SPE(PositionEncoding):
 
     frequencies: Tensor
 
-    def __init__(self, dim: int, axes: int, temperature: float = 1e4) -> None:
+    def __init__(self, dim: int, axes: int, *, temperature: float = 1e4) -> None:
         super().__init__(dim, axes, reads_indices=True)
         count = dim // (2 * axes)
         if count == 0:

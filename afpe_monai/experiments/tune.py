@@ -94,7 +94,7 @@ def tune(
     failures: list[str] = []
 
     with closing(Storage(output)) as storage, resumable():
-        storage.open(setup.metric, {**method, **portable(recipe.changes), "the data or config": setup.digest})
+        storage.open(setup.metric, {**method, **portable(recipe.changes), "data_and_config": setup.digest})
 
         def queue() -> Iterator[Job]:
             while (number := storage.claim(trials - len(failures))) is not None:

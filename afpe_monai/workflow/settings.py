@@ -41,6 +41,11 @@ def _is_number(value: Any) -> bool:
     return type(value) in (int, float) and math.isfinite(value)
 
 
+def _is_range(value: Any) -> bool:
+    is_pair = isinstance(value, list | tuple) and len(value) == 2
+    return is_pair and all(map(_is_number, value)) and value[0] < value[1]
+
+
 FLAG = Rule("True or False, with a capital", lambda value: isinstance(value, bool))
 COUNT = Rule("a whole number above 0", lambda value: type(value) is int and value > 0)
 INDEX = Rule("a whole number from 0", lambda value: type(value) is int and 0 <= value < 2**32)
@@ -56,12 +61,13 @@ RULES = {
     **dict.fromkeys(("num_workers", "seed", "split_seed"), INDEX),
     **dict.fromkeys(("learning_rate", "scale_learning_rate", "temperature"), POSITIVE),
     **dict.fromkeys(("average_epochs", "weight_decay"), NOT_NEGATIVE),
-    "frame_rate": POSITIVE.or_none(),
+    **dict.fromkeys(("frame_rate", "max_grad_norm", "widest_mm"), POSITIVE.or_none()),
     "labels": COUNT.or_several().or_none(),
     "patch_size": COUNT.or_several(),
     "spacing": POSITIVE.or_several().or_none(),
     "tied_axes": Rule("a list of axes, as in [0,1]", lambda value: isinstance(value, list | tuple)),
     "train_tokens": COUNT.or_none(),
+    "window": Rule("two rising numbers, as in [-160,240]", _is_range),
 }
 CHOICES: dict[str, Sequence[str]] = {
     "encoding": ENCODINGS,

@@ -14,6 +14,7 @@ from afpe_monai.data.batches import Batch, collate
 from afpe_monai.data.cases import Case
 from afpe_monai.data.dataset import Preprocessor
 from afpe_monai.data.inputs import find_cases
+from afpe_monai.data.readers.search import Paths
 from afpe_monai.errors import InputError, unwrapped
 from afpe_monai.files import read_json
 from afpe_monai.workflow.bundle import Bundle
@@ -54,8 +55,9 @@ class Predictor:
         load_weights(self.network, self.bundle, self.device)
 
     def find_cases(
-        self, paths: Sequence[Path], mask: Path | None = None, labels: Sequence[int] | None = None
+        self, paths: Paths, mask: Path | str | None = None, labels: Sequence[int] | None = None
     ) -> list[Case]:
+        """The cases in files and folders, with `mask` and `labels` as for `afpe-monai predict`."""
         if not paths:
             raise InputError("Name the files or folders to predict.")
         return find_cases(paths, self.kind, mask, labels, self.bundle.trained_on)

@@ -8,6 +8,7 @@ from scipy.spatial import ConvexHull
 from scipy.spatial.distance import pdist
 from scipy.spatial.transform import Rotation
 
+from afpe_monai import InputError
 from afpe_monai.data.feret import feret_diameters
 
 
@@ -52,3 +53,9 @@ def test_diameters_equal_those_from_every_pair_of_voxels(seed):
     differences = [a - b for a, b in itertools.permutations(points, 2)]
     expected = -ConvexHull(differences).equations[:, 3].max(), pdist(points).max()
     assert feret_diameters(mask, affine) == pytest.approx(expected)
+
+
+def test_a_mask_may_hold_floats_but_not_nothing():
+    assert feret_diameters(np.full((2, 4, 5), 2.0), np.eye(4)) == pytest.approx((1, 26**0.5))
+    with pytest.raises(InputError, match="a marked voxel"):
+        feret_diameters(np.zeros((2, 4, 5)), np.eye(4))

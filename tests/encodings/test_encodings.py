@@ -48,7 +48,7 @@ def test_similarity_depends_only_on_the_offset(scales, seed, shift):
 def test_a_scale_stretches_its_own_axis(scales, seed):
     p = points(8, len(scales), seed)
     stretched = IFPE(32, len(scales), seed=seed)(p * torch.tensor(scales))
-    torch.testing.assert_close(AFPE(32, scales, seed)(p), stretched, atol=1e-4, rtol=0)
+    torch.testing.assert_close(AFPE(32, scales, seed=seed)(p), stretched, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize(("grid", "scales"), [((5, 7), [0.497, 1.125]), ((3, 4, 1), [0.5, 0.5, 2.0])])

@@ -3,14 +3,6 @@
 from afpe_monai.data.readers.radiograph import read_radiograph
 from afpe_monai.data.readers.search import find_inputs
 from afpe_monai.data.readers.video import read_video
-from afpe_monai.data.readers.volume import mask_from_array, read_mask, read_volume, volume_from_array
+from afpe_monai.data.readers.volume import read_mask, read_volume
 
-__all__ = [
-    "find_inputs",
-    "mask_from_array",
-    "read_mask",
-    "read_radiograph",
-    "read_video",
-    "read_volume",
-    "volume_from_array",
-]
+__all__ = ["find_inputs", "read_mask", "read_radiograph", "read_video", "read_volume"]

@@ -12,8 +12,14 @@ from afpe_monai.errors import InputError, unknown_name
 
 logger = logging.getLogger(__name__)
 
+Paths = Sequence[Path | str] | Path | str
 
-def find_inputs(paths: Sequence[Path | str] | Path | str, kind: Kind) -> list[Path]:
+
+def as_paths(paths: Paths) -> list[Path]:
+    return [Path(path) for path in ([paths] if isinstance(paths, str | Path) else paths)]
+
+
+def find_inputs(paths: Paths, kind: Kind) -> list[Path]:
     """List each input once, spelt as in `paths`: the files named, and those of `kind` below the folders.
 
     A DICOM series is one input. Files that are missing or damaged are listed, for a reader to report.
@@ -21,7 +27,7 @@ def find_inputs(paths: Sequence[Path | str] | Path | str, kind: Kind) -> list[Pa
     if kind not in SUFFIXES:
         raise unknown_name("kind of input", kind, SUFFIXES)
     inputs: dict[SeriesKey | Path, Path] = {}
-    for path in map(Path, [paths] if isinstance(paths, str | Path) else paths):
+    for path in as_paths(paths):
         if _is_folder(path):
             for files in walk(path):
                 for identity, found in _inputs_among(files, kind):

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from afpe_monai.data import readers
 from afpe_monai.data.masks import bounding_box, labels_of
+from afpe_monai.data.readers.volume import mask_from_array, volume_from_array
 from afpe_monai.data.transforms.base import ImageTransform, Sample, name_of, take, with_pixels
 from afpe_monai.errors import InputError
 
@@ -44,7 +45,7 @@ class LoadScand(ImageTransform):
 
     def apply(self, image: Any, sample: Sample) -> MetaTensor:
         if isinstance(image, np.ndarray):
-            from_array = readers.mask_from_array if self.kind == "mask" else readers.volume_from_array
+            from_array = mask_from_array if self.kind == "mask" else volume_from_array
             scan = from_array(image, name_of(sample))
             scan.meta["in_memory"] = True
         else:
