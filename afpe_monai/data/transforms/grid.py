@@ -48,7 +48,7 @@ class DropSlicesd(ImageTransform):
     step: int
 
     def apply(self, image: MetaTensor, sample: Sample) -> MetaTensor:
-        return image if self.step == 1 else _every(image, self.step, 0)
+        return _every(image, self.step, 0)
 
 
 @dataclass
@@ -75,6 +75,8 @@ class RandCropd(ImageTransform, Randomizable):
 
 
 def _every(image: MetaTensor, step: int, first: int) -> MetaTensor:
+    if step == 1:
+        return image
     return take(image, [*[slice(None)] * (image.dim() - 2), slice(first, None, step)])
 
 

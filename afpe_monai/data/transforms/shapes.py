@@ -86,15 +86,17 @@ class VoxelPointsd(ImageTransform, Randomizable):
 
     def apply(self, image: MetaTensor, sample: Sample) -> Tensor:
         mask, affine = _mask_and_affine(image, sample)
-        voxels = np.argwhere(mask)
+        voxels = np.flatnonzero(mask)
         spacing = np.linalg.norm(affine[:3, :3], axis=0)
         cubes = np.round(spacing / spacing.min()).astype(int)
         total = len(voxels) * cubes.prod()
         generator = np.random.default_rng(self.R.randint(2**31) if self.random else 0)
         chosen = generator.choice(total, min(self.count, total), replace=False)
         voxel, *within = np.unravel_index(chosen, (len(voxels), *cubes))
-        indices = voxels[voxel] + (np.column_stack(within) + 0.5) / cubes - 0.5
-        return _as_input((indices @ affine[:3, :3].T + affine[:3, 3]) * RAS_TO_LPS)
+        indices = (
+            np.unravel_index(voxels[voxel], mask.shape) + (np.stack(within) + 0.5) / cubes[:, None] - 0.5
+        )
+        return _as_input((RAS_TO_LPS[:, None] * (affine[:3, :3] @ indices + affine[:3, 3:])).T)
 
 
 @dataclass
