@@ -6,6 +6,7 @@ import time
 from collections import Counter
 from typing import Any
 
+import fire
 from common import print_header, print_row, seconds
 from ignite.engine import Events
 from monai.bundle import ConfigWorkflow
@@ -13,77 +14,95 @@ from monai.bundle import ConfigWorkflow
 from afpe_monai.workflow import Bundle
 
 RECIPES = [
-    ("organ3d_afpe", "paper", {"phantoms": 200, "image_size": 28}),
+    ("organ3d_afpe", "paper", {"phantoms": 88, "anisotropy": 8}),
+    ("chestx_afpe", "paper", {"phantoms": 90, "batch_size": 16}),
+    ("echonet_afpe", "paper", {"phantoms": 20, "batch_size": 2}),
+    ("feret_mlp", "paper", {"phantoms": 1200}),
     ("organ3d_afpe", None, {"phantoms": 1400}),
-    ("feret_mlp", "paper", {"phantoms": 600}),
-    ("feret_mlp", None, {"phantoms": 600}),
-    ("chestx_afpe", "small", {"phantoms": 600}),
-    ("echonet_afpe", "small", {"phantoms": 200}),
+    ("feret_mlp", None, {"phantoms": 1200}),
+    ("chestx_afpe", "small", {"phantoms": 1200}),
+    ("echonet_afpe", "small", {"phantoms": 400}),
 ]
+TIMED_EPOCH = 2  # The first warms up, and the last validates.
+
+
+class EpochTimedError(Exception):
+    """Ends the run once there is nothing more to learn from it."""
 
 
 class Stopwatch:
-    """Splits the second epoch, which has no validation, into its parts, and keeps its batches."""
+    """Splits an epoch into its parts. A bare step follows each real one, so that drift hits both alike."""
 
     def __init__(self, trainer: Any) -> None:
         self.spent: Counter[str] = Counter()
-        self.batches: list[tuple] = []
+        self.bare = 0.0
         self._trainer, self._prepare, self._last = trainer, trainer.prepare_batch, 0.0
+        self._batch: tuple = ()
         trainer.prepare_batch = self._prepare_batch
         trainer.add_event_handler(Events.GET_BATCH_STARTED, lambda: self._charge("steps and handlers"))
         trainer.add_event_handler(Events.GET_BATCH_COMPLETED, lambda: self._charge("loading"))
-        trainer.add_event_handler(Events.ITERATION_COMPLETED, lambda: self._charge("steps and handlers"))
-        trainer.add_event_handler(Events.EPOCH_COMPLETED, lambda: self._charge("saving"))
+        trainer.add_event_handler(Events.ITERATION_COMPLETED, self._end_step)
+        trainer.add_event_handler(Events.EPOCH_COMPLETED, self._end_epoch)
 
     def _prepare_batch(self, *arguments: Any, **options: Any) -> tuple:
-        batch = self._prepare(*arguments, **options)
+        self._batch = self._prepare(*arguments, **options)
         self._charge("augmenting")
-        if self._trainer.state.epoch == 2:
-            self.batches.append(batch)
-        return batch
+        return self._batch
+
+    def _end_step(self) -> None:
+        self._charge("steps and handlers")
+        if self._trainer.state.epoch == TIMED_EPOCH:
+            self.bare += seconds(self._bare_step)
+            self._last = time.perf_counter()
+
+    def _end_epoch(self) -> None:
+        self._charge("saving")
+        if self._trainer.state.epoch == TIMED_EPOCH:
+            raise EpochTimedError
+
+    def _bare_step(self) -> None:
+        trainer, (image, target, _, geometry) = self._trainer, self._batch
+        trainer.optimizer.zero_grad()
+        trainer.loss_function(trainer.inferer(image, trainer.network, **geometry), target).backward()
+        trainer.optimizer.step()
 
     def _charge(self, part: str) -> None:
         before, self._last = self._last, time.perf_counter()
-        if self._trainer.state.epoch == 2:
+        if self._trainer.state.epoch == TIMED_EPOCH:
             self.spent[part] += self._last - before
 
 
 def measure(name: str, overlay: str | None, settings: dict[str, Any], folder: str) -> list[str]:
     files = [str(Bundle.find(name).config(part)) for part in ("train", overlay) if part]
+    settings = {**settings, "epochs": TIMED_EPOCH + 1, "val_interval": TIMED_EPOCH + 1}
     workflow: Any = ConfigWorkflow(
-        files,
-        run_id="training",
-        workflow_type="train",
-        output_dir=folder,
-        epochs=3,
-        val_interval=3,
-        **settings,
+        files, run_id="training", workflow_type="train", output_dir=folder, **settings
     )
-    logging.disable(logging.WARNING)
+    logging.disable(logging.ERROR)
     workflow.initialize()
-    trainer = workflow.trainer
-    watch = Stopwatch(trainer)
-    workflow.run()
+    watch = Stopwatch(workflow.trainer)
+    try:
+        workflow.run()
+    except RuntimeError as error:
+        if not isinstance(error.__cause__, EpochTimedError):
+            raise
+    epoch, cases = watch.spent.total(), len(workflow.trainer.data_loader.dataset)
+    shares = [f"{watch.spent[part] / watch.bare:.2f}×" for part in ("loading", "augmenting", "saving")]
+    return [
+        name,
+        f"{overlay or 'train'}.json",
+        f"{1e3 * watch.bare / cases:,.1f}",
+        f"{epoch / watch.bare:.2f}×",
+        *shares,
+    ]
 
-    def bare_steps() -> None:
-        for image, target, _, geometry in watch.batches:
-            trainer.optimizer.zero_grad()
-            trainer.loss_function(
-                trainer.inferer(image, trainer.network.train(), **geometry), target
-            ).backward()
-            trainer.optimizer.step()
 
-    bare, epoch = seconds(bare_steps), watch.spent.total()
-    shares = [f"{watch.spent[part] / bare:.2f}×" for part in ("loading", "augmenting", "saving")]
-    return [name, f"{overlay or 'train'}.json", f"{epoch:.1f}", f"{epoch / bare:.2f}×", *shares]
-
-
-def main() -> None:
-    print_header("Bundle", "Recipe", "Epoch, s", "Against bare steps", "Loading", "Augmenting", "Saving")
-    for recipe in RECIPES:
+def main(*names: str) -> None:
+    print_header("Bundle", "Recipe", "Bare step, ms per case", "Epoch", "Loading", "Augmenting", "Saving")
+    for recipe in (each for each in RECIPES if not names or each[0] in names):
         with tempfile.TemporaryDirectory() as folder:
             print_row(measure(*recipe, folder))
 
 
 if __name__ == "__main__":
-    main()
+    fire.Fire(main)
