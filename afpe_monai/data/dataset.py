@@ -5,6 +5,7 @@ import logging
 import pickle
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +27,6 @@ from afpe_monai.version import __version__
 logger = logging.getLogger(__name__)
 
 Sample = dict[str, Any]
-MEMORY_BUDGET = 2 * 2**30
 
 
 class Preprocessor:
@@ -53,16 +53,22 @@ class CachedCases(Dataset):
     """Labelled cases. `reading` runs once for each and is kept on disk; `sampling` runs on every access.
 
     A cache entry is named after the case's files (path, size and time of change) and the settings of
-    `reading`, so a change to either reads the case afresh. Entries stay in memory up to `MEMORY_BUDGET`.
+    `reading`, so a change to either reads the case afresh.
 
     Args:
         cases: The cases.
         reading: Deterministic transforms that leave a `MetaTensor` under "image", and perhaps a "label".
         sampling: Cheap transforms, which may be random and may return several samples for one case.
+        memory_budget: How many bytes of images stay in memory.
     """
 
     def __init__(
-        self, cases: Sequence[Case], reading: Sequence[Callable], sampling: Sequence[Callable]
+        self,
+        cases: Sequence[Case],
+        reading: Sequence[Callable],
+        sampling: Sequence[Callable],
+        *,
+        memory_budget: int = 2 * 2**30,
     ) -> None:
         self.cases = cases
         self.reading = Compose(reading)
@@ -70,7 +76,7 @@ class CachedCases(Dataset):
         settings = hashlib.sha256(pickle.dumps((__version__, list(reading)))).hexdigest()[:16]
         self.folder = cache_root() / "cases" / settings
         self._held: dict[int, dict[str, Tensor]] = {}
-        self._held_bytes = 0
+        self._room = memory_budget
         self._names: dict[int, str] = {}
 
     def __len__(self) -> int:
@@ -100,9 +106,15 @@ class CachedCases(Dataset):
         pool = ThreadPoolExecutor(max(workers, 1))
         try:
             results = pool.map(problem, range(len(self)))
-            return list(filter(None, tqdm(results, "Reading", len(self), leave=False, delay=2, disable=None)))
+            problems = list(
+                filter(None, tqdm(results, "Reading", len(self), leave=False, delay=2, disable=None))
+            )
         finally:
             pool.shutdown(cancel_futures=True)
+        # Fill the memory before any worker is forked, so that all of them share it.
+        for index in takewhile(lambda _: self._room > 0 and not problems, range(len(self))):
+            self._entry(index)
+        return problems
 
     def _label(self, index: int) -> Tensor:
         target = self.cases[index].target
@@ -116,12 +128,14 @@ class CachedCases(Dataset):
             self._names[index] = _fingerprint(self.cases[index])
         name = self._names[index]
         path = self.folder / name[:2] / f"{name}.pt"
-        has_room = self._held_bytes < MEMORY_BUDGET
+        has_room = self._room > 0
         entry = _load_entry(path, mmap=not has_room, verify=first_use)
-        entry = entry or self._write_entry(self.cases[index], path)
+        if entry is None:
+            # Not held yet: kept among the decoder's freed buffers, entries took three times their size.
+            return self._write_entry(self.cases[index], path)
         if has_room:
             self._held[index] = entry
-            self._held_bytes += entry["image"].nbytes
+            self._room -= entry["image"].nbytes
         return entry
 
     def _write_entry(self, case: Case, path: Path) -> dict[str, Tensor]:

@@ -22,6 +22,8 @@ from afpe_monai.workflow.settings import INCIDENTAL, PATHS
 
 PATH_SETTINGS = (*PATHS, "finetune_from")
 SET_FOR_EACH_RUN = ("bundle_root", "output_dir", "overwrite", "resume", "seed")
+# Changes with any setting, so it is named only when no setting explains the change.
+DIGEST = "data_and_config"
 
 
 class Workflow(ConfigWorkflow):
@@ -161,7 +163,7 @@ def portable(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def refuse_changes(before: Mapping[str, Any], now: Mapping[str, Any], where: object) -> None:
-    for name in sorted(before.keys() | now.keys()):
+    for name in sorted(before.keys() | now.keys(), key=lambda name: (name == DIGEST, name)):
         was, is_now = (repr(each[name]) if name in each else "not set" for each in (before, now))
         if (name in before, before.get(name)) != (name in now, now.get(name)):
             raise InputError(

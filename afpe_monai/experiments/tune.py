@@ -19,7 +19,7 @@ from afpe_monai.analysis.tuning import write_search_report
 from afpe_monai.errors import InputError, list_problems, unknown_name
 from afpe_monai.experiments.processes import Job, run_jobs
 from afpe_monai.experiments.progress import Progress, resumable
-from afpe_monai.experiments.recipe import Checker, Recipe, Setup, evaluate, portable, refuse_reserved
+from afpe_monai.experiments.recipe import DIGEST, Checker, Recipe, Setup, evaluate, portable, refuse_reserved
 from afpe_monai.experiments.space import Space, find_space, tidy
 from afpe_monai.experiments.storage import Storage
 from afpe_monai.files import write_json
@@ -94,7 +94,7 @@ def tune(
     failures: list[str] = []
 
     with closing(Storage(output)) as storage, resumable():
-        storage.open(setup.metric, {**method, **portable(recipe.changes), "data_and_config": setup.digest})
+        storage.open(setup.metric, {**method, **portable(recipe.changes), DIGEST: setup.digest})
 
         def queue() -> Iterator[Job]:
             while (number := storage.claim(trials - len(failures))) is not None:

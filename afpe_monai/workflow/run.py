@@ -70,7 +70,7 @@ class TrainingRun:
         for split in ("train", "val"):
             if not self.cohort.splits[split]:
                 raise InputError(f"{self.cohort.name} has no {split} cases. Add some, or change the split.")
-        test = CachedCases(self.cohort.splits["test"], val.reading.transforms, [])
+        test = CachedCases(self.cohort.splits["test"], val.reading.transforms, [], memory_budget=0)
         check_cases(train, val, test, workers=workers)
         true = val.labels().numpy()
         perfect = Predictions(

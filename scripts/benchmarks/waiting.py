@@ -28,8 +28,11 @@ def radiographs(folder: Path) -> list[Case]:
 def time_loading(name: str, cases: list[Case]) -> None:
     reading, sampling = map(SETUPS[name].parser().get_parsed_content, ("reading", "train#sampling"))
     uncached = dataset.Preprocessor(Compose([*reading, *sampling]))
-    in_memory, on_disk = CachedCases(cases, reading, sampling), CachedCases(cases, reading, sampling)
-    on_disk._held_bytes = dataset.MEMORY_BUDGET
+    in_memory, on_disk = (
+        CachedCases(cases, reading, sampling),
+        CachedCases(cases, reading, sampling, memory_budget=0),
+    )
+    in_memory.find_problems()
     times = race(
         {
             "decoding": lambda: [uncached(case) for case in cases],

@@ -1,9 +1,11 @@
+import shutil
+
 import numpy as np
 import pytest
 import torch
 from PIL import Image
 
-from afpe_monai.data import CachedCases, dataset
+from afpe_monai.data import CachedCases
 from afpe_monai.data.cases import Case
 from afpe_monai.data.transforms import FitSized, LoadScand, loading
 from tests.data.readers.builders import numbered_volume, write_series
@@ -22,17 +24,28 @@ def file(tmp_path):
     return tmp_path / "image.png"
 
 
-def cached(file, size=8):
-    return CachedCases([Case("a", file, (1.0,))], [LoadScand("radiograph"), FitSized([size, size])], [])
+def cached(file, size=8, **options):
+    return CachedCases(
+        [Case("a", file, (1.0,))], [LoadScand("radiograph"), FitSized([size, size])], [], **options
+    )
 
 
 @pytest.mark.parametrize("budget", [0, 2**20])
-def test_a_file_is_decoded_once_across_runs(file, reads, budget, monkeypatch):
-    monkeypatch.setattr(dataset, "MEMORY_BUDGET", budget)
-    for cases in (cached(file), cached(file)):
+def test_a_file_is_decoded_once_across_runs(file, reads, budget):
+    for cases in (cached(file, memory_budget=budget) for _ in range(2)):
         assert (cases[0]["image"] == 7).all()
         assert cases[0]["image"].affine[0, 0] == 20 / 8
     assert reads == [file]
+
+
+def test_cases_stay_in_memory_up_to_the_budget(file, reads):
+    copies = [Case(name, shutil.copy(file, file.with_stem(name)), (1.0,)) for name in "abcde"]
+    cases = CachedCases(copies, [LoadScand("radiograph"), FitSized([9, 9])], [], memory_budget=2 * 81)
+    assert cases.find_problems() == []
+    shutil.rmtree(cases.folder)
+    reads.clear()
+    assert len(list(cases)) == 5
+    assert [path.stem for path in reads] == ["c", "d", "e"]
 
 
 def test_changed_files_and_settings_are_noticed(file):

@@ -135,7 +135,7 @@ def test_a_failed_run_costs_only_itself_and_can_be_mended(tmp_path):
         (["--jobs", "0"], "jobs must be"),
         (["--resamples", "1"], "resamples must be"),
         (["--dataset_dir", "nowhere"], "does not exist"),
-        (["--key_metric", "r2"], "Unknown key_metric"),
+        (["--key_metric", "r2"], "Unknown multiclass metric 'r2'"),
     ],
 )
 def test_faults_are_found_before_anything_is_written(tmp_path, capsys, options, message):
