@@ -1,7 +1,7 @@
 """Time and peak memory of a whole run of one epoch, at a tenth of a data set's size and at all of it.
 
 The inputs have the paper's sizes and the network is tiny, so that this measures the handling of data. The
-cache, in the temporary folder, needs 10 GB.
+cache, in the temporary folder, needs 15 GB.
 """
 
 import os
