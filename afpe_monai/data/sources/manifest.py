@@ -179,7 +179,11 @@ def _read_spacing(table: Table, row: Row, column: str) -> tuple[float, ...] | No
     if len(parts) == 1 and ("." in text or text.count(",") == 2):
         parts = text.split(",")
     one_or_two = re.fullmatch(r"[1-9]\d*,\d+", text)
-    if not one_or_two and len(parts) <= 3 and all(re.fullmatch(r"\d*[.,]?\d+", part) for part in parts):
+    if (
+        not one_or_two
+        and len(parts) <= 3
+        and all(re.fullmatch(r"\d*[.,]?\d+(e[-+]?\d\d?)?", part) for part in parts)
+    ):
         spacing = tuple(float(part.replace(",", ".")) for part in parts)
         if min(spacing) > 0:
             return spacing

@@ -134,7 +134,7 @@ def test_a_decathlon_entry_keeps_its_own_split(read):
     assert ids(read({"training": entries}))["test"] == ["0.png", "1.png", "2.png"]
 
 
-@pytest.mark.parametrize("text", ["0.7", "0,7", "0.7 mm"])
+@pytest.mark.parametrize("text", ["0.7", "0,7", "0.7 mm", "7E-01"])
 def test_one_spacing_serves_all_axes(read, text):
     (case,) = cases(read(manifest("spacing", [f'"{text}"']), needs_targets=False))
     scan = LoadScand("volume")({"image": np.zeros((2, 2, 2)), "spacing": case.spacing})["image"]
