@@ -9,8 +9,12 @@ from monai.bundle import run
 
 from afpe_monai.analysis.predictions import read_predictions
 from afpe_monai.cli import main
+from afpe_monai.data.cases import Case, Cohort
+from afpe_monai.data.sources.splitting import apply_split
 from afpe_monai.files import read_json
+from afpe_monai.task import Task
 from afpe_monai.workflow import Bundle
+from afpe_monai.workflow.overlap import count_learned
 from tests import interface
 from tests.runs import BUNDLES, evaluate
 
@@ -68,6 +72,14 @@ def test_a_run_scores_as_it_did_and_resumes(stored):
     run("training", config_file=str(trained.config("train")), output_dir="run", resume=True, epochs=2)
     assert [row["epoch"] for row in trained.history()] == [1, 2]
     assert trained.history()[0] == first
+
+
+def test_a_runs_lists_of_cases_still_apply(stored):
+    trained = Bundle(stored / "lists")
+    cases = [Case(f"{row}.png", Path(f"{row}.png"), group=f"P{row // 2}") for row in range(6)]
+    dealt = apply_split(Cohort("list", Task("regression", ()), {"test": cases}), trained.split_file)
+    assert [len(cases) for cases in dealt.splits.values()] == [2, 2, 2]
+    assert [count_learned(trained, cases) for cases in dealt.splits.values()] == [2, 0, 0]
 
 
 def test_predictions_compare_as_they_did(stored):

@@ -29,6 +29,7 @@ def write_evaluation(
     resamples: int = 1000,
     history: Sequence[Mapping[str, float]] = (),
     report: bool = True,
+    cautions: Sequence[str] = (),
 ) -> str:
     """Write predictions.csv, metrics.json and the report into `folder`, and return a summary to print.
 
@@ -37,6 +38,7 @@ def write_evaluation(
         seed: Seeds the bootstrap.
         history: One row per epoch, with `epoch` and whatever else should be drawn as a learning curve.
         report: Whether to write the page and its tables.
+        cautions: Shown beside those that follow from the predictions themselves.
     """
     predictions.write(folder / "predictions.csv")
     estimates = bootstrap(predictions, resamples=resamples, seed=seed)
@@ -59,7 +61,7 @@ def write_evaluation(
 
     shown = headline({name: estimate.value for name, estimate in estimates.items()}, predictions.task)
     scores = estimate_table("scores", "Scores", "metric", {name: estimates[name] for name in shown})
-    cautions = list_cautions(predictions)
+    cautions = [*cautions, *list_cautions(predictions)]
     lines = [SYNTHETIC_WARNING] if predictions.synthetic else []
     lines += [scores.to_text(), f"{len(predictions.ids):,} cases, {resamples:,} resamples.", *cautions]
     if predictions.task.kind == "multilabel" and record["prevalence_auprc"] is not None:

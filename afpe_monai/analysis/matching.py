@@ -49,7 +49,7 @@ def name_runs(files: Sequence[Path]) -> list[str]:
 
 def _read_scorable(path: Path) -> Predictions:
     if path.is_dir():
-        raise InputError(f"{path} is a folder. Give a file, such as {path / 'predictions.csv'}.")
+        raise InputError(f"{path} is a folder. Give the predictions.csv that `run evaluation` writes.")
     run = read_predictions(path)
     if run.true is None or np.isnan(run.true).all():
         raise InputError(f"{path} has no true values. Evaluate on labelled data, or add true_NAME columns.")

@@ -35,3 +35,5 @@ def _print_commands() -> None:
     width = max(map(len, COMMANDS))
     for name, function in COMMANDS.items():
         print(f"  {name:{width}}  {summary(function)}")
+    print("\nTo train and evaluate, use MONAI's own command:")
+    print("  python -m monai.bundle run training --config_file BUNDLE/configs/train.json --manifest list.csv")

@@ -74,7 +74,9 @@ def plan(bundle: str, output: Path, **settings: Any) -> str:
         kept["encoding"] = start["encoding"]
     write_json(output, kept | overlay)
     data = [word for name, path in paths.items() for word in (f"--{name}", str(path))]
-    command = bundle_command("training", [source.config("train"), output], *data)
+    command = bundle_command(
+        "training", [source.config("train"), output], "--output_dir", f"runs/{output.stem}", *data
+    )
     lines = [*_describe(measured, AXES[kind], cohort.name), "", *reasons, ""]
     return "\n".join([*lines, f"Wrote {output}. To train with it:", f"  {command}"])
 
@@ -83,6 +85,8 @@ def _check_settings(settings: Mapping[str, Any], config: Mapping[str, Any]) -> N
     for name in settings:
         if name in PROPOSED:
             raise InputError(f"plan chooses {name} itself. Leave it out.")
+        if name == "finetune_from":
+            raise InputError("Trained weights fix all that plan would choose. Fine-tune without a plan.")
         if name.partition("#")[0] not in config:
             raise unknown_name("setting", name, [key for key in config if not isinstance(config[key], dict)])
     check_values(settings)

@@ -50,6 +50,10 @@ class Bundle:
         return self.root / "split.csv"
 
     @property
+    def learned_file(self) -> Path:
+        return self.root / "learned.csv"
+
+    @property
     def history_file(self) -> Path:
         return self.root / "history.json"
 

@@ -87,7 +87,8 @@ def _base_config(workflow: ConfigWorkflow) -> dict[str, Any]:
 
 
 def _check_run_id(workflow: ConfigWorkflow) -> None:
-    if workflow.run_id in workflow.parser:
+    # These two only hold the parts that `training` uses. Running one would do nothing, and succeed.
+    if workflow.run_id in workflow.parser and workflow.run_id not in ("train", "validate"):
         if workflow.run_id == "training" and "evaluation" in workflow.parser:
             raise InputError("evaluate.json is for `run evaluation`. Leave it out to train.")
         return

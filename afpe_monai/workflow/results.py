@@ -14,6 +14,7 @@ from afpe_monai.data.dataset import CachedCases, ReadableCases, check_cases
 from afpe_monai.errors import InputError
 from afpe_monai.workflow.bundle import Bundle
 from afpe_monai.workflow.distributed import rank
+from afpe_monai.workflow.overlap import count_learned, leak_warning
 from afpe_monai.workflow.scoring import CollectPredictions
 
 logger = logging.getLogger(__name__)
@@ -50,11 +51,17 @@ class EvaluationWriter:
     def write(self, cohort: Cohort, collector: CollectPredictions) -> None:
         if rank() != 0:
             return
+        scored = [
+            case for split, cases in cohort.splits.items() if self.split in (split, "all") for case in cases
+        ]
+        learned = count_learned(self.bundle, scored)
         context = {
             "bundle": self.bundle.name,
+            "model": self.bundle.root.resolve().name,
             "data": cohort.name,
             "split": self.split,
             "settings": self.settings,
+            "seen_in_training": learned,
         }
         summary = write_evaluation(
             collector.predictions(),
@@ -64,6 +71,7 @@ class EvaluationWriter:
             resamples=self.resamples,
             history=self.bundle.history(),
             report=self.report,
+            cautions=[leak_warning(learned, f"{len(scored):,} cases", "this model")] if learned else [],
         )
         logger.info("%s\nWrote the results to %s.", summary, self.output_dir)
 

@@ -16,13 +16,16 @@ from afpe_monai.errors import InputError
 from afpe_monai.files import claim, read_json, remove_scratch_files, write_json
 from afpe_monai.workflow.bundle import METADATA_KEY, Bundle, bundle_command, shipped_bundles
 from afpe_monai.workflow.configure import effective_config
+from afpe_monai.workflow.context import current_workflow
 from afpe_monai.workflow.derive import describe_run, write_bundle
 from afpe_monai.workflow.distributed import rank, wait_for_all
+from afpe_monai.workflow.overlap import count_learned, leak_warning, record_learned
 from afpe_monai.workflow.settings import INCIDENTAL
+from afpe_monai.workflow.weights import find_parent
 
 logger = logging.getLogger(__name__)
 
-RUN_PARTS = ("configs", "models", "checkpoint.pt", "history.json", "split.csv", "logs")
+RUN_PARTS = ("configs", "models", "checkpoint.pt", "history.json", "split.csv", "learned.csv", "logs")
 RESULT_FILES = ("predictions.csv", "metrics.json", "report.html")
 
 
@@ -82,6 +85,8 @@ class TrainingRun:
             )
         counts = ", ".join(f"{len(cases)} {split}" for split, cases in self.cohort.splits.items())
         logger.info("Data: %s, with %s cases.", self.cohort.name, counts)
+        if (parent := self._parent()) and (count := count_learned(parent, [*val.cases, *test.cases])):
+            logger.warning(leak_warning(count, "validation and test cases", parent.root.name))
 
     def train(self, start: Callable[[], None], dataset: CachedCases) -> None:
         """Write the new bundle's configs, and call `start`, which runs the trainer."""
@@ -98,7 +103,10 @@ class TrainingRun:
         if rank() == 0:
             configs = [self.output.config("train"), self.output.config("evaluate")]
             logger.info("Wrote the bundle %s. To score it on the test split:", self.output.root)
-            logger.info("  %s", bundle_command("evaluation", configs))
+            logger.info(
+                "  %s",
+                bundle_command("evaluation", configs, "--output_dir", str(self.output.root / "evaluation")),
+            )
 
     def record_best(self, row: Mapping[str, float]) -> None:
         metadata = read_json(self.output.config("metadata"))
@@ -108,6 +116,9 @@ class TrainingRun:
         metadata["eval_metrics"] = scores
         metadata[METADATA_KEY]["best_epoch"] = row["epoch"]
         write_json(self.output.config("metadata"), metadata)
+
+    def _parent(self) -> Bundle | None:
+        return find_parent(current_workflow().parser.get_parsed_content("finetune_from"))
 
     def _check_output(self) -> None:
         root = self.output.root
@@ -181,5 +192,7 @@ class TrainingRun:
             path.unlink(missing_ok=True)
         shutil.rmtree(self.output.weights.parent, ignore_errors=True)
         write_bundle(self.source, self.output, self.config, describe_run(self.source, self.cohort, dataset))
+        learned = [] if self.cohort.synthetic else self.cohort.splits["train"]
+        record_learned(self.output, learned, self._parent())
         if self.cohort.generated_split:
             write_split(self.output.split_file, self.cohort)

@@ -11,6 +11,7 @@ from ignite.engine import Engine, Events
 from torch import Tensor, nn
 
 from afpe_monai.data.dataset import CachedCases
+from afpe_monai.data.sources.targets import class_key
 from afpe_monai.errors import InputError
 from afpe_monai.files import load_tensors
 from afpe_monai.task import Task
@@ -74,17 +75,23 @@ def fit_to_data(
     targets' spread, and a multi-label head starts at each label's prevalence.
     """
     network.head = _new_head(network.head.in_features, task, dataset.labels(), match_targets)
-    if finetune_from is not None:
-        source = Bundle.find(str(finetune_from).replace("::", "#"))
+    if source := find_parent(finetune_from):
         weights = dict(_read_weights(source))
-        if source.task.kind == task.kind and set(task.outputs) <= set(source.task.outputs):
-            rows = [source.task.outputs.index(name) for name in task.outputs]
+        known = [class_key(name) for name in source.task.outputs] if source.task.kind == task.kind else []
+        if not (new := [name for name in task.outputs if class_key(name) not in known]):
+            rows = [known.index(class_key(name)) for name in task.outputs]
             weights.update({key: value[rows] for key, value in weights.items() if key.startswith("head.")})
         else:
-            logger.info("The outputs differ from those of %s, so the head starts afresh.", finetune_from)
+            logger.info(
+                "%s has no %s output %r, so the head starts afresh.", finetune_from, task.kind, new[0]
+            )
             weights.update(network.head.state_dict(prefix="head."))
         load_strictly(network, _with_own_scales(weights, network), source.weights)
     return network.to(device)
+
+
+def find_parent(finetune_from: str | Path | None) -> Bundle | None:
+    return None if finetune_from is None else Bundle.find(str(finetune_from).replace("::", "#"))
 
 
 def _with_own_scales(weights: dict[str, Tensor], network: nn.Module) -> dict[str, Tensor]:

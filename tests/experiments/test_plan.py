@@ -52,13 +52,18 @@ def test_the_printed_command_names_the_data(tmp_path):
     (folder := tmp_path / "my $scans").mkdir()
     manifest = volumes(folder, lambda _: (1, 1, 2))
     *_, command = plan("organ3d_afpe", folder / "plan.json", manifest=manifest).splitlines()
-    *_, configs, option, value = shlex.split(command)
+    *_, configs, _, _, option, value = shlex.split(command)
     assert (option, value) == ("--manifest", manifest)
     assert configs.endswith(f"'{folder / 'plan.json'}']")
 
 
 @pytest.mark.parametrize(
-    ("setting", "message"), [({"spacng": 1}, "Did you mean 'spacing'"), ({"encoding": "spe"}, "Leave it out")]
+    ("setting", "message"),
+    [
+        ({"spacng": 1}, "Did you mean 'spacing'"),
+        ({"encoding": "spe"}, "Leave it out"),
+        ({"finetune_from": "run"}, "without a plan"),
+    ],
 )
 def test_a_setting_that_would_be_ignored_is_refused(tmp_path, setting, message):
     with pytest.raises(InputError, match=message):

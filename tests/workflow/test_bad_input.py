@@ -2,8 +2,10 @@ import shutil
 
 import pytest
 import torch
+from monai.bundle import run
 
 from afpe_monai import InputError, load_bundle
+from afpe_monai.errors import unwrapped
 from afpe_monai.workflow import Bundle
 from tests.runs import bundle_command, configs, evaluate, infer, train
 
@@ -50,6 +52,11 @@ def test_the_command_prints_one_line_and_fails(tmp_path):
     done = bundle_command("run", "training", "--config_file", config, "--amp", "false", cwd=tmp_path)
     assert done.returncode == 1
     assert done.stderr == "Error: amp must be True or False, with a capital; got 'false'.\n"
+
+
+def test_run_train_is_not_taken_for_a_training(tmp_path):
+    with pytest.raises(InputError, match="Did you mean 'training'"), unwrapped():
+        run("train", config_file=configs("feret_mlp", "train"), output_dir=str(tmp_path))
 
 
 def test_a_run_is_replaced_only_when_asked(copy):

@@ -120,3 +120,28 @@ def test_fine_tuning_matches_known_classes_by_name(tmp_path):
     image = torch.randn(1, 1, 8, 8, 8)
     assert tuned.task.outputs == ("site-3", "site-9")
     torch.testing.assert_close(load_bundle(tuned.root)(image), load_bundle(source.root)(image)[:, [2, 8]])
+
+
+def test_scoring_learned_cases_is_noticed_also_after_fine_tuning(tmp_path, capfd):
+    rows = write_scans(tmp_path, "volume")
+
+    def manifest(name, splits):
+        lines = [",".join([*row.values(), split]) for row, split in zip(rows, splits, strict=True)]
+        (tmp_path / name).write_text("\n".join(["image,patient,label,split", *lines]))
+        return str(tmp_path / name)
+
+    first = manifest("first.csv", ["train"] * 8 + ["val"] * 8 + ["test"] * 8)
+    second = manifest("second.csv", ["test"] * 12 + ["val"] * 4 + ["train"] * 8)
+    parent = train("organ3d_afpe", tmp_path / "parent", manifest=first, epochs=1)
+    assert evaluate(parent, tmp_path / "clean")["seen_in_training"] == 0
+    assert evaluate(parent, tmp_path / "all", split="all")["seen_in_training"] == 8
+    child = train(
+        "organ3d_afpe", tmp_path / "child", manifest=second, finetune_from=str(parent.root), epochs=1
+    )
+    assert "DATA LEAK: 8 of the validation and test cases" in "".join(capfd.readouterr())
+    assert evaluate(child, tmp_path / "leaky", report=True)["seen_in_training"] == 8
+    assert "DATA LEAK: 8 of the 12 cases" in (tmp_path / "leaky" / "report.html").read_text()
+
+    rows[8:12] = [{**row, "patient": "p0"} for row in rows[8:12]]
+    follow_up = manifest("later.csv", ["val"] * 8 + ["test"] * 16)
+    assert evaluate(parent, tmp_path / "later", manifest=follow_up)["seen_in_training"] == 4

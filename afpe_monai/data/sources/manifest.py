@@ -27,7 +27,10 @@ _ROLES = {
     "image": ("image",),
     "split": ("split", "subset", "partition", "set"),
     # Beside a patient's own column, "group" is more likely a study's arm or a diagnosis.
-    "group": ("patient_id", "patient", "subject_id", "subject", "subj_id", "participant_id", "pid", "group"),
+    "group": (
+        *("patient_id", "patient", "patient_no", "patient_no.", "patient_number", "mrn"),
+        *("subject_id", "subject", "subj_id", "participant_id", "pid", "group"),
+    ),
     "mask": ("mask",),
     "label": ("mask_label",),
     "spacing": ("spacing",),
@@ -102,6 +105,10 @@ def read_manifest(
 
     if "group" in roles:
         _describe_patients(path, roles["group"], [case.group for _, case in listed])
+    elif "split" not in roles:
+        logger.warning(
+            "%s has no column patient_id, so each row is split as a patient of its own.", path.name
+        )
     return make_cohort(path.stem, chosen.task if chosen else Task("regression", ()), listed, seed)
 
 

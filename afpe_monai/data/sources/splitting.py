@@ -124,14 +124,7 @@ def apply_split(cohort: Cohort, path: Path) -> Cohort:
     dealt = replace(
         cohort, splits={s: sorted(cases, key=lambda case: case.id) for s, cases in splits.items()}
     )
-    # The file remembers training patients whose own images this cohort may no longer list.
-    group_column = table.find("group")
-    seen = [
-        Case(row[id_column], np.empty(0), group=row[group_column])
-        for row in table.rows
-        if group_column and saved[row[id_column]] == ["train"]
-    ]
-    _warn_of_leaks(cohort.name, dealt.splits | {"train": dealt.splits["train"] + seen})
+    _warn_of_leaks(cohort.name, dealt.splits)
     return dealt
 
 

@@ -25,6 +25,7 @@ _DESCRIPTIVE = re.compile(
     r"|(?i:patient|subject|unnamed: \d+)|.+(?i:[ _](u?id|notes?|date))|.+[a-z]U?ID"
 )
 _NUMBER = re.compile(r"[-+−]?\d*[.,]?\d+([eE][-+]?\d+)?")
+_HYPHEN_BETWEEN_WORDS = re.compile(r"(?<=[^\W\d]{2})-(?=[^\W\d]{2})")
 _MAX_UNEXPLAINED_CLASSES = 20
 
 
@@ -50,8 +51,8 @@ class Targets:
 
     def _read_class(self, table: Table, row: Row) -> tuple[float, ...]:
         column, classes = self.columns[0], self.task.outputs
-        key = _class_key(row[column])
-        one_hot = tuple(float(key == _class_key(name)) for name in classes)
+        key = class_key(row[column])
+        one_hot = tuple(float(key == class_key(name)) for name in classes)
         if any(one_hot):
             return one_hot
         if is_missing(row[column]):
@@ -142,7 +143,7 @@ def _classes(table: Table, column: str, values: list[str]) -> tuple[str, ...]:
     counts = Counter(values)
     spellings: dict[str, str] = {}
     for value in sorted(counts, key=lambda value: (-counts[value], value)):
-        key = _class_key(value)
+        key = class_key(value)
         spellings.setdefault(key, value if _number(value) is None else key)
     if len(spellings) < 2:
         raise InputError(
@@ -155,7 +156,7 @@ def _classes(table: Table, column: str, values: list[str]) -> tuple[str, ...]:
             f"{table.path}: {column} has {len(spellings)} values in {len(values)} rows: too many classes. "
             "Write measurements as plain numbers, or name another column with --targets."
         )
-    sizes = Counter(map(_class_key, values))
+    sizes = Counter(map(class_key, values))
     if lone := [spellings[key] for key in spellings if sizes[key] == 1]:
         logger.warning(
             "%s: only one row has the class %s. Check its spelling.", table.path.name, ", ".join(lone)
@@ -172,8 +173,8 @@ def _match(table: Table, free: Sequence[str], named: list[str], task: Task) -> T
     if len(columns) == len(task.outputs):
         return Targets(task, tuple(columns))
     if task.kind == "multiclass":
-        classes = set(map(_class_key, task.outputs))
-        known = [c for c in free if {_class_key(value) for value in _values(table, [c])} & classes]
+        classes = set(map(class_key, task.outputs))
+        known = [c for c in free if {class_key(value) for value in _values(table, [c])} & classes]
         chosen = _choose(table, known or free)
         if len(chosen) == 1:
             return Targets(task, tuple(chosen))
@@ -219,6 +220,9 @@ def _is_one_hot(row: Row, columns: Sequence[str]) -> bool:
     return flags.count(1) == 1 and None not in flags
 
 
-def _class_key(text: str) -> str:
+def class_key(text: str) -> str:
+    """What the spellings of one class have in common."""
     number = _number(text)
-    return str(int(number)) if number is not None and number.is_integer() else name_key(text)
+    if number is not None and number.is_integer():
+        return str(int(number))
+    return name_key(_HYPHEN_BETWEEN_WORDS.sub("", text))

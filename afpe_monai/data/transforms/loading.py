@@ -26,6 +26,7 @@ READERS = {
     "video": readers.read_video,
     "mask": readers.read_mask,
 }
+FEW_VOXELS = 27
 SPATIAL_AXES = {"radiograph": [0, 1], "volume": [0, 1, 2], "video": [1, 2], "mask": [0, 1, 2]}
 
 
@@ -130,7 +131,10 @@ class CropToMaskd(ImageTransform):
             both_placed and not mask.affine.allclose(image.affine, atol=tolerance)
         ):
             raise InputError(f"{sample['mask']} is not on the grid of {name_of(sample)}. Resample it first.")
-        return take(image, bounding_box(select_label(mask, sample)))
+        selected = select_label(mask, sample)
+        if (count := np.count_nonzero(selected)) < FEW_VOXELS:
+            logger.warning("%s has only %d voxel(s), too few to tell anything by.", name_of(sample), count)
+        return take(image, bounding_box(selected))
 
 
 def _read(kind: ScanKind, path: Path | str, sample: Sample) -> MetaTensor:

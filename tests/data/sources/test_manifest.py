@@ -127,6 +127,19 @@ def test_a_patient_column_outranks_one_called_group(read, caplog):
     assert "group has only 3 value(s), and each is taken as a patient" in caplog.text
 
 
+def test_a_split_without_patients_is_announced(read, caplog):
+    rows = [f"{row // 2},{'ab'[row % 2]}" for row in range(40)]
+    assert len({case.group for case in cases(read(manifest("Patient No.,label", rows)))}) == 20
+    assert "patient of its own" not in caplog.text
+    read(manifest("Person,label", rows))
+    assert "patient of its own" in caplog.text
+
+
+def test_a_hyphen_between_words_is_a_space_but_a_sign_is_not(read):
+    cohort = read(manifest("label", ["kidney-left"] * 2 + ["Kidney Left", "HER2-", "HER2", "A-B", "AB"]))
+    assert cohort.task.outputs == ("A-B", "AB", "HER2", "HER2-", "kidney-left")
+
+
 def test_a_decathlon_entry_keeps_its_own_split(read):
     entries = [
         {"image": f"{i}.png", "label": i % 2} | ({"split": "test"} if i < 3 else {}) for i in range(20)

@@ -89,7 +89,7 @@ def test_a_saved_split_is_restored_and_new_cases_go_to_test(tmp_path, caplog):
     assert "LEAK" not in caplog.text
 
     patient = first.splits["train"][0].group
-    apply_split(split([case(99, group=patient)]), tmp_path / "split.csv")
+    apply_split(split([*first.splits["train"], case(99, group=patient)]), tmp_path / "split.csv")
     assert f"patient {patient}: train and test" in caplog.text
 
 

@@ -110,12 +110,13 @@ def test_volumes_are_windowed_by_their_kind_of_values(values, expected):
     assert windowed["image"].flatten().tolist() == pytest.approx(expected)
 
 
-def test_a_mask_must_lie_on_the_grid_of_its_volume(tmp_path):
+def test_a_mask_must_lie_on_the_grid_of_its_volume(tmp_path, caplog):
     labels = np.zeros((6, 6, 6), np.uint8)
     labels[1:3, 2:5, 3] = 2
     scan = t.LoadScand("volume")({"image": write_nifti(tmp_path / "scan.nii", labels * 50)})
     mask = write_nifti(tmp_path / "mask.nii", labels)
     assert t.CropToMaskd()({**scan, "mask": mask, "mask_label": 2})["image"].tolist() == [[[[100]] * 3] * 2]
+    assert "only 6 voxel(s)" in caplog.text
     with pytest.raises(InputError, match="has no label 1"):
         t.CropToMaskd()({**scan, "mask": mask, "mask_label": 1})
     with pytest.raises(InputError, match="not on the grid"):
