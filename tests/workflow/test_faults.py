@@ -1,6 +1,7 @@
 """Killed, interrupted and starved runs lose nothing good."""
 
 import errno
+import gc
 import itertools
 import multiprocessing
 import os
@@ -45,9 +46,10 @@ def train_until_killed(name, folder, is_fatal, **settings):
         Path.replace = die_or_replace
         train(name, folder, **settings)
 
-    process = multiprocessing.get_context("fork").Process(target=child)
+    gc.collect()  # Garbage of other tests may own threads, which the child would wait for in vain.
+    process = multiprocessing.get_context("fork").Process(target=child, daemon=True)
     process.start()
-    process.join()
+    process.join(300)
     assert process.exitcode in (0, -signal.SIGKILL)
     return process.exitcode != 0
 

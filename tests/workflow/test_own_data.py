@@ -8,7 +8,7 @@ from PIL import Image
 from afpe_monai import InputError, load_bundle
 from afpe_monai.analysis.predictions import read_predictions
 from tests.data.readers.builders import cut, movie, picture, write_nifti, write_video
-from tests.runs import evaluate, infer, train
+from tests.runs import bundle_command, configs, evaluate, flags, infer, tiny, train
 
 CASES = 24
 
@@ -60,6 +60,14 @@ def test_any_bundle_trains_from_a_manifest_and_keeps_its_split(name, kind, outpu
     evaluate(trained, tmp_path / "out", split_seed=4)
     scored = read_predictions(tmp_path / "out" / "predictions.csv")
     assert set(scored.ids) == {case for case, split, _ in saved if split == "test"}
+
+
+def test_freshly_decoded_videos_load_in_worker_processes(tmp_path):
+    settings = tiny("echonet_afpe", manifest=write_manifest(tmp_path, "video"), num_workers=2, epochs=1)
+    (config,) = configs("echonet_afpe", "train")
+    done = bundle_command("run", "training", "--config_file", config, *flags(settings), cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert (tmp_path / "runs/echonet_afpe/models/model.pt").is_file()
 
 
 def test_a_decathlon_list_trains(tmp_path):

@@ -56,6 +56,8 @@ def _open(path: Path, file_format: str) -> Iterator[tuple[InputContainer, VideoS
             raise InputError("it is damaged, or holds no video track.")
         if stream.codec_context is None:
             raise InputError("its codec cannot be decoded. Convert it to H.264 in MP4.")
+        # Threads outlive the file until Python collects it, and a forked worker that does so hangs on them.
+        stream.codec_context.thread_count = 1
         yield container, stream
 
 
@@ -107,7 +109,7 @@ def _decode(container: InputContainer, stream: VideoStream) -> tuple[list[np.nda
         if frame.is_corrupt:
             raise damaged(f"frame {len(frames) + 1} has errors")
         check_video_size(len(frames) + 1, frame.height, frame.width)
-        grey = reformatter.reformat(frame, format="gray").to_ndarray()
+        grey = reformatter.reformat(frame, format="gray", threads=1).to_ndarray()
         frames.append(_upright(grey, frame).copy())
         times.append(frame.time)
         if frames[-1].shape != frames[0].shape:

@@ -90,11 +90,12 @@ def _decode_deep_colour(path: Path, picture: Image.Image) -> Image.Image:
         path.open("rb") as stream,
         av.open(stream, "r", format=f"{picture.format}_pipe".lower()) as container,
     ):
+        container.streams.video[0].codec_context.thread_count = 1  # Forked workers can hang on threads.
         frame = next(container.decode(video=0))
         if frame.format.name.startswith("ya16"):
-            values = frame.to_ndarray(format="gray16le")
+            values = frame.to_ndarray(format="gray16le", threads=1)
         else:
-            values = luma(frame.to_ndarray(format="rgb48le"))
+            values = luma(frame.to_ndarray(format="rgb48le", threads=1))
     grey = Image.fromarray(values.astype(np.float32))
     grey.getexif()[ExifTags.Base.Orientation] = picture.getexif().get(ExifTags.Base.Orientation, 1)
     return grey

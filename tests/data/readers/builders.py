@@ -158,6 +158,7 @@ def write_video(
         stream = container.add_stream(codec, rate=Fraction(fps), options=quality)
         stream.height, stream.width = frames.shape[1:3]
         stream.pix_fmt = pixel_format or {"mjpeg": "yuvj420p", "ffv1": "gray"}.get(codec, "yuv420p")
+        stream.codec_context.thread_count = 1
         stream.time_base = stream.codec_context.time_base = tick
         if rotation or mirror:
             stream.set_display_rotation(rotation, hflip=mirror)

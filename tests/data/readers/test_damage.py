@@ -1,6 +1,7 @@
 """A damaged file gives a result or our error, and an oversized one is refused from its header."""
 
 import faulthandler
+import gc
 import multiprocessing
 import resource
 import struct
@@ -159,7 +160,8 @@ def test_an_oversized_file_is_refused_within_4_gb(name, tmp_path):
         with pytest.raises(InputError, match="over the limit"):
             read(path)
 
-    process = multiprocessing.get_context("fork").Process(target=read_under_a_cap)
+    gc.collect()  # Garbage of other tests may own threads, which the child would wait for in vain.
+    process = multiprocessing.get_context("fork").Process(target=read_under_a_cap, daemon=True)
     process.start()
-    process.join()
+    process.join(120)
     assert process.exitcode == 0

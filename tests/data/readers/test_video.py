@@ -1,3 +1,4 @@
+import sys
 from fractions import Fraction
 from pathlib import Path
 
@@ -9,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 from pydicom import uid
 
-from afpe_monai.data.readers import read_video
+from afpe_monai.data.readers import container, read_video
 from tests.data.readers.builders import cut, item, movie, picture, write_cine, write_video
 from tests.data.readers.checks import assert_refused
 
@@ -195,3 +196,16 @@ def test_region_of_a_resized_cine_is_not_believed(tmp_path, caplog):
     assert video.meta["has_spacing"] is False
     assert_array_equal(video.affine.diag()[1:], [1, 1, 1])
     assert "spacing is ignored" in caplog.text
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="counts threads in /proc")
+@pytest.mark.parametrize("name", ["a.avi", "a.mp4"])
+def test_decoding_starts_no_thread_that_a_forked_worker_could_wait_for(tmp_path, monkeypatch, name):
+    def threads():
+        return {task.name for task in Path("/proc/self/task").iterdir()}
+
+    path = write_video(tmp_path / name, movie(4, 256, 256))
+    before, started = threads(), []
+    monkeypatch.setattr(container, "_upright", lambda grey, _: started.append(threads() - before) or grey)
+    container.read_container(path, name[2:])
+    assert started == [set()] * 4
