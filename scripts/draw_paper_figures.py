@@ -10,15 +10,16 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from afpe_monai.analysis.search import (
+from afpe_monai.analysis import (
     Trial,
     best_ratios,
+    encodings_at,
     ratio_against_box_shape,
     ratio_by_class,
     read_box_shapes,
     search_landscape,
+    similarity_maps,
 )
-from afpe_monai.analysis.similarity import encodings_at, similarity_maps
 from afpe_monai.data.tables import read_table
 from afpe_monai.errors import InputError
 from afpe_monai.files import atomic_path

@@ -5,7 +5,6 @@ import logging
 import pickle
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -112,7 +111,9 @@ class CachedCases(Dataset):
         finally:
             pool.shutdown(cancel_futures=True)
         # Fill the memory before any worker is forked, so that all of them share it.
-        for index in takewhile(lambda _: self._room > 0 and not problems, range(len(self))):
+        for index in range(len(self)):
+            if problems or self._room <= 0:
+                break
             self._entry(index)
         return problems
 

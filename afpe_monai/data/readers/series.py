@@ -102,9 +102,9 @@ def _series_of(file: Path) -> dict[Path, Dataset]:
     dicom.require_kind(header, "volume")
     if dicom.frame_count(header) > 1:
         return {file: header}
-    siblings = _index_series(file_stamps(list_folder(file.absolute().parent)[0]))
-    names = siblings.get(series_key(file, header), [])
-    return _group(map(file.with_name, names)).get(series_key(file, header), {}) | {file: header}
+    key = series_key(file, header)
+    names = _index_series(file_stamps(list_folder(key.place)[0])).get(key, [])
+    return _group(map(file.with_name, names)).get(key, {}) | {file: header}
 
 
 @lru_cache(maxsize=1)

@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from afpe_monai.data.tables import Row, Table, is_missing, name_key
 from afpe_monai.errors import InputError
@@ -49,10 +50,14 @@ class Targets:
             )
         return flags
 
+    @cached_property
+    def _class_keys(self) -> list[str]:
+        return [class_key(name) for name in self.task.outputs]
+
     def _read_class(self, table: Table, row: Row) -> tuple[float, ...]:
         column, classes = self.columns[0], self.task.outputs
         key = class_key(row[column])
-        one_hot = tuple(float(key == class_key(name)) for name in classes)
+        one_hot = tuple(float(key == known) for known in self._class_keys)
         if any(one_hot):
             return one_hot
         if is_missing(row[column]):

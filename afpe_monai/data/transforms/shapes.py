@@ -15,7 +15,7 @@ from torch import Tensor
 
 from afpe_monai.data.feret import corner_voxels, feret_diameters, hull_vertices
 from afpe_monai.data.masks import bounding_box, warn_of_separate_parts
-from afpe_monai.data.transforms.base import ImageTransform, Sample, name_of, take
+from afpe_monai.data.transforms.base import ImageTransform, Sample, name_of, take, with_pixels
 from afpe_monai.data.transforms.loading import select_label
 from afpe_monai.errors import InputError
 
@@ -39,9 +39,7 @@ class SelectShaped(ImageTransform):
             warn_of_separate_parts(selected[box], name_of(sample))
         affine = image.affine.clone()
         affine[:3, 3] = 0
-        return take(
-            MetaTensor(torch.from_numpy(selected)[None], meta={**image.meta, "affine": affine}), box[:2]
-        )
+        return take(with_pixels(image, torch.from_numpy(selected)[None], affine=affine), box[:2])
 
 
 class MeasureFeretd(Transform):
