@@ -20,9 +20,9 @@ from afpe_monai.analysis import (
     search_landscape,
     similarity_maps,
 )
-from afpe_monai.data.tables import read_table
 from afpe_monai.errors import InputError
 from afpe_monai.files import atomic_path
+from afpe_monai.tables import read_table
 
 
 def read_chestx_search(path: Path) -> list[Trial]:

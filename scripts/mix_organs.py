@@ -11,7 +11,7 @@ import numpy as np
 from scipy import ndimage
 
 from afpe_monai.data import load_cohort
-from afpe_monai.data.tables import write_table
+from afpe_monai.tables import write_table
 
 LEAST_FIELD_OF_VIEW = 0.6
 COARSEST = (1.5, 4.0)  # in the plane and across slices, in source voxels

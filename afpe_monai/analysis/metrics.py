@@ -7,8 +7,8 @@ import numpy as np
 from scipy import sparse
 
 from afpe_monai.analysis.predictions import Predictions
-from afpe_monai.data.tables import name_key
 from afpe_monai.errors import InputError, unknown_name
+from afpe_monai.tables import name_key
 from afpe_monai.task import Task, TaskKind
 
 # The first of each kind is its default.

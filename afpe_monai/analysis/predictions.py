@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from afpe_monai.data.tables import Row, Table, is_missing, read_table, write_table
 from afpe_monai.errors import InputError
+from afpe_monai.tables import Row, Table, is_missing, read_table, write_table
 from afpe_monai.task import Task, TaskKind
 
 ROUNDING = 0.05  # How far from 1 the class probabilities of a case may sum, once rounded for a file.

@@ -14,9 +14,9 @@ import jinja2
 import matplotlib
 from matplotlib.figure import Figure
 
-from afpe_monai.data.tables import write_table
 from afpe_monai.errors import InputError
 from afpe_monai.files import write_text
+from afpe_monai.tables import write_table
 from afpe_monai.version import __version__
 
 SYNTHETIC_WARNING = "SYNTHETIC: these numbers rest on generated phantoms and say nothing about real patients."

@@ -16,8 +16,8 @@ from scipy import stats
 
 from afpe_monai.analysis.canvas import BLUE, GREY, ORANGE, PAGE_WIDTH, new_panels, plain
 from afpe_monai.analysis.metrics import higher_is_better
-from afpe_monai.data.tables import name_key, read_table
 from afpe_monai.errors import InputError
+from afpe_monai.tables import name_key, read_table
 
 RATIO_LABEL = "Row scale ÷ column scale of the best trial"
 

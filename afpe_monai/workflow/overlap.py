@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from afpe_monai.data.cases import Case
-from afpe_monai.data.tables import read_table, write_table
+from afpe_monai.tables import read_table, write_table
 from afpe_monai.workflow.bundle import Bundle
 
 COLUMNS = ("id", "group")

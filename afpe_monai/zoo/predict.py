@@ -13,9 +13,9 @@ from afpe_monai.data.cases import Case
 from afpe_monai.data.dataset import ReadableCases
 from afpe_monai.data.feret import diameters_by_label
 from afpe_monai.data.readers import find_inputs
-from afpe_monai.data.tables import write_table
 from afpe_monai.data.transforms import LoadScand
 from afpe_monai.errors import InputError
+from afpe_monai.tables import write_table
 from afpe_monai.task import Task
 from afpe_monai.workflow.results import write_predictions
 from afpe_monai.zoo.heatmaps import HeatmapWriter

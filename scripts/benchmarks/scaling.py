@@ -15,7 +15,7 @@ import fire
 from common import print_header, print_row
 
 from afpe_monai.data import load_cohort
-from afpe_monai.data.tables import write_table
+from afpe_monai.tables import write_table
 from afpe_monai.workflow import Bundle
 
 DATA_SETS = {"chestx_afpe": ("radiograph", 112_000), "echonet_afpe": ("video", 10_000)}

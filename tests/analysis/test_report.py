@@ -6,7 +6,7 @@ import numpy as np
 
 from afpe_monai.analysis import plots
 from afpe_monai.analysis.report import PlotSection, TableSection, write_report
-from afpe_monai.data.tables import read_table
+from afpe_monai.tables import read_table
 
 NAMES = ["<i>T1</i> & T2", "=2+2", "$5 or $6", "_a|b*", r"C:\$x^$", "肝臓"]
 TABLE = TableSection("runs", "Runs", ["run", "r2"], [["a_b", 0.123456789], ["c", np.nan], ["d", 2e-9]])

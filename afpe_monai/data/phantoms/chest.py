@@ -7,8 +7,8 @@ from PIL import Image
 
 from afpe_monai.data.phantoms.planar import ellipse, split_names
 from afpe_monai.data.sources.nih import LT_FILES, LT_LABELS
-from afpe_monai.data.tables import write_table
 from afpe_monai.files import atomic_path
+from afpe_monai.tables import write_table
 
 SIZE = 224
 # Finding i is look i // 7 in zone i % 7. A zone is (distance from the midline, distance below the centre) in

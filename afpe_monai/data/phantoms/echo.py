@@ -9,8 +9,8 @@ from scipy.ndimage import gaussian_filter
 
 from afpe_monai.data.phantoms.planar import ellipse, split_names
 from afpe_monai.data.sources.echonet import FRAME_SIZE
-from afpe_monai.data.tables import write_table
 from afpe_monai.files import atomic_path
+from afpe_monai.tables import write_table
 
 _COLUMNS = ("FileName", "EF", "ESV", "EDV", "FrameHeight", "FrameWidth", "FPS", "NumberOfFrames", "Split")
 _CM_PER_PIXEL = 0.17

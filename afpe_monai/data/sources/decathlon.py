@@ -6,9 +6,9 @@ from typing import Any
 
 from afpe_monai.data.sources.problems import Problems
 from afpe_monai.data.sources.splitting import SPLIT_NAMES
-from afpe_monai.data.tables import Row, Table, name_key
 from afpe_monai.errors import InputError
 from afpe_monai.files import read_json
+from afpe_monai.tables import Row, Table, name_key
 
 logger = logging.getLogger(__name__)
 

@@ -6,8 +6,8 @@ from pathlib import Path, PureWindowsPath
 from afpe_monai.data.cases import SPLITS, Case, Cohort
 from afpe_monai.data.sources.problems import Problems
 from afpe_monai.data.sources.splitting import read_split_name
-from afpe_monai.data.tables import Row, Table, read_table
 from afpe_monai.errors import InputError, list_problems
+from afpe_monai.tables import Row, Table, read_table
 from afpe_monai.task import Task
 
 logger = logging.getLogger(__name__)

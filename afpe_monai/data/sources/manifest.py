@@ -16,8 +16,8 @@ from afpe_monai.data.sources.decathlon import read_decathlon
 from afpe_monai.data.sources.problems import Problems
 from afpe_monai.data.sources.splitting import make_cohort, read_split_name
 from afpe_monai.data.sources.targets import find_targets
-from afpe_monai.data.tables import Row, Table, is_missing, read_table
 from afpe_monai.errors import InputError
+from afpe_monai.tables import Row, Table, is_missing, read_table
 from afpe_monai.task import Task, TaskKind
 
 logger = logging.getLogger(__name__)

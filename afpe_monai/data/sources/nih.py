@@ -9,8 +9,8 @@ from afpe_monai.data.cases import SPLITS, Case, Cohort
 from afpe_monai.data.sources.problems import Problems
 from afpe_monai.data.sources.splitting import make_cohort
 from afpe_monai.data.sources.targets import read_flag
-from afpe_monai.data.tables import Row, Table, name_key, read_table, read_text
 from afpe_monai.errors import InputError, unknown_name
+from afpe_monai.tables import Row, Table, name_key, read_table, read_text
 from afpe_monai.task import Task
 
 logger = logging.getLogger(__name__)

@@ -12,8 +12,8 @@ from scipy.cluster.hierarchy import DisjointSet
 
 from afpe_monai.data.cases import SPLITS, Case, Cohort
 from afpe_monai.data.sources.problems import Problems
-from afpe_monai.data.tables import Row, Table, name_key, read_table, write_table
 from afpe_monai.errors import InputError, list_problems
+from afpe_monai.tables import Row, Table, name_key, read_table, write_table
 from afpe_monai.task import Task
 
 logger = logging.getLogger(__name__)

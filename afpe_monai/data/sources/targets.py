@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from afpe_monai.data.tables import Row, Table, is_missing, name_key
 from afpe_monai.errors import InputError
+from afpe_monai.tables import Row, Table, is_missing, name_key
 from afpe_monai.task import Task, TaskKind
 
 logger = logging.getLogger(__name__)

@@ -5,7 +5,7 @@ from scipy import ndimage
 
 from afpe_monai.data.phantoms.echo import write_echo_phantoms
 from afpe_monai.data.sources.echonet import read_echonet
-from afpe_monai.data.tables import read_table
+from afpe_monai.tables import read_table
 
 COUNT = 20
 

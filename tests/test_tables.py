@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from afpe_monai.data.tables import read_table, write_table
 from afpe_monai.errors import InputError
+from afpe_monai.tables import read_table, write_table
 
 CLEAN = "id,Full Name,EF\n00000013,Müller,55.5\nNA,Ng,-0.25\n"
 GERMAN = CLEAN.replace(",", ";").replace(".", ",")
