@@ -12,7 +12,7 @@ from afpe_monai.cli import main
 from afpe_monai.data.cases import Case, Cohort
 from afpe_monai.data.sources.splitting import apply_split
 from afpe_monai.files import read_json
-from afpe_monai.task import Task
+from afpe_monai.tasks import Regression
 from afpe_monai.workflow import Bundle
 from afpe_monai.workflow.overlap import count_learned
 from tests import interface
@@ -77,7 +77,7 @@ def test_a_run_scores_as_it_did_and_resumes(stored):
 def test_a_runs_lists_of_cases_still_apply(stored):
     trained = Bundle(stored / "lists")
     cases = [Case(f"{row}.png", Path(f"{row}.png"), group=f"P{row // 2}") for row in range(6)]
-    dealt = apply_split(Cohort("list", Task("regression", ()), {"test": cases}), trained.split_file)
+    dealt = apply_split(Cohort("list", Regression(()), {"test": cases}), trained.split_file)
     assert [len(cases) for cases in dealt.splits.values()] == [2, 2, 2]
     assert [count_learned(trained, cases) for cases in dealt.splits.values()] == [2, 0, 0]
 

@@ -9,7 +9,7 @@ from afpe_monai.analysis import plots
 from afpe_monai.analysis.bootstrap import bootstrap, count_units, finite_or_none
 from afpe_monai.analysis.evaluation import describe_cases, estimate_table, list_cautions
 from afpe_monai.analysis.matching import read_runs
-from afpe_monai.analysis.metrics import choose_metric, higher_is_better, score
+from afpe_monai.analysis.metrics import score
 from afpe_monai.analysis.predictions import Predictions
 from afpe_monai.analysis.report import (
     SYNTHETIC_WARNING,
@@ -23,6 +23,7 @@ from afpe_monai.analysis.significance import ALPHA, TESTS, Pair, compare_pairs
 from afpe_monai.data.readers.search import Paths, as_paths
 from afpe_monai.errors import InputError, unknown_name
 from afpe_monai.files import write_json
+from afpe_monai.tasks import higher_is_better
 from afpe_monai.version import __version__
 
 MAX_DRAWN_PAIRS = 66  # Twelve runs. The table holds any number.
@@ -123,7 +124,7 @@ def pair_sections(pairs: Sequence[Pair], metric: str, test: str) -> list[Section
 
 
 def _choose_metric(asked: str | None, run: Predictions) -> str:
-    metric = choose_metric(asked, run.task)
+    metric = run.task.choose_metric(asked)
     if math.isnan(score(run)[metric]):
         raise InputError(
             f"{metric} is undefined, as the known true values never vary. Choose another metric."

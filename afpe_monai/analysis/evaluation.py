@@ -11,7 +11,7 @@ import numpy as np
 
 from afpe_monai.analysis import plots
 from afpe_monai.analysis.bootstrap import Estimate, bootstrap, count_units, finite_or_none
-from afpe_monai.analysis.metrics import headline, known_truth, scorable_outputs
+from afpe_monai.analysis.metrics import known_truth, scorable_outputs
 from afpe_monai.analysis.predictions import Predictions
 from afpe_monai.analysis.report import SYNTHETIC_WARNING, PlotSection, Section, TableSection, write_report
 from afpe_monai.files import write_json
@@ -54,18 +54,22 @@ def write_evaluation(
         "left_out": _left_out(predictions),
         "versions": versions,
     }
-    if predictions.task.kind == "multilabel":
-        facts["prevalence_auprc"] = record["prevalence_auprc"] = finite_or_none(_prevalence(predictions))
+    chance = predictions.task.chance(known_truth(predictions))
+    for name, value in chance.items():
+        facts[f"prevalence_{name}"] = record[f"prevalence_{name}"] = finite_or_none(value)
     record["metrics"] = {name: estimate.to_json() for name, estimate in estimates.items()}
     write_json(folder / "metrics.json", record)
 
-    shown = headline({name: estimate.value for name, estimate in estimates.items()}, predictions.task)
+    shown = predictions.task.headline
     scores = estimate_table("scores", "Scores", "metric", {name: estimates[name] for name in shown})
     cautions = [*cautions, *list_cautions(predictions)]
     lines = [SYNTHETIC_WARNING] if predictions.synthetic else []
     lines += [scores.to_text(), f"{len(predictions.ids):,} cases, {resamples:,} resamples.", *cautions]
-    if predictions.task.kind == "multilabel" and record["prevalence_auprc"] is not None:
-        lines.append(f"Guessing by prevalence gives an AUPRC of {record['prevalence_auprc']:.4f}.")
+    lines += [
+        f"Guessing by prevalence gives an {name.upper()} of {value:.4f}."
+        for name, value in chance.items()
+        if np.isfinite(value)
+    ]
     if report:
         page = write_report(
             folder,
@@ -106,10 +110,7 @@ def list_cautions(predictions: Predictions) -> list[str]:
     if unknown := int(np.isnan(known_truth(predictions)).sum()):
         cautions.append(f"Unknown labels, left out of the scores: {unknown:,}.")
     if left_out := _left_out(predictions):
-        reason = "no R² without two different true values"
-        if predictions.task.kind != "regression":
-            reason = "no positive or no negative case"
-        cautions.append(f"Left out of the mean ({reason}): {', '.join(left_out)}.")
+        cautions.append(f"Left out of the mean ({predictions.task.unscorable}): {', '.join(left_out)}.")
     if (units := count_units(predictions)) < FEW_UNITS:
         noun = "groups" if predictions.groups else "cases"
         cautions.append(f"Too few {noun} ({units}) for intervals and p-values that can be trusted.")
@@ -120,33 +121,28 @@ def _left_out(predictions: Predictions) -> list[str]:
     return list(compress(predictions.task.outputs, ~scorable_outputs(predictions)))
 
 
-def _prevalence(predictions: Predictions) -> float:
-    """The macro AUPRC of giving every case the same prediction."""
-    true = known_truth(predictions)[:, scorable_outputs(predictions)]
-    return float(np.nanmean(true, axis=0).mean()) if true.size else np.nan
-
-
 def _detail_sections(predictions: Predictions, estimates: Mapping[str, Estimate]) -> list[Section]:
     if not np.isfinite(predictions.predicted).all():
         return []
-    if predictions.task.kind == "regression":
-        figure = plots.predicted_against_true(predictions)
-        return [PlotSection("Predicted against true", figure, "The dashed line is a perfect prediction.")]
-
-    multiclass = predictions.task.kind == "multiclass"
-    sections: list[Section] = [_class_table(predictions, estimates)]
-    if multiclass and np.isfinite(estimates["accuracy"].value):
+    figures = predictions.task.figures
+    sections: list[Section] = [_class_table(predictions, estimates)] if "classes" in figures else []
+    if "scatter" in figures:
+        note = "The dashed line is a perfect prediction."
+        sections.append(
+            PlotSection("Predicted against true", plots.predicted_against_true(predictions), note)
+        )
+    if "confusion" in figures and not np.isnan(known_truth(predictions)).any(axis=1).all():
         note = "Numbers of cases, shaded by their share of the true class."
         sections.append(PlotSection("Confusion matrix", plots.confusion(predictions), note))
-    if scorable_outputs(predictions).any():
-        title = "ROC curves" if multiclass else "Precision-recall curves"
-        note = "Each class against the rest. The dashed line is chance."
-        sections.append(PlotSection(title, plots.class_curves(predictions), note))
+    for name, title in (("roc", "ROC curves"), ("precision-recall", "Precision-recall curves")):
+        if name in figures and scorable_outputs(predictions).any():
+            note = "Each class against the rest. The dashed line is chance."
+            sections.append(PlotSection(title, plots.class_curves(predictions, name == "roc"), note))
     return sections
 
 
 def _class_table(predictions: Predictions, estimates: Mapping[str, Estimate]) -> TableSection:
-    metrics = ["auroc"] if predictions.task.kind == "multiclass" else ["auprc", "auroc"]
+    metrics = [name for name in predictions.task.metrics if name not in predictions.task.overall_metrics]
     columns = ["class", "positives", "negatives"]
     for metric in metrics:
         columns += [metric, f"{metric} low", f"{metric} high"]

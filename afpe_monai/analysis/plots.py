@@ -36,9 +36,8 @@ def learning_curves(history: Sequence[Mapping[str, float]]) -> Figure:
     return figure
 
 
-def class_curves(predictions: Predictions) -> Figure:
-    """A panel for each class that can be scored: ROC if multiclass, precision-recall if multilabel."""
-    roc = predictions.task.kind == "multiclass"
+def class_curves(predictions: Predictions, roc: bool) -> Figure:
+    """A panel for each class that can be scored: its ROC curve, or its precision-recall curve."""
     metric = "auroc" if roc else "auprc"
     scores, truth = score(predictions), known_truth(predictions)
     outputs = np.flatnonzero(scorable_outputs(predictions))

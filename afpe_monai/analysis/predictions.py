@@ -7,7 +7,7 @@ import numpy as np
 
 from afpe_monai.errors import InputError
 from afpe_monai.tables import Row, Table, is_missing, read_table, write_table
-from afpe_monai.task import Task, TaskKind
+from afpe_monai.tasks import Task, build_task
 
 ROUNDING = 0.05  # How far from 1 the class probabilities of a case may sum, once rounded for a file.
 
@@ -37,7 +37,7 @@ class Predictions:
                 raise ValueError(f"{name} has shape {values.shape}, but the ids and outputs make {shape}.")
         if self.groups is not None and len(self.groups) != len(self.ids):
             raise ValueError(f"There are {len(self.groups)} groups for {len(self.ids)} ids.")
-        if self.task.kind != "regression" and self.true is not None and not _holds_only(self.true, 0, 1):
+        if self.task.gives_probabilities and self.true is not None and not _holds_only(self.true, 0, 1):
             raise InputError("The true value of a class must be 0, 1 or unknown.")
 
     def write(self, path: Path) -> None:
@@ -72,7 +72,7 @@ def read_predictions(path: Path) -> Predictions:
         raise InputError(f"{path} has an infinite true value. Leave an unknown one empty.")
     groups = ["" if is_missing(group) else group for group in _texts(table, "group")]
     return Predictions(
-        Task(_infer_kind(path, predicted, true), outputs),
+        build_task(_infer_kind(path, predicted, true), outputs),
         _texts(table, "id"),
         predicted,
         true,
@@ -99,7 +99,7 @@ def _numbers(table: Table, columns: list[str]) -> np.ndarray:
     return np.array([[number(row, column) for column in columns] for row in table.rows])
 
 
-def _infer_kind(path: Path, predicted: np.ndarray, true: np.ndarray | None) -> TaskKind:
+def _infer_kind(path: Path, predicted: np.ndarray, true: np.ndarray | None) -> str:
     finite = predicted[np.isfinite(predicted).all(axis=1)]
     probabilities = ((finite >= 0) & (finite <= 1)).all()
     if true is None or np.isnan(true).all():

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from afpe_monai.analysis import search
-from afpe_monai.analysis.metrics import default_metric
 from afpe_monai.analysis.report import SYNTHETIC_WARNING, PlotSection, Section, TableSection, write_report
 from afpe_monai.errors import InputError
+from afpe_monai.tasks import find_task
 
 OPTIMISM = "The best of many validation scores is partly luck. Confirm its scales with a study."
 
@@ -34,7 +34,7 @@ def write_search_report(
     cautions = [OPTIMISM]
     if len(axes) > 1:
         try:
-            _add_ratios(sections, complete, default_metric(record["task"]), axes, box_shapes)
+            _add_ratios(sections, complete, next(iter(find_task(record["task"]).metrics)), axes, box_shapes)
         except InputError as error:
             cautions.append(f"No plot against box shape. {error}")
     sections.append(_trial_table("trials", "Trials", record["trials"], record, [metric]))

@@ -1,11 +1,12 @@
 """Cases and cohorts: what every source of data is turned into."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
-from afpe_monai.task import Task
+from afpe_monai.tasks import Task
 
 SPLITS = ("train", "val", "test")
 
@@ -22,6 +23,7 @@ class Case:
         mask: A label map that locates the object of interest in `image`.
         label: The object's value in `mask`, or in `image` when that is itself a label map.
         spacing: Millimetres per spatial axis, for an image whose file does not say.
+        channels: Further images of the case, which follow `image` as channels on its grid.
     """
 
     id: str
@@ -31,6 +33,7 @@ class Case:
     mask: Path | None = None
     label: int | None = None
     spacing: tuple[float, ...] | None = None
+    channels: tuple[Path, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,9 @@ class Cohort:
     splits: dict[str, list[Case]]
     synthetic: bool = False
     generated_split: bool = False
+
+    def map(self, change: Callable[[Case], Case]) -> "Cohort":
+        return replace(self, splits={split: list(map(change, cases)) for split, cases in self.splits.items()})
 
     def cases(self, split: str) -> list[Case]:
         """The cases of one split, or with "all" of every split, their ids then starting with its name."""

@@ -9,8 +9,8 @@ from afpe_monai.data.cases import Case
 from afpe_monai.data.masks import labels_of
 from afpe_monai.data.readers import find_inputs, read_mask
 from afpe_monai.data.readers.search import Paths, as_paths
+from afpe_monai.data.scans import ScanType, scan_type
 from afpe_monai.data.sources.medmnist import data_set_names, holds_splits, read_split
-from afpe_monai.data.transforms.loading import ScanKind
 from afpe_monai.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 
 def find_cases(
     paths: Paths | None,
-    kind: ScanKind,
+    kind: str,
     mask: Path | str | None = None,
     labels: Sequence[int] | None = None,
     trained_on: str = "",
@@ -34,32 +34,32 @@ def find_cases(
     """
     if not paths:
         return []  # MONAI builds a config's data set just to check that it has one
-    named = as_paths(paths)
-    files = find_inputs(named, "volume" if kind == "mask" else kind)
+    named, scan = as_paths(paths), scan_type(kind)
+    files = find_inputs(named, scan.files)
     if not files:
         raise InputError(f"Found no {kind} in {', '.join(map(str, named))}.")
     if mask is not None:
-        if kind != "volume" or len(files) > 1:
+        if not scan.takes_mask or len(files) > 1:
             raise InputError(f"A mask belongs to one volume, but the input is {len(files)} {kind}(s).")
         whole = Case(str(files[0]), files[0].absolute(), mask=Path(mask).absolute())
         return _by_label(whole, labels or labels_in(Path(mask)))
-    if labels and kind != "mask":
+    if labels and not scan.is_label_map:
         raise InputError("--labels chooses among the labels of a mask. Give --mask too.")
-    if kind in ("volume", "mask"):
+    if scan.from_array:
         files = _without_other_data_sets(files, set(named), data_set_names(trained_on))
-    return [case for file in files for case in _cases_in(file, kind, labels)]
+    return [case for file in files for case in _cases_in(file, scan, labels)]
 
 
 def labels_in(path: Path) -> list[int]:
     return labels_of(read_mask(path).numpy(), str(path))
 
 
-def _cases_in(file: Path, kind: ScanKind, labels: Sequence[int] | None) -> Iterator[Case]:
+def _cases_in(file: Path, scan: ScanType, labels: Sequence[int] | None) -> Iterator[Case]:
     whole = Case(str(file), file.absolute())
     try:
-        if kind in ("volume", "mask") and holds_splits(file):
+        if scan.from_array and holds_splits(file):
             yield from (replace(row, id=f"{file}#{row.id}") for row in read_split(file, "test"))
-        elif kind == "mask" and (labels or len(found := labels_in(file)) > 1):
+        elif scan.is_label_map and (labels or len(found := labels_in(file)) > 1):
             yield from _by_label(whole, labels or found)
         else:
             yield whole

@@ -12,7 +12,6 @@ from typing import Any
 from ignite.engine import Engine, Events
 from monai.bundle import ConfigParser, ConfigWorkflow
 
-from afpe_monai.analysis.metrics import choose_metric
 from afpe_monai.data.cases import Cohort
 from afpe_monai.encodings import AFPE
 from afpe_monai.errors import InputError, unknown_name, unwrapped
@@ -141,7 +140,7 @@ class Checker:
             if source not in self._cohorts:
                 self._cohorts[source] = parser.get_parsed_content("cohort")
         cohort = self._cohorts[source]
-        metric = choose_metric(config["key_metric"], cohort.task)
+        metric = cohort.task.choose_metric(config["key_metric"])
         scales = encoding.scales.tolist() if isinstance(encoding, AFPE) else None
         return Setup(config, cohort, metric, scales, _digest(config | _plain_encoding(parser), cohort))
 

@@ -14,10 +14,10 @@ from optuna.storages.journal import JournalFileBackend, JournalStorage
 from optuna.study import StudyDirection
 from optuna.trial import TrialState
 
-from afpe_monai.analysis.metrics import higher_is_better
 from afpe_monai.analysis.report import check_report_folder
 from afpe_monai.experiments.recipe import refuse_changes
 from afpe_monai.files import writing
+from afpe_monai.tasks import higher_is_better
 from afpe_monai.workflow.bundle import FORMAT_VERSION, check_format
 
 STUDY_NAME = "scales"

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 from afpe_monai.analysis.bootstrap import check_resamples
-from afpe_monai.analysis.metrics import headline
 from afpe_monai.analysis.report import check_report_folder, format_cell
 from afpe_monai.analysis.study import write_study_report
 from afpe_monai.errors import InputError, list_problems
@@ -194,7 +193,7 @@ def _train_and_score(recipe: Recipe, overrides: Mapping[str, Any], path: Path, r
     recipe.train(trained, overrides)
     scored = evaluate(trained, "test", path.with_name("test"), resamples)
     best_epoch, validation = trained.metadata[METADATA_KEY]["best_epoch"], trained.metadata["eval_metrics"]
-    kept = [*headline(scored["metrics"], trained.task), *(name.removeprefix("val_") for name in validation)]
+    kept = [*trained.task.headline, *(name.removeprefix("val_") for name in validation)]
     result = {
         "format_version": FORMAT_VERSION,
         "versions": scored["versions"],

@@ -9,7 +9,7 @@ from typing import Any
 
 from afpe_monai.errors import InputError, unknown_name
 from afpe_monai.files import read_json
-from afpe_monai.task import Task
+from afpe_monai.tasks import Task, build_task
 
 FORMAT_VERSION = 1
 METADATA_KEY = "afpe_monai"
@@ -74,7 +74,7 @@ class Bundle:
     @property
     def task(self) -> Task:
         names = self.metadata["network_data_format"]["outputs"]["pred"]["channel_def"]
-        return Task(
+        return build_task(
             self.metadata[METADATA_KEY]["task"], tuple(names[str(i)].strip() for i in range(len(names)))
         )
 

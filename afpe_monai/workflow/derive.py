@@ -16,7 +16,7 @@ from afpe_monai.data.batches import collate
 from afpe_monai.data.cases import Cohort
 from afpe_monai.data.dataset import CachedCases
 from afpe_monai.files import atomic_path, read_json, write_json, write_text
-from afpe_monai.task import Task
+from afpe_monai.tasks import Task
 from afpe_monai.version import __version__
 from afpe_monai.workflow.bundle import FORMAT_VERSION, METADATA_KEY, Bundle, as_plain_text
 from afpe_monai.workflow.settings import is_computed
@@ -35,11 +35,8 @@ def describe_run(source: Bundle, cohort: Cohort, dataset: CachedCases) -> dict[s
     names = dict(list(image["channel_def"].items())[:channels])
     image.update(num_channels=channels, spatial_shape=shape, channel_def=names)
     metadata[METADATA_KEY]["synthetic"] = cohort.synthetic
-    if cohort.task.kind == "regression":
-        known = [column[~column.isnan()].tolist() for column in dataset.labels().T]
-        metadata[METADATA_KEY]["target_range"] = [
-            [min(each, default=0), max(each, default=0)] for each in known
-        ]
+    if target_range := cohort.task.target_range(dataset.labels().numpy()):
+        metadata[METADATA_KEY]["target_range"] = target_range
     return metadata
 
 
@@ -59,7 +56,7 @@ def derive_metadata(source: Bundle, task: Task, trained_on: str, provenance: str
     if task != source.task:
         metadata["task"] = f"Custom {task.kind} task"
     metadata["network_data_format"]["outputs"]["pred"].update(
-        format="regression" if task.kind == "regression" else "classification",
+        format="classification" if task.gives_probabilities else "regression",
         num_channels=len(task.outputs),
         channel_def={str(index): as_plain_text(name) for index, name in enumerate(task.outputs)},
     )

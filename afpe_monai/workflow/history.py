@@ -11,10 +11,10 @@ from ignite.handlers import ProgressBar
 from torch import nn
 from torch.utils.tensorboard import SummaryWriter
 
-from afpe_monai.analysis.metrics import headline, higher_is_better
 from afpe_monai.encodings import AFPE
 from afpe_monai.errors import InputError
 from afpe_monai.files import save_tensors, write_json, writing
+from afpe_monai.tasks import higher_is_better
 from afpe_monai.workflow.bundle import FORMAT_VERSION
 from afpe_monai.workflow.distributed import rank
 from afpe_monai.workflow.run import TrainingRun
@@ -61,8 +61,9 @@ class History:
         if state.epoch == state.max_epochs and self.validator.state.epoch != state.epoch:
             self.validator.run(state.epoch)  # the last epoch counts whatever the interval
         scores = self.validator.state.metrics if self.validator.state.epoch == state.epoch else {}
+        wanted = {*self.run.cohort.task.headline, self.run.key_metric}
         shown = {"loss": sum(self._losses) / len(self._losses)}
-        shown.update({f"val_{name}": value for name, value in scores.items() if name in self._shown(scores)})
+        shown.update({f"val_{name}": value for name, value in scores.items() if name in wanted})
         for encoding in self.learned:
             shown.update({f"scale_{axis}": scale for axis, scale in enumerate(encoding.scales.tolist())})
         row = {"epoch": state.epoch, **shown, "learning_rate": engine.optimizer.param_groups[0]["lr"]}
@@ -72,9 +73,6 @@ class History:
             seconds = time.perf_counter() - self._started
             logger.info("Epoch %d/%d  %s  (%.1f s)", state.epoch, state.max_epochs, values, seconds)
             self._write(state.history)
-
-    def _shown(self, scores: Mapping[str, float]) -> set[str]:
-        return {*headline(scores, self.run.cohort.task), self.run.key_metric}
 
     def _write(self, history: Sequence[Mapping[str, float]]) -> None:
         rows = [

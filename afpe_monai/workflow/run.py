@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
-from afpe_monai.analysis.metrics import choose_metric, score
+from afpe_monai.analysis.metrics import score
 from afpe_monai.analysis.predictions import Predictions
 from afpe_monai.data.cases import Cohort
 from afpe_monai.data.dataset import CachedCases, check_cases
@@ -54,7 +54,7 @@ class TrainingRun:
         self.output = Bundle(output_dir)
         self.log_folder = self.output.root / "logs"
         self.cohort = cohort
-        self.key_metric = choose_metric(key_metric, cohort.task)
+        self.key_metric = cohort.task.choose_metric(key_metric)
         self.overwrite = overwrite
         self.resume = resume
         self.config = effective_config()

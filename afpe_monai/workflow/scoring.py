@@ -10,7 +10,7 @@ from ignite.engine import Engine, Events
 from afpe_monai.analysis.metrics import score
 from afpe_monai.analysis.predictions import Predictions
 from afpe_monai.errors import InputError
-from afpe_monai.task import Task
+from afpe_monai.tasks import Task
 from afpe_monai.workflow.distributed import gather
 
 

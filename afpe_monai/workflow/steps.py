@@ -9,11 +9,10 @@ import torch
 from monai.inferers import Inferer
 from monai.transforms import Transform
 from torch import Tensor, nn
-from torch.nn import functional
 
 from afpe_monai.data.batches import geometry_of
 from afpe_monai.errors import InputError
-from afpe_monai.task import Task
+from afpe_monai.tasks import Task
 
 
 @dataclass
@@ -52,17 +51,11 @@ class TaskLoss(nn.Module):
 
     def __init__(self, task: Task) -> None:
         super().__init__()
-        self.kind = task.kind
+        self.task = task
 
     def forward(self, output: Tensor, target: Tensor) -> Tensor:
-        known, target = ~target.isnan(), target.nan_to_num()
-        if self.kind == "multiclass":
-            known = known.all(dim=1)
-            losses = functional.cross_entropy(output, target, reduction="none")
-        elif self.kind == "multilabel":
-            losses = functional.binary_cross_entropy_with_logits(output, target, reduction="none")
-        else:
-            losses = functional.mse_loss(output, target, reduction="none")
+        known, losses = ~target.isnan(), self.task.losses(output, target.nan_to_num())
+        known = known if losses.shape == known.shape else known.all(dim=1)
         loss = (losses * known).sum() / known.sum().clamp(min=1)
         if not loss.isfinite():
             raise InputError("The loss is no longer finite, so training stops. Lower --learning_rate.")
@@ -82,11 +75,7 @@ class ToPredictiond(Transform):
     limits: Mapping[str, Sequence[float | None]] = field(default_factory=dict)
 
     def __call__(self, data: Mapping[str, Any]) -> dict[str, Any]:
-        output = data["pred"].double()
-        if self.task.kind == "multiclass":
-            return {**data, "pred": output.softmax(dim=-1)}
-        if self.task.kind == "multilabel":
-            return {**data, "pred": output.sigmoid()}
+        output = self.task.activate(data["pred"].cpu().double())  # Apple's GPUs have no float64
         columns = [
             column.clamp(*self.limits[name]) if name in self.limits else column
             for name, column in zip(self.task.outputs, output.unbind(dim=-1), strict=True)

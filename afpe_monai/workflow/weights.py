@@ -11,10 +11,10 @@ from ignite.engine import Engine, Events
 from torch import Tensor, nn
 
 from afpe_monai.data.dataset import CachedCases
-from afpe_monai.data.sources.targets import class_key
 from afpe_monai.errors import InputError
 from afpe_monai.files import load_tensors
-from afpe_monai.task import Task
+from afpe_monai.tasks import Task
+from afpe_monai.tasks.cells import class_key
 from afpe_monai.workflow.bundle import Bundle
 
 logger = logging.getLogger(__name__)
@@ -110,13 +110,7 @@ def _with_own_scales(weights: dict[str, Tensor], network: nn.Module) -> dict[str
 @torch.no_grad()
 def _new_head(features: int, task: Task, targets: Tensor, match_targets: bool) -> nn.Linear:
     head = nn.Linear(features, len(task.outputs))
-    mean = targets.nanmean(dim=0)
-    if task.kind == "regression":
-        head.bias.copy_(mean.nan_to_num())
-        if match_targets:
-            head.weight *= (targets - mean).square().nanmean(dim=0).sqrt().nan_to_num(1).unsqueeze(1)
-    elif task.kind == "multilabel" and match_targets:
-        head.bias.copy_(mean.nan_to_num(0.01).logit(eps=1e-3))
+    task.start_head(head, targets, match_targets)
     return head
 
 

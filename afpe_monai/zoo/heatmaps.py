@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from afpe_monai.data.batches import Batch
+from afpe_monai.data.scans import ScanType
 from afpe_monai.errors import InputError
 from afpe_monai.files import atomic_path
 from afpe_monai.networks import AFPEViT
@@ -37,7 +38,7 @@ class HeatmapWriter:
         image, _, _, geometry = PrepareBatch()(batch, self.predictor.device)
         middle = len(image) // 2  # of a video's clips
         heat = attention_map(self.predictor.network, image, geometry)[middle].cpu().numpy()
-        panels = _panels(image[middle, 0].cpu().numpy(), heat, self.predictor.kind)
+        panels = _panels(image[middle, 0].cpu().numpy(), heat, self.predictor.scan)
         name = Path(batch["id"][0]).name
         figure = _draw(panels, f"{'SYNTHETIC  ' * self.predictor.bundle.synthetic}{name[-60:]}\n{caption}")
         with atomic_path(self.folder / self._unused_name(name)) as scratch:
@@ -68,13 +69,13 @@ def attention_map(network: AFPEViT, image: Tensor, geometry: dict[str, Tensor]) 
     return smooth[:, 0][(slice(None), *map(slice, size))]
 
 
-def _panels(image: np.ndarray, heat: np.ndarray, kind: str) -> list[tuple[str, np.ndarray, np.ndarray]]:
+def _panels(image: np.ndarray, heat: np.ndarray, scan: ScanType) -> list[tuple[str, np.ndarray, np.ndarray]]:
     if image.ndim == 2:
         return [("input", image, np.zeros_like(heat)), ("attention", image, heat)]
-    if kind == "volume":  # axial slices as radiologists see them: front up, the patient's left on the right
+    if scan.has_slices:  # axial slices as radiologists see them: front up, the patient's left on the right
         image, heat = image.T, heat.T
     chosen = np.unique(np.linspace(0, len(image) - 1, MAX_PANELS).round().astype(int))
-    return [(f"{'slice' if kind == 'volume' else 'frame'} {i}", image[i], heat[i]) for i in chosen]
+    return [(f"{'slice' if scan.has_slices else 'frame'} {i}", image[i], heat[i]) for i in chosen]
 
 
 def _draw(panels: list[tuple[str, np.ndarray, np.ndarray]], title: str) -> Figure:

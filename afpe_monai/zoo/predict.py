@@ -5,8 +5,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from afpe_monai.analysis.predictions import Predictions
 from afpe_monai.data.batches import collate
 from afpe_monai.data.cases import Case
@@ -16,7 +14,6 @@ from afpe_monai.data.readers import find_inputs
 from afpe_monai.data.transforms import LoadScand
 from afpe_monai.errors import InputError
 from afpe_monai.tables import write_table
-from afpe_monai.task import Task
 from afpe_monai.workflow.results import write_predictions
 from afpe_monai.zoo.heatmaps import HeatmapWriter
 from afpe_monai.zoo.predictor import Predictor
@@ -24,7 +21,6 @@ from afpe_monai.zoo.predictor import Predictor
 logger = logging.getLogger(__name__)
 
 PRINTED_ROWS = 40
-PRINTED_CLASSES = 3
 
 
 def predict(
@@ -47,7 +43,7 @@ def predict(
         outputs = predictor.run(batch)
         collector.add(batch, outputs)
         if writer is not None:
-            writer.write(batch, describe(predictor.task, outputs.mean(axis=0)))
+            writer.write(batch, predictor.task.describe(outputs.mean(axis=0)))
     predictions = collector.predictions()
     _print_predictions(predictions)
     write_predictions(predictions, output)
@@ -81,15 +77,6 @@ def measure_feret(masks: Sequence[Path], output: Path, edges: bool = False, spac
     cases.raise_problems()
 
 
-def describe(task: Task, values: np.ndarray) -> str:
-    """A prediction in a few words: the likeliest classes, or each value."""
-    if task.kind == "regression":
-        return ", ".join(f"{name} {value:.4g}" for name, value in zip(task.outputs, values, strict=True))
-    return ", ".join(
-        f"{task.outputs[index]} {values[index]:.2f}" for index in np.argsort(-values)[:PRINTED_CLASSES]
-    )
-
-
 def print_table(columns: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
     lines = [[_printable(cell) for cell in row] for row in [columns, *rows[:PRINTED_ROWS]]]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
@@ -100,7 +87,7 @@ def print_table(columns: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
 
 
 def _print_predictions(predictions: Predictions) -> None:
-    described = [describe(predictions.task, values) for values in predictions.predicted]
+    described = [predictions.task.describe(values) for values in predictions.predicted]
     if described:
         print_table(("id", "prediction"), list(zip(predictions.ids, described, strict=True)))
 

@@ -15,6 +15,7 @@ from afpe_monai.data.cases import Case
 from afpe_monai.data.dataset import Preprocessor
 from afpe_monai.data.inputs import find_cases
 from afpe_monai.data.readers.search import Paths
+from afpe_monai.data.scans import scan_type
 from afpe_monai.errors import InputError, unwrapped
 from afpe_monai.files import read_json
 from afpe_monai.workflow.bundle import Bundle
@@ -52,6 +53,7 @@ class Predictor:
                 parser.get_parsed_content,
                 ("network", "preprocessing", "postprocessing", "device", "cases#kind"),
             )
+        self.scan = scan_type(self.kind)
         load_weights(self.network, self.bundle, self.device)
 
     def find_cases(

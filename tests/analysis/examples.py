@@ -4,7 +4,7 @@ import numpy as np
 from scipy.special import expit, softmax
 
 from afpe_monai.analysis.predictions import Predictions
-from afpe_monai.task import Task
+from afpe_monai.tasks import build_task
 
 KINDS = ("multiclass", "multilabel", "regression")
 
@@ -24,7 +24,7 @@ def example(kind, cases=120, outputs=("a", "b", "c"), *, noise=1.0, seed=0, **fi
         true = truth.normal(50, 2, shape)
         predicted = true + error
     return Predictions(
-        Task(kind, tuple(outputs)), [f"{i:04}" for i in range(cases)], predicted, true, **fields
+        build_task(kind, tuple(outputs)), [f"{i:04}" for i in range(cases)], predicted, true, **fields
     )
 
 

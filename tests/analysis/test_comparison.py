@@ -12,7 +12,7 @@ from afpe_monai.analysis.matching import name_runs
 from afpe_monai.analysis.predictions import Predictions
 from afpe_monai.errors import InputError
 from afpe_monai.files import read_json
-from afpe_monai.task import Task
+from afpe_monai.tasks import Multiclass, Regression
 from tests.analysis.examples import example
 
 GROUPS = [str(i // 3) for i in range(120)]
@@ -48,7 +48,7 @@ def test_comparison_file_and_summary(tmp_path):
 def test_cases_and_outputs_are_matched_by_name(tmp_path):
     run = example("multiclass", groups=GROUPS)
     turned = Predictions(
-        Task("multiclass", ("c", "b", "a")), run.ids[::-1], run.predicted[::-1, ::-1], run.true[::-1, ::-1]
+        Multiclass(("c", "b", "a")), run.ids[::-1], run.predicted[::-1, ::-1], run.true[::-1, ::-1]
     )
     _, record = run_compare(tmp_path, {"turned": turned, "plain": run})
     assert record["runs"]["turned"]["value"] == pytest.approx(roc_auc_score(run.true, run.predicted))
@@ -106,7 +106,7 @@ def with_cell(values, number):
     [
         (lambda run: {"ids": ["new", *run.ids[1:]]}, r"only in .*a.csv: '0000'\n  only in .*b.csv: 'new'"),
         (lambda run: {"ids": ["0001", *run.ids[1:]]}, r"repeats these ids:\n  '0001'"),
-        (lambda run: {"task": Task("regression", ("a", "b", "z"))}, r"same outputs:\n.*'c'\n.*'z'"),
+        (lambda run: {"task": Regression(("a", "b", "z"))}, r"same outputs:\n.*'c'\n.*'z'"),
         (lambda run: {"true": with_cell(run.true, 3)}, r"id '0007', true_b: .* against 3"),
         (lambda run: {"true": with_cell(run.true, np.nan)}, "against unknown"),
         (lambda run: {"true": None}, "b.csv has no true values"),
@@ -148,7 +148,7 @@ def published_echonet_runs(real_data):
         values = np.array([[row["pred"], row["y"]] for row in rows if row["model"] == model], dtype=float)
         ids = list(map(str, range(len(values))))
         name = "ifpe" if model == "fpe" else model
-        runs[name] = Predictions(Task("regression", ("ef",)), ids, values[:, :1], values[:, 1:])
+        runs[name] = Predictions(Regression(("ef",)), ids, values[:, :1], values[:, 1:])
     return runs
 
 

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 from sklearn import metrics as oracle
 
-from afpe_monai.analysis.metrics import build_scorer, default_metric, headline, higher_is_better, score
+from afpe_monai.analysis.metrics import build_scorer, score
 from afpe_monai.errors import InputError
+from afpe_monai.tasks import higher_is_better
 from tests.analysis.examples import KINDS, example
 
 ORACLES = {
@@ -72,7 +73,8 @@ def test_an_unknown_cell_costs_only_its_own_class():
     ],
 )
 def test_an_output_that_never_varies_is_left_out_of_the_mean(kind, constant):
-    run, metric = example(kind), default_metric(kind)
+    run = example(kind)
+    metric = run.task.choose_metric(None)
     run.true[:, 0] = constant
     scores = score(run)
     assert np.isnan(scores[f"{metric}_a"])
@@ -98,7 +100,7 @@ def test_r2_survives_float32_and_a_large_offset():
 
 def test_headlines():
     def names(run):
-        return list(headline(score(run), run.task))
+        return run.task.headline
 
     assert names(example("multiclass")) == ["auroc", "accuracy"]
     assert names(example("multilabel")) == ["auprc", "auroc"]

@@ -4,27 +4,27 @@ from sklearn.metrics import auc, average_precision_score, roc_auc_score
 
 from afpe_monai.analysis import plots
 from afpe_monai.analysis.predictions import Predictions
-from afpe_monai.task import Task
+from afpe_monai.tasks import Multiclass
 from tests.analysis.examples import example
 
 
 def test_curves_enclose_the_scores_in_their_titles():
     run = example("multiclass")
-    panel = plots.class_curves(run).axes[1]
+    panel = plots.class_curves(run, roc=True).axes[1]
     area = roc_auc_score(run.true[:, 1], run.predicted[:, 1])
     assert auc(*panel.lines[0].get_data()) == pytest.approx(area)
     assert panel.get_title() == f"b\nAUROC {area:.3f}"
 
     run = example("multilabel")
     run.true[:, 0], run.true[:9, 1] = 0, np.nan
-    recall, precision = plots.class_curves(run).axes[0].lines[0].get_data()
+    recall, precision = plots.class_curves(run, roc=False).axes[0].lines[0].get_data()
     area = average_precision_score(run.true[9:, 1], run.predicted[9:, 1])
     assert -np.diff(recall) @ precision[:-1] == pytest.approx(area)
 
 
 def test_the_confusion_matrix_has_the_truth_in_its_rows():
     one_hot = np.eye(2)
-    run = Predictions(Task("multiclass", ("a", "b")), list("xyz"), one_hot[[1, 1, 1]], one_hot[[0, 0, 1]])
+    run = Predictions(Multiclass(("a", "b")), list("xyz"), one_hot[[1, 1, 1]], one_hot[[0, 0, 1]])
     (panel,) = plots.confusion(run).axes
     assert {text.get_position(): text.get_text() for text in panel.texts} == {(1, 0): "2", (1, 1): "1"}
     assert (panel.get_xlabel(), panel.get_ylabel()) == ("Predicted", "True")

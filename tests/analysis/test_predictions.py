@@ -5,7 +5,7 @@ import pytest
 
 from afpe_monai.analysis.predictions import Predictions, read_predictions
 from afpe_monai.errors import InputError
-from afpe_monai.task import Task
+from afpe_monai.tasks import Multiclass, Multilabel
 from tests.analysis.examples import KINDS, example
 
 
@@ -16,7 +16,7 @@ def read(tmp_path, text):
 
 def test_layout(tmp_path):
     predicted, true = np.float32([[0.1, 0.9], [0.25, 0.5]]), np.float32([[0, 1], [np.nan, 0]])
-    Predictions(Task("multilabel", ("a", "b")), ["x", "y"], predicted, true, ["p", "q"], True).write(
+    Predictions(Multilabel(("a", "b")), ["x", "y"], predicted, true, ["p", "q"], True).write(
         tmp_path / "p.csv"
     )
     assert (tmp_path / "p.csv").read_text().splitlines() == [
@@ -41,7 +41,7 @@ def test_round_trip(tmp_path, kind, labelled):
 
 def test_a_file_from_a_german_spreadsheet(tmp_path):
     run = read(tmp_path, "\ufeffID;True_b;True_a;Pred_a;Pred_b;Group\r\n1;0;1;0,67;0,34;NA\r\n")
-    assert (run.task, run.groups) == (Task("multiclass", ("a", "b")), None)
+    assert (run.task, run.groups) == (Multiclass(("a", "b")), None)
     assert (run.predicted.tolist(), run.true.tolist()) == ([[0.67, 0.34]], [[1, 0]])
 
 

@@ -9,7 +9,7 @@ from scipy.special import expit
 from afpe_monai.analysis.bootstrap import bootstrap
 from afpe_monai.analysis.predictions import Predictions
 from afpe_monai.analysis.significance import compare_pairs, holm
-from afpe_monai.task import Task
+from afpe_monai.tasks import build_task
 from tests.analysis.examples import example
 
 
@@ -56,7 +56,7 @@ def equally_good_runs(kind, patients, random):
     for _ in range(2):
         predicted = true + random.normal(0, 0.6, (patients, 1))[patient] + random.normal(0, 0.3, true.shape)
         predicted = predicted if kind == "regression" else expit(predicted)
-        yield Predictions(Task(kind, ("y",)), ids, predicted, true, groups)
+        yield Predictions(build_task(kind, ("y",)), ids, predicted, true, groups)
 
 
 def false_positive_rates(kind, metrics, patients, experiments=500):

@@ -6,7 +6,7 @@ from ignite.engine import Engine
 from torch import nn
 
 from afpe_monai import AFPEViT
-from afpe_monai.task import Task
+from afpe_monai.tasks import Multilabel, Regression
 from afpe_monai.workflow import AverageWeights, Schedule, TaskLoss, ToPredictiond, parameter_groups
 from afpe_monai.workflow.history import best_epoch
 
@@ -21,14 +21,14 @@ def test_the_best_epoch_goes_by_the_metrics_direction_and_skips_nan(metric, epoc
 
 def test_unknown_labels_are_left_out_of_the_loss():
     output = torch.tensor([[0.0, 5.0], [math.log(3), -5.0]], requires_grad=True)
-    loss = TaskLoss(Task("multilabel", ("a", "b")))(output, torch.tensor([[1, math.nan], [0, math.nan]]))
+    loss = TaskLoss(Multilabel(("a", "b")))(output, torch.tensor([[1, math.nan], [0, math.nan]]))
     loss.backward()
     assert loss.item() == pytest.approx((math.log(2) + math.log(4)) / 2)
     assert not output.grad[:, 1].any()
 
 
 def test_regressions_are_clipped_to_what_is_possible():
-    clip = ToPredictiond(Task("regression", ("ef", "other")), {"ef": [0, 100]})
+    clip = ToPredictiond(Regression(("ef", "other")), {"ef": [0, 100]})
     assert clip({"pred": torch.tensor([[120.0, 120], [-3, -3]])})["pred"].tolist() == [[100, 120], [0, -3]]
 
 

@@ -7,7 +7,7 @@ from scipy.spatial.transform import Rotation
 
 from afpe_monai.data.cases import Case, Cohort
 from afpe_monai.data.sources.medmnist import EXTENT_MM
-from afpe_monai.task import Task
+from afpe_monai.tasks import Multiclass, Task
 
 # Eleven sites in the axial plane, from −1 to 1: rows of four, three and four.
 SITES = [(x, y) for y in (-0.6, 0.6) for x in (-0.72, -0.24, 0.24, 0.72)] + [(-0.55, 0), (0, 0), (0.55, 0)]
@@ -28,7 +28,7 @@ def site_phantoms(count: int, seed: int, size: int = 28) -> Cohort:
         cases.append(
             Case(str(row), volume.clip(0, 255).astype(np.uint8), target, spacing=(EXTENT_MM / size,) * 3)
         )
-    return _cohort(Task("multiclass", tuple(f"site-{site + 1}" for site in range(len(SITES)))), cases)
+    return _cohort(Multiclass(tuple(f"site-{site + 1}" for site in range(len(SITES)))), cases)
 
 
 def shape_phantoms(count: int, seed: int, task: Task, size: int = 48) -> Cohort:

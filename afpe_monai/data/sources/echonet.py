@@ -8,7 +8,7 @@ from afpe_monai.data.sources.problems import Problems
 from afpe_monai.data.sources.splitting import read_split_name
 from afpe_monai.errors import InputError, list_problems
 from afpe_monai.tables import Row, Table, read_table
-from afpe_monai.task import Task
+from afpe_monai.tasks import Regression
 
 logger = logging.getLogger(__name__)
 
@@ -52,7 +52,7 @@ def read_echonet(folder: Path) -> Cohort:
         raise InputError(list_problems(f"{table.path} cannot be used:", problems))
     if left_out:
         logger.warning("Left out %d of %d rows:\n  %s", len(left_out), len(table.rows), "\n  ".join(left_out))
-    return Cohort("echonet", Task("regression", ("ef",)), splits)
+    return Cohort("echonet", Regression(("ef",)), splits)
 
 
 def _key(name: str) -> str:

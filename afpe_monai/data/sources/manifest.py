@@ -18,7 +18,7 @@ from afpe_monai.data.sources.splitting import make_cohort, read_split_name
 from afpe_monai.data.sources.targets import find_targets
 from afpe_monai.errors import InputError
 from afpe_monai.tables import Row, Table, is_missing, read_table
-from afpe_monai.task import Task, TaskKind
+from afpe_monai.tasks import Regression, Task
 
 logger = logging.getLogger(__name__)
 
@@ -42,10 +42,10 @@ _FILE_NAME = re.compile(r".+\.(nii|nii\.gz|npy|npz|nrrd|mha|mhd|dcm|png|tiff?)",
 def read_manifest(
     path: Path,
     *,
-    default_kind: TaskKind,
+    default_kind: str,
     seed: int,
     targets: Sequence[str] | None = None,
-    task: Task | None = None,
+    task: Task | str | None = None,
     needs_targets: bool = True,
 ) -> Cohort:
     """Read a manifest (see docs/own-data.md) without opening any image.
@@ -55,7 +55,7 @@ def read_manifest(
         default_kind: The kind of task to take where the targets fit several.
         seed: Seeds whatever part of the split the manifest leaves open.
         targets: The columns to predict, where that is not clear.
-        task: A trained bundle's task, to read the targets in its kind and order.
+        task: The kind of task; or a trained bundle's task, to read the targets in its order.
         needs_targets: False where the caller computes the targets itself.
     """
     if path.suffix.lower() == ".json":
@@ -109,7 +109,7 @@ def read_manifest(
         logger.warning(
             "%s has no column patient_id, so each row is split as a patient of its own.", path.name
         )
-    return make_cohort(path.stem, chosen.task if chosen else Task("regression", ()), listed, seed)
+    return make_cohort(path.stem, chosen.task if chosen else Regression(()), listed, seed)
 
 
 def _describe_patients(path: Path, column: str, patients: Sequence[str | None]) -> None:

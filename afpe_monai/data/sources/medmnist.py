@@ -12,7 +12,7 @@ from monai.apps import download_url
 
 from afpe_monai.data.cases import SPLITS, Case, Cohort
 from afpe_monai.errors import InputError
-from afpe_monai.task import Task
+from afpe_monai.tasks import Multiclass, Task
 
 logger = logging.getLogger(__name__)
 
@@ -71,7 +71,7 @@ def read_classes(files: Sequence[Path]) -> Cohort:
         splits[split] = [
             replace(case, target=one_hot[int(values.flat[row])]) for row, case in enumerate(cases)
         ]
-    return Cohort(file.stem, Task("multiclass", names), splits)
+    return Cohort(file.stem, Multiclass(names), splits)
 
 
 def read_shapes(files: Sequence[Path], task: Task) -> Cohort:

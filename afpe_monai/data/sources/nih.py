@@ -8,10 +8,10 @@ from pathlib import Path
 from afpe_monai.data.cases import SPLITS, Case, Cohort
 from afpe_monai.data.sources.problems import Problems
 from afpe_monai.data.sources.splitting import make_cohort
-from afpe_monai.data.sources.targets import read_flag
 from afpe_monai.errors import InputError, unknown_name
 from afpe_monai.tables import Row, Table, name_key, read_table, read_text
-from afpe_monai.task import Task
+from afpe_monai.tasks import Multilabel
+from afpe_monai.tasks.cells import read_flag
 
 logger = logging.getLogger(__name__)
 
@@ -62,7 +62,7 @@ def read_nih(folder: Path, *, seed: int, labels: str | None = None) -> Cohort:
     problems.raise_if_any(folder)
     if unknown := sum(sum(map(math.isnan, case.target or ())) for _, case in listed):
         logger.warning("%s: %d label cells are empty and count as unknown.", labels, unknown)
-    return make_cohort(labels, Task("multilabel", outputs), listed, seed)
+    return make_cohort(labels, Multilabel(outputs), listed, seed)
 
 
 class _Images:

@@ -1,4 +1,4 @@
-"""Dealing cases into train, val and test, and saving the deal."""
+"""Splitting cases into train, val and test, and saving the split."""
 
 import hashlib
 import logging
@@ -14,7 +14,7 @@ from afpe_monai.data.cases import SPLITS, Case, Cohort
 from afpe_monai.data.sources.problems import Problems
 from afpe_monai.errors import InputError, list_problems
 from afpe_monai.tables import Row, Table, name_key, read_table, write_table
-from afpe_monai.task import Task
+from afpe_monai.tasks import Task
 
 logger = logging.getLogger(__name__)
 
@@ -24,8 +24,6 @@ SPLIT_NAMES = {
     **dict.fromkeys(("val", "valid", "validate", "validation"), "val"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
-_CASES_PER_QUANTILE = 20
-_MAX_QUANTILES = 10
 
 
 def read_split_name(table: Table, row: Row, column: str) -> str:
@@ -36,12 +34,12 @@ def read_split_name(table: Table, row: Row, column: str) -> str:
 
 
 def make_cohort(name: str, task: Task, listed: Sequence[tuple[str | None, Case]], seed: int) -> Cohort:
-    """Put each case into its listed split. Those with none are dealt; a missing val is carved from train."""
+    """Put each case into its listed split, and draw one for the rest. A missing val is taken from train."""
     splits = {split: [case for given, case in listed if given == split] for split in SPLITS}
     if unassigned := [case for given, case in listed if given is None]:
-        drawn = deal(unassigned, task, SPLITS, seed)
+        drawn = draw_split(unassigned, task, SPLITS, seed)
     elif splits["train"] and not splits["val"]:
-        drawn = deal(splits["train"], task, ("train", "val"), seed)
+        drawn = draw_split(splits["train"], task, ("train", "val"), seed)
     else:
         drawn = {}
     cohort = Cohort(name, task, splits | drawn, generated_split=bool(drawn))
@@ -49,22 +47,23 @@ def make_cohort(name: str, task: Task, listed: Sequence[tuple[str | None, Case]]
     return cohort
 
 
-def deal(cases: Sequence[Case], task: Task, splits: Sequence[str], seed: int) -> dict[str, list[Case]]:
-    """Deal whole groups so that each stratum is spread as `SHARES` says, whatever the order of `cases`."""
+def draw_split(cases: Sequence[Case], task: Task, splits: Sequence[str], seed: int) -> dict[str, list[Case]]:
+    """Assign whole groups so that each stratum is spread as `SHARES` says, whatever the order of `cases`."""
     cases = sorted(cases, key=lambda case: case.id)
-    strata = _strata(cases, task)
+    targets = np.array([case.target or () for case in cases], dtype=float)
+    strata = task.strata(targets) if task.outputs else [""] * len(cases)
     frequency = Counter(strata)
 
-    def lot(group: list[int]) -> bytes:
+    def random_rank(group: list[int]) -> bytes:
         return hashlib.sha256(f"{seed}:{cases[group[0]].id}".encode(errors="replace")).digest()
 
     def rarest(group: list[int]) -> str:
         return min((strata[index] for index in group), key=lambda stratum: (frequency[stratum], stratum))
 
     held: dict[str, Counter[str]] = {split: Counter() for split in splits}
-    hands: dict[str, list[list[int]]] = {split: [] for split in splits}
+    assigned: dict[str, list[list[int]]] = {split: [] for split in splits}
     # Rare strata go first, while there is still room to place them well.
-    for group in sorted(_groups(cases), key=lambda group: (frequency[rarest(group)], lot(group))):
+    for group in sorted(_groups(cases), key=lambda group: (frequency[rarest(group)], random_rank(group))):
         stratum, counts = rarest(group), Counter(strata[index] for index in group)
         # Sainte-Laguë's rule for sharing out seats; a tie goes to the split that is emptier overall.
         _, _, split = min(
@@ -72,12 +71,13 @@ def deal(cases: Sequence[Case], task: Task, splits: Sequence[str], seed: int) ->
             for s in reversed(splits)
         )
         held[split].update(counts)
-        hands[split].append(group)
+        assigned[split].append(group)
     for split in splits:
-        if not hands[split] and len(hands["train"]) > 1:
-            hands[split].append(hands["train"].pop())
+        if not assigned[split] and len(assigned["train"]) > 1:
+            assigned[split].append(assigned["train"].pop())
     return {
-        split: [cases[i] for i in sorted(i for group in hand for i in group)] for split, hand in hands.items()
+        split: [cases[i] for i in sorted(i for group in groups for i in group)]
+        for split, groups in assigned.items()
     }
 
 
@@ -104,7 +104,7 @@ def write_split(path: Path, cohort: Cohort) -> None:
 
 
 def apply_split(cohort: Cohort, path: Path) -> Cohort:
-    """Deal the cases as a file from `write_split` says. Cases that it does not know go to test."""
+    """Split the cases as a file from `write_split` says. Cases that it does not know go to test."""
     table = read_table(path, required=("id", "split"))
     id_column, split_column = table.column("id"), table.column("split")
     saved = defaultdict(list)
@@ -121,11 +121,11 @@ def apply_split(cohort: Cohort, path: Path) -> Cohort:
             # An id is unique only within its split, so the file may hold it more than once.
             options = saved.get(case.id, ["test"])
             splits[split if split in options else options[0]].append(case)
-    dealt = replace(
+    restored = replace(
         cohort, splits={s: sorted(cases, key=lambda case: case.id) for s, cases in splits.items()}
     )
-    _warn_of_leaks(cohort.name, dealt.splits)
-    return dealt
+    _warn_of_leaks(cohort.name, restored.splits)
+    return restored
 
 
 def _check_unknown_cases(cohort: Cohort, saved: Mapping[str, Sequence[str]], path: Path) -> None:
@@ -157,19 +157,3 @@ def _groups(cases: Sequence[Case]) -> list[list[int]]:
         for tie in _ties(case):
             groups.merge(index, first.setdefault(tie, index))
     return [sorted(group) for group in groups.subsets()]
-
-
-def _strata(cases: Sequence[Case], task: Task) -> list[str]:
-    """Each case's class, rarest label or quantile. Outputs count by name, so their order does not matter."""
-    if not task.outputs:
-        return [""] * len(cases)
-    targets = np.array([case.target for case in cases], dtype=float)
-    if task.kind == "regression":
-        values = targets[:, task.outputs.index(min(task.outputs))]
-        count = int(np.clip(len(cases) // _CASES_PER_QUANTILE, 1, _MAX_QUANTILES))
-        edges = np.quantile(values, np.arange(1, count) / count)
-        return [str(quantile) for quantile in np.searchsorted(edges, values)]
-    positive = targets == 1
-    totals = positive.sum(axis=0)
-    order = sorted(range(len(task.outputs)), key=lambda index: (totals[index], name_key(task.outputs[index])))
-    return [name_key(task.outputs[order[row.argmax()]]) if row.any() else "" for row in positive[:, order]]

@@ -4,30 +4,21 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import torch
 from monai.data import MetaTensor
 from torch import Tensor
 
-from afpe_monai.data import readers
 from afpe_monai.data.masks import bounding_box, labels_of
-from afpe_monai.data.readers.volume import mask_from_array, volume_from_array
+from afpe_monai.data.scans import MASK, ScanType, scan_type
 from afpe_monai.data.transforms.base import ImageTransform, Sample, name_of, take, with_pixels
 from afpe_monai.errors import InputError
 
 logger = logging.getLogger(__name__)
 
-ScanKind = Literal["radiograph", "volume", "video", "mask"]
-READERS = {
-    "radiograph": readers.read_radiograph,
-    "volume": readers.read_volume,
-    "video": readers.read_video,
-    "mask": readers.read_mask,
-}
 FEW_VOXELS = 27
-SPATIAL_AXES = {"radiograph": [0, 1], "volume": [0, 1, 2], "video": [1, 2], "mask": [0, 1, 2]}
 
 
 @dataclass
@@ -40,20 +31,20 @@ class LoadScand(ImageTransform):
         needs_spacing: Refuse a scan that is left without a spacing.
     """
 
-    kind: ScanKind
+    kind: str
     spacing: float | Sequence[float] | None = None
     needs_spacing: bool = False
 
     def apply(self, image: Any, sample: Sample) -> MetaTensor:
-        if isinstance(image, np.ndarray):
-            from_array = mask_from_array if self.kind == "mask" else volume_from_array
-            scan = from_array(image, name_of(sample))
+        kind = scan_type(self.kind)
+        if isinstance(image, np.ndarray) and kind.from_array:
+            scan = kind.from_array(image, name_of(sample))
             scan.meta["in_memory"] = True
         else:
-            scan = _read(self.kind, image, sample)
+            scan = _read(kind, image, sample)
         if scan.meta["has_spacing"]:
             return scan
-        spacing, axes = sample.get("spacing") or self.spacing, SPATIAL_AXES[self.kind]
+        spacing, axes = sample.get("spacing") or self.spacing, kind.spatial_axes
         if spacing is not None:
             if np.size(spacing) not in (1, len(axes)):
                 raise InputError(
@@ -124,7 +115,7 @@ class CropToMaskd(ImageTransform):
                     width,
                 )
             return image
-        mask = _read("mask", sample["mask"], sample)
+        mask = _read(MASK, sample["mask"], sample)
         both_placed = mask.meta["has_spacing"] and image.meta["has_spacing"]
         tolerance = 0.1 * float(image.affine[:3, :3].norm(dim=0).min())
         if mask.shape != image.shape or (
@@ -137,11 +128,11 @@ class CropToMaskd(ImageTransform):
         return take(image, bounding_box(selected))
 
 
-def _read(kind: ScanKind, path: Path | str, sample: Sample) -> MetaTensor:
+def _read(kind: ScanType, path: Path | str, sample: Sample) -> MetaTensor:
     opened = sample.get("opened", {})
-    if (kind, path) not in opened:
-        opened[kind, path] = READERS[kind](Path(path))
-    return opened[kind, path]
+    if (kind.name, path) not in opened:
+        opened[kind.name, path] = kind.read(Path(path))
+    return opened[kind.name, path]
 
 
 def select_label(mask: MetaTensor, sample: Sample) -> np.ndarray:

@@ -16,7 +16,6 @@ from pydicom import Dataset, uid
 
 from afpe_monai.version import __version__
 from afpe_monai.workflow.bundle import Bundle
-from afpe_monai.zoo.predict import describe
 from afpe_monai.zoo.serving import RESEARCH_ONLY
 
 FORMAT_VERSION = 1
@@ -49,13 +48,13 @@ def build_report(
         (_ALGORITHM, bundle.name),
         (_ALGORITHM_VERSION, bundle.metadata["version"]),
         (_TRAINED_ON, f"Trained on {bundle.trained_on or 'unstated data'}"),
-        (_SUMMARY, describe(bundle.task, values)),
+        (_SUMMARY, bundle.task.describe(values)),
     ]
     root = sr.ContainerContentItem(_TITLE, is_content_continuous=False)
-    root.ContentSequence = [
+    content: list[Any] = [
         *(sr.TextContentItem(name, text, "CONTAINS") for name, text in texts),
         *(
-            _number(name, value, bundle.task.kind)
+            _number(name, value, bundle.task.gives_probabilities)
             for name, value in zip(bundle.task.outputs, values.tolist(), strict=True)
         ),
         *(
@@ -65,6 +64,7 @@ def build_report(
             for image in images
         ),
     ]
+    root.ContentSequence = sr.ContentSequence(content)
     report = _empty_report(headers[0])
     report.update(root)
     report.SeriesDescription = f"{'SYNTHETIC. ' * bundle.synthetic}{RESEARCH_ONLY}"
@@ -97,10 +97,10 @@ def _empty_report(source: Dataset) -> Dataset:
     return report
 
 
-def _number(name: str, value: float, kind: str) -> Dataset:
+def _number(name: str, value: float, is_probability: bool) -> Dataset:
     name = re.sub(r"[\\\x00-\x1f]", " ", name)  # In DICOM, a backslash separates values.
     meaning = name.encode()[:_MAX_MEANING].decode(errors="ignore")
-    unit = _UNITS.get(name.lower(), _UNKNOWN_UNIT) if kind == "regression" else _PROBABILITY
+    unit = _PROBABILITY if is_probability else _UNITS.get(name.lower(), _UNKNOWN_UNIT)
     return sr.NumContentItem(
         sr.CodedConcept(name, SCHEME, meaning), value, unit, relationship_type="CONTAINS"
     )

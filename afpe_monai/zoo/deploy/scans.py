@@ -10,9 +10,10 @@ from pydicom import Dataset
 
 from afpe_monai.data.cases import Case
 from afpe_monai.data.readers import dicom
-from afpe_monai.data.readers.formats import Kind, looks_like_dicom
+from afpe_monai.data.readers.formats import looks_like_dicom
 from afpe_monai.data.readers.guards import reading
 from afpe_monai.data.readers.series import series_headers
+from afpe_monai.data.scans import ScanType
 from afpe_monai.errors import InputError
 from afpe_monai.zoo.predictor import Predictor
 
@@ -38,7 +39,7 @@ def find_scans(
     Args:
         modalities: The DICOM modalities to accept. By default those of the bundle's metadata.
     """
-    if predictor.kind == "mask":
+    if predictor.scan.is_label_map:
         raise InputError(
             f"{predictor.bundle.name} reads label maps, not DICOM scans. Use afpe-monai predict."
         )
@@ -52,7 +53,7 @@ def find_scans(
             logger.warning("Skipping %s: it is not DICOM.", case.id)
             continue
         try:
-            headers = _read_headers(path, predictor.kind)
+            headers = _read_headers(path, predictor.scan)
         except InputError as error:
             problems.append(str(error))
             continue
@@ -64,7 +65,7 @@ def find_scans(
         raise InputError(
             f"Found no DICOM {predictor.kind} of modality {' or '.join(modalities)} in {source}."
         )
-    split = _split_series(scans) if predictor.kind == "volume" else []
+    split = _split_series(scans) if predictor.scan.has_slices else []
     problems += [f"{scan.case.id}: its series is also in another folder. Keep it in one." for scan in split]
     return [scan for scan in scans if scan not in split], problems
 
@@ -74,10 +75,10 @@ def _modalities_of(predictor: Predictor) -> list[str]:
     return _DICOM_MODALITIES.get(stated, [stated])
 
 
-def _read_headers(path: Path, kind: Kind) -> list[Dataset]:
+def _read_headers(path: Path, scan: ScanType) -> list[Dataset]:
     with reading(path):
-        headers = list(series_headers(path).values()) if kind == "volume" else [dicom.read_header(path)]
-        dicom.require_kind(headers[0], kind)
+        headers = list(series_headers(path).values()) if scan.has_slices else [dicom.read_header(path)]
+        dicom.require_kind(headers[0], scan.files)
         for keyword in _IDENTITY:
             if len({str(header.get(keyword) or "") for header in headers}) > 1:
                 raise InputError(f"its slices differ in {keyword}. Give each series a folder of its own.")

@@ -27,7 +27,7 @@ class BundleTask(InferTask):
         super().__init__(
             type=InferType.CLASSIFICATION,
             labels=list(predictor.task.outputs),
-            dimension=2 if predictor.kind == "radiograph" else 3,
+            dimension=len(predictor.scan.axes),
             description=" ".join([f"{bundle.metadata['task']}.", *caveats]),
         )
 

@@ -2,7 +2,7 @@ import pytest
 
 from afpe_monai.data.sources.echonet import read_echonet
 from afpe_monai.errors import InputError
-from afpe_monai.task import Task
+from afpe_monai.tasks import Regression
 
 HEADER = "FileName,EF,FrameHeight,FrameWidth,Split\n"
 
@@ -24,7 +24,7 @@ def read(tmp_path):
 def test_names_match_with_and_without_a_suffix(read, tmp_path, marks):
     text = HEADER + "0X1A,55.5,112,112,TRAIN\n0X2B.avi,40,112.0,112,VAL\n0X3C,61.25,112,112,test\n"
     cohort = read(text.translate(str.maketrans(",.", marks)).replace(",avi", ".avi"))
-    assert cohort.task == Task("regression", ("ef",))
+    assert cohort.task == Regression(("ef",))
     found = [(split, case.id, case.target) for split, cases in cohort.splits.items() for case in cases]
     assert found == [
         ("train", "0X1A.avi", (55.5,)),

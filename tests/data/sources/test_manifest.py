@@ -9,7 +9,7 @@ import pytest
 from afpe_monai.data.sources.manifest import read_manifest
 from afpe_monai.data.transforms import LoadScand
 from afpe_monai.errors import InputError
-from afpe_monai.task import Task
+from afpe_monai.tasks import Multiclass, Multilabel, Regression, build_task
 
 
 @pytest.fixture
@@ -47,7 +47,7 @@ def test_every_column_reaches_the_case(read, tmp_path):
         "0.png;VALID;NA;;;;liver;40;\n"
         "1.png;test;9;;;;liver;50;\n"
     )
-    assert cohort.task == Task("multiclass", ("liver", "spleen"))
+    assert cohort.task == Multiclass(("liver", "spleen"))
     assert ids(cohort) == {"train": ["series/ct#5", "series/ct#1"], "val": ["0.png"], "test": ["1.png"]}
     assert vars(cohort.splits["train"][0]) == {
         "id": "series/ct#5",
@@ -57,6 +57,7 @@ def test_every_column_reaches_the_case(read, tmp_path):
         "mask": tmp_path / "m.nii.gz",
         "label": 5,
         "spacing": (0.7, 0.7, 3),
+        "channels": (),
     }
     assert cohort.splits["val"][0].group is None
     assert not cohort.generated_split
@@ -82,7 +83,7 @@ def test_every_column_reaches_the_case(read, tmp_path):
 )
 def test_the_task_comes_from_the_data(read, columns, rows, default, kind, outputs, first):
     cohort = read(manifest(columns, rows), default)
-    assert cohort.task == Task(kind, outputs)
+    assert cohort.task == build_task(kind, outputs)
     np.testing.assert_array_equal(cases(cohort)[0].target, first)
 
 
@@ -113,7 +114,7 @@ def test_unclear_targets_must_be_named(read, columns, rows):
 
 def test_named_targets_are_read_in_that_order(read):
     cohort = read(manifest("Age,EF,weight", ["61,55.5,70", "40,30,80"]), targets=["ef", "age"])
-    assert cohort.task == Task("regression", ("EF", "Age"))
+    assert cohort.task == Regression(("EF", "Age"))
     assert cases(cohort)[0].target == (55.5, 61)
 
 
@@ -199,11 +200,11 @@ def test_all_problems_are_listed_together(read):
 @pytest.mark.parametrize(
     ("task", "columns", "row", "target"),
     [
-        (Task("multiclass", ("spleen", "liver", "heart")), "weight,organ", "70,Liver", (0, 1, 0)),
-        (Task("multiclass", ("0", "1", "2")), "smoker,label", "1,2.0", (0, 0, 1)),
-        (Task("multiclass", ("b", "a")), "a,b", "1,0", (0, 1)),
-        (Task("multilabel", ("b b", "a")), "A,extra,B_B", "1,1,0", (0, 1)),
-        (Task("regression", ("ef",)), "age,EF", "61,1", (1,)),
+        (Multiclass(("spleen", "liver", "heart")), "weight,organ", "70,Liver", (0, 1, 0)),
+        (Multiclass(("0", "1", "2")), "smoker,label", "1,2.0", (0, 0, 1)),
+        (Multiclass(("b", "a")), "a,b", "1,0", (0, 1)),
+        (Multilabel(("b b", "a")), "A,extra,B_B", "1,1,0", (0, 1)),
+        (Regression(("ef",)), "age,EF", "61,1", (1,)),
     ],
 )
 def test_a_trained_task_sets_kind_and_order(read, task, columns, row, target):
@@ -214,19 +215,19 @@ def test_a_trained_task_sets_kind_and_order(read, task, columns, row, target):
 
 def test_what_a_trained_task_does_not_know_is_refused(read):
     with pytest.raises(InputError, match="line 3: unknown class 'c'"):
-        read(manifest("label", ["a", "c"]), task=Task("multiclass", ("a", "b")))
+        read(manifest("label", ["a", "c"]), task=Multiclass(("a", "b")))
     with pytest.raises(InputError, match="no column for the bundle's outputs b"):
-        read(manifest("a", ["1"]), task=Task("multilabel", ("a", "b")))
+        read(manifest("a", ["1"]), task=Multilabel(("a", "b")))
 
 
 def test_evaluation_draws_the_split_that_training_drew(read):
     text = manifest("a,b", [f"{i % 2},{int(i % 4 < 2)}" for i in range(40)])
-    assert ids(read(text)) == ids(read(text, task=Task("multilabel", ("b", "a"))))
+    assert ids(read(text)) == ids(read(text, task=Multilabel(("b", "a"))))
 
 
 def test_without_targets_label_is_the_value_in_the_mask(read):
     cohort = read("image,label,age\nm.nii.gz,1,61\nm.nii.gz,2,61\n0.png,,40\n", needs_targets=False)
-    assert cohort.task == Task("regression", ())
+    assert cohort.task == Regression(())
     found = [(case.id, case.label, case.target) for case in cases(cohort)]
     assert found == [("0.png", None, None), ("m.nii.gz#1", 1, None), ("m.nii.gz#2", 2, None)]
 
@@ -262,7 +263,7 @@ def test_decathlon_classes_take_their_names(read):
     entries = [{"image": f"./{i}.png", "label": i % 2} for i in range(4)]
     lists = {"training": entries[:2], "validation": entries[2:3], "test": entries[3:]}
     cohort = read({"labels": {"0": "spleen", "1": "liver"}, **lists})
-    assert cohort.task == Task("multiclass", ("liver", "spleen"))
+    assert cohort.task == Multiclass(("liver", "spleen"))
     assert ids(cohort) == {"train": ["0.png", "1.png"], "val": ["2.png"], "test": ["3.png"]}
     assert cases(cohort)[0].target == (0, 1)
 
@@ -270,7 +271,7 @@ def test_decathlon_classes_take_their_names(read):
 def test_a_decathlon_label_list_is_one_output_each(read):
     training = [{"image": "0.png", "label": [1, None]}, {"image": "1.png", "label": [0, 1]}]
     cohort = read({"labels": ["mass", "edema"], "training": training})
-    assert cohort.task == Task("multilabel", ("mass", "edema"))
+    assert cohort.task == Multilabel(("mass", "edema"))
     np.testing.assert_array_equal(cases(cohort)[0].target, (1, math.nan))
 
 

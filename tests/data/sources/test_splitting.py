@@ -8,10 +8,10 @@ import pytest
 from afpe_monai.data.cases import Case, Cohort
 from afpe_monai.data.sources.splitting import apply_split, make_cohort, write_split
 from afpe_monai.errors import InputError
-from afpe_monai.task import Task
+from afpe_monai.tasks import Multiclass, Multilabel, Regression
 
-CLASSES = Task("multiclass", ("a", "b"))
-NO_TARGETS = Task("regression", ())
+CLASSES = Multiclass(("a", "b"))
+NO_TARGETS = Regression(())
 
 
 def case(index, target=None, group=None, image=None):
@@ -36,12 +36,12 @@ def test_each_class_is_split_70_15_15():
 @pytest.mark.parametrize("seed", range(3))
 def test_the_rarest_label_reaches_every_split(seed):
     cases = [case(i, (i % 2, 1 if i < 4 else np.nan)) for i in range(200)]
-    cohort = split(cases, Task("multilabel", ("common", "rare")), seed)
+    cohort = split(cases, Multilabel(("common", "rare")), seed)
     assert [sum(one.target[1] == 1 for one in cases) for cases in cohort.splits.values()] == [2, 1, 1]
 
 
 def test_each_decile_of_a_measurement_is_split_alike():
-    cohort = split([case(i, (i**2,)) for i in range(200)], Task("regression", ("size",)))
+    cohort = split([case(i, (i**2,)) for i in range(200)], Regression(("size",)))
     assert Counter(int(one.id) // 20 for one in cohort.splits["test"]) == dict.fromkeys(range(10), 3)
 
 

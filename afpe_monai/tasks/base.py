@@ -1,0 +1,144 @@
+"""What every task answers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import ClassVar, Literal, Self
+
+import numpy as np
+from torch import Tensor, nn
+
+from afpe_monai.errors import unknown_name
+from afpe_monai.tables import Row, Table, name_key
+from afpe_monai.tasks.scorers import Scorer, divide
+
+Direction = Literal["higher", "lower"]
+
+# Of all tasks, because a study or a search stores only its metric's name.
+_DIRECTIONS: dict[str, Direction] = {}
+
+
+@dataclass(frozen=True)
+class Task(ABC):
+    """A kind of prediction, with the name of each output in the network's order.
+
+    Targets are `(cases, outputs)`, and NaN where unknown.
+
+    Attributes:
+        kind: The key that bundles store. For a class from outside the package, `module.Class`.
+        metrics: Which way each metric is better. The first is the default. Names hold no underscore.
+        overall_metrics: Those that have no value for a single output.
+        gives_probabilities: Whether predictions are probabilities of classes, and not measurements.
+        figures: The parts of the report, from "classes", "confusion", "roc", "precision-recall", "scatter".
+        unscorable: Why an output whose targets never vary has no score.
+    """
+
+    outputs: tuple[str, ...]
+
+    kind: ClassVar[str]
+    metrics: ClassVar[Mapping[str, Direction]] = {}
+    overall_metrics: ClassVar[tuple[str, ...]] = ()
+    gives_probabilities: ClassVar[bool] = False
+    figures: ClassVar[tuple[str, ...]] = ()
+    unscorable: ClassVar[str] = "its true values never vary"
+
+    def __init_subclass__(cls) -> None:
+        if "kind" not in vars(cls):
+            cls.kind = f"{cls.__module__}.{cls.__qualname__}"
+        for name, direction in cls.metrics.items():
+            if "_" in name or _DIRECTIONS.setdefault(name, direction) != direction:
+                raise TypeError(
+                    f"Rename the metric {name!r}: it has an underscore, or another direction elsewhere."
+                )
+
+    @classmethod
+    def from_columns(cls, table: Table, columns: Sequence[str]) -> Self:
+        """The task of learning these columns of a manifest."""
+        return cls(tuple(columns))
+
+    @abstractmethod
+    def read_target(self, table: Table, row: Row, columns: Sequence[str]) -> tuple[float, ...]:
+        """One number for each output."""
+
+    @abstractmethod
+    def strata(self, targets: np.ndarray) -> list[str]:
+        """For each case, the name of a subset that a split should spread evenly."""
+
+    @abstractmethod
+    def losses(self, output: Tensor, target: Tensor) -> Tensor:
+        """The loss of each case, or of each of its outputs. Unknown targets come as 0, and do not count."""
+
+    def activate(self, output: Tensor) -> Tensor:
+        """Predictions, from the network's output."""
+        return output
+
+    def start_head(self, head: nn.Linear, targets: Tensor, match_targets: bool) -> None:  # noqa: B027
+        """Fit a new head to the training targets. The paper's recipes go without `match_targets`."""
+
+    def target_range(self, targets: np.ndarray) -> list[list[float]] | None:
+        """The least and greatest target of each output, where a prediction can lie outside them."""
+        return None
+
+    @abstractmethod
+    def describe(self, values: np.ndarray) -> str:
+        """One case's prediction in a few words."""
+
+    @abstractmethod
+    def summarize(self, targets: np.ndarray) -> list[str]:
+        """What the targets of each output come to, in a few characters."""
+
+    @abstractmethod
+    def output_scorer(self, predicted: np.ndarray, true: np.ndarray) -> Scorer:
+        """The scorer of one output."""
+
+    def scorer(self, predicted: np.ndarray, true: np.ndarray) -> Scorer:
+        """The scorer of all `metric_names`. An overall score is the mean of the outputs that have one."""
+        scorers = [self.output_scorer(*columns) for columns in zip(predicted.T, true.T, strict=True)]
+
+        def score(weights: np.ndarray) -> dict[str, np.ndarray]:
+            by_output, scores = [scorer(weights) for scorer in scorers], {}
+            for name in by_output[0]:
+                values = np.array([output_scores[name] for output_scores in by_output])
+                scores[name] = divide(np.nansum(values, axis=0), (~np.isnan(values)).sum(axis=0))
+                scores |= {f"{name}_{output}": row for output, row in zip(self.outputs, values, strict=True)}
+            return scores
+
+        return score
+
+    def chance(self, true: np.ndarray) -> dict[str, float]:
+        """The scores of giving every case one prediction, for metrics where that depends on the data."""
+        return {}
+
+    @property
+    def metric_names(self) -> list[str]:
+        """The overall metrics, then each output's."""
+        by_output = [name for name in self.metrics if name not in self.overall_metrics]
+        return [*self.metrics, *(f"{name}_{output}" for name in by_output for output in self.outputs)]
+
+    @property
+    def headline(self) -> list[str]:
+        """The metrics that are worth printing."""
+        return list(self.metrics)
+
+    def choose_metric(self, asked: str | None) -> str:
+        """The metric that `asked` names, in any spelling; by default the usual one."""
+        names = self.metric_names
+        if asked is None or asked in names:
+            return asked or names[0]
+        for name in names:
+            if name_key(name) == name_key(str(asked)):
+                return name
+        raise unknown_name(f"{self.kind} metric", asked, names)
+
+
+def higher_is_better(metric: str) -> bool:
+    """The direction of a metric, overall (`mae`) or for one output (`mae_min`)."""
+    family = metric.partition("_")[0]
+    if family not in _DIRECTIONS:
+        raise unknown_name("metric", metric, _DIRECTIONS)
+    return _DIRECTIONS[family] == "higher"
+
+
+def varying_outputs(targets: np.ndarray) -> np.ndarray:
+    """Which outputs have two different known values, without which nothing can be learned or ranked."""
+    return np.array([len(np.unique(column[~np.isnan(column)])) > 1 for column in targets.T], dtype=bool)

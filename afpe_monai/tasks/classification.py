@@ -1,0 +1,115 @@
+"""One class for each case, or any number of findings."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import ClassVar, Self
+
+import numpy as np
+from torch import Tensor, nn
+from torch.nn import functional
+
+from afpe_monai.errors import InputError
+from afpe_monai.tables import Row, Table, is_missing, name_key
+from afpe_monai.tasks.base import Direction, Task, varying_outputs
+from afpe_monai.tasks.cells import class_key, find_classes, known_cells, read_flag
+from afpe_monai.tasks.scorers import Scorer, divide, ranking_scorer
+
+DESCRIBED_CLASSES = 3
+
+
+class Classification(Task):
+    """Targets are 1 or 0 for each class, and predictions are probabilities."""
+
+    gives_probabilities = True
+    unscorable = "no positive or no negative case"
+
+    def read_target(self, table: Table, row: Row, columns: Sequence[str]) -> tuple[float, ...]:
+        return tuple(read_flag(table, row, column) for column in columns)
+
+    def strata(self, targets: np.ndarray) -> list[str]:
+        """Each case's rarest class. Classes count by name, so their order does not matter."""
+        positive, keys = targets == 1, list(map(name_key, self.outputs))
+        order = np.lexsort((keys, positive.sum(axis=0)))
+        return [keys[order[row.argmax()]] if row.any() else "" for row in positive[:, order]]
+
+    def describe(self, values: np.ndarray) -> str:
+        likeliest = np.argsort(-values)[:DESCRIBED_CLASSES]
+        return ", ".join(f"{self.outputs[index]} {values[index]:.2f}" for index in likeliest)
+
+    def summarize(self, targets: np.ndarray) -> list[str]:
+        return [f"{(column == 1).sum():,}" for column in targets.T]
+
+    def output_scorer(self, predicted: np.ndarray, true: np.ndarray) -> Scorer:
+        return ranking_scorer(predicted, true)
+
+
+class Multiclass(Classification):
+    """Exactly one class for each case, from a column of names or from a 0/1 column for each class."""
+
+    kind = "multiclass"
+    metrics: ClassVar[Mapping[str, Direction]] = {"auroc": "higher", "accuracy": "higher"}
+    overall_metrics: ClassVar[tuple[str, ...]] = ("accuracy",)
+    figures = ("classes", "confusion", "roc")
+
+    @classmethod
+    def from_columns(cls, table: Table, columns: Sequence[str]) -> Self:
+        if len(columns) > 1:
+            return cls(tuple(columns))
+        return cls(find_classes(table, columns[0], known_cells(table, columns)))
+
+    def read_target(self, table: Table, row: Row, columns: Sequence[str]) -> tuple[float, ...]:
+        if len(columns) == 1:
+            return self._read_class(table, row, columns[0])
+        if sum(flags := super().read_target(table, row, columns)) != 1:
+            raise InputError(f"{table.where(row)}: write 1 in one of {', '.join(columns)} and 0 in the rest.")
+        return flags
+
+    def losses(self, output: Tensor, target: Tensor) -> Tensor:
+        return functional.cross_entropy(output, target, reduction="none")
+
+    def activate(self, output: Tensor) -> Tensor:
+        return output.softmax(dim=-1)
+
+    def scorer(self, predicted: np.ndarray, true: np.ndarray) -> Scorer:
+        by_class, labelled = super().scorer(predicted, true), ~np.isnan(true).any(axis=1)
+        correct = labelled & (predicted.argmax(axis=1) == true.argmax(axis=1))
+        return lambda weights: by_class(weights) | {"accuracy": divide(correct @ weights, labelled @ weights)}
+
+    @cached_property
+    def _class_keys(self) -> list[str]:
+        return [class_key(name) for name in self.outputs]
+
+    def _read_class(self, table: Table, row: Row, column: str) -> tuple[float, ...]:
+        key = class_key(row[column])
+        if any(one_hot := tuple(float(key == known) for known in self._class_keys)):
+            return one_hot
+        if is_missing(row[column]):
+            raise InputError(f"{table.where(row)}: {column} has no value. Fill it in or remove the row.")
+        raise InputError(
+            f"{table.where(row)}: unknown class {row[column]!r}. Known: {', '.join(self.outputs)}."
+        )
+
+
+class Multilabel(Classification):
+    """Findings that are each present, absent or unknown."""
+
+    kind = "multilabel"
+    metrics: ClassVar[Mapping[str, Direction]] = {"auprc": "higher", "auroc": "higher"}
+    figures = ("classes", "precision-recall")
+
+    def losses(self, output: Tensor, target: Tensor) -> Tensor:
+        return functional.binary_cross_entropy_with_logits(output, target, reduction="none")
+
+    def activate(self, output: Tensor) -> Tensor:
+        return output.sigmoid()
+
+    def start_head(self, head: nn.Linear, targets: Tensor, match_targets: bool) -> None:
+        if match_targets:
+            head.bias.copy_(targets.nanmean(dim=0).nan_to_num(0.01).logit(eps=1e-3))
+
+    def summarize(self, targets: np.ndarray) -> list[str]:
+        return [f"{(column == 1).sum():,} of {(~np.isnan(column)).sum():,}" for column in targets.T]
+
+    def chance(self, true: np.ndarray) -> dict[str, float]:
+        scored = true[:, varying_outputs(true)]
+        return {"auprc": float(np.nanmean(scored, axis=0).mean()) if scored.size else np.nan}
