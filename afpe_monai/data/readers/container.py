@@ -6,7 +6,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -46,10 +46,12 @@ def read_container(path: Path, file_format: str) -> tuple[np.ndarray, np.ndarray
 def _open(path: Path, file_format: str) -> Iterator[tuple[InputContainer, VideoStream]]:
     import av
 
+    # PyAV 18 fails on metadata that is not UTF-8 unless told otherwise; 19 copes, and has no such option.
+    leniency: dict[str, Any] = {"metadata_errors": "replace"} if av.__version__.startswith("18.") else {}
     # Given an open file and its format, FFmpeg never takes a name for a protocol or content for a playlist.
     with (
         path.open("rb") as file,
-        av.open(file, "r", format=file_format, metadata_errors="replace") as container,
+        av.open(file, "r", format=file_format, **leniency) as container,
     ):
         stream = container.streams.best("video")
         if not isinstance(stream, av.VideoStream):

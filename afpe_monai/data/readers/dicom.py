@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator
 from pathlib import Path
+from types import UnionType
 
 import numpy as np
 import pydicom
@@ -26,6 +27,15 @@ _RADIOGRAPHY = {"CR", "DX", "MG", "RG", "IO", "PX", "XA", "RF", "DR"}
 _TOMOGRAPHY = {"CT", "MR", "PT", "NM"}
 _UNSPECIFIC = {"", "OT", "SC"}
 _BEST_DEFLATE_RATIO = 1032
+_IMAGE_ELEMENTS: dict[str, type | UnionType] = {
+    "Rows": int,
+    "Columns": int,
+    "NumberOfFrames": int | None,
+    "PhotometricInterpretation": str,
+    "ImageType": MultiValue | str | None,
+    "RescaleSlope": float | None,
+    "RescaleIntercept": float | None,
+}
 
 
 def read_header(path: Path) -> Dataset:
@@ -36,7 +46,15 @@ def read_header(path: Path) -> Dataset:
     header = pydicom.dcmread(path, stop_before_pixels=True, force=True)
     if "Rows" not in header and _promises_image(header):  # pydicom stops quietly where a header is cut.
         raise damaged("the DICOM header describes no image")
+    _check_types(header)
     return header
+
+
+def _check_types(header: Dataset) -> None:
+    """Damage can turn an element into bytes, a list or nothing, which pydicom passes on."""
+    for keyword, expected in (_IMAGE_ELEMENTS if "Rows" in header else {}).items():
+        if not isinstance(header.get(keyword), expected):
+            raise damaged(f"{keyword} cannot be read")
 
 
 def _check_if_deflated(path: Path) -> None:

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
+from afpe_monai.data.readers.blame import is_fault_of_file
 from afpe_monai.errors import InputError
 
 MAX_PIXELS = 8192 * 8192
@@ -18,10 +19,15 @@ MAX_INFLATED_BYTES = 1024**3
 
 @contextmanager
 def reading(name: Path | str) -> Iterator[None]:
-    """Raise whatever goes wrong in the block as an `InputError` of one line that starts with `name`."""
+    """Raise a file's faults as an `InputError` of one line that starts with `name`. Let a program's pass."""
     try:
         yield
-    except Exception as error:  # Decoders raise nearly every type on a damaged file.
+    except Exception as error:
+        if not (isinstance(error, InputError | MemoryError) or is_fault_of_file(error)):
+            error.add_note(
+                f"While reading {name}. This is a fault of afpe-monai or a library: please report it."
+            )
+            raise
         raise InputError(f"{name}: {' '.join(_cause(error).split())}") from error
 
 

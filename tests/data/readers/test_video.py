@@ -70,6 +70,14 @@ def test_every_cine_reads_the_same(tmp_path, pixels, options, loss):
     assert_is_movie(write_cine(tmp_path / "a", pixels, **options), loss)
 
 
+@pytest.mark.parametrize("name", ["a.avi", "a.mp4", "a.mkv"])
+def test_metadata_that_is_not_utf8(tmp_path, name):
+    content = write_video(tmp_path / name, MOVIE).read_bytes()
+    assert b"Lavf" in content  # The muxer's name, which it writes as metadata.
+    (tmp_path / name).write_bytes(content.replace(b"Lavf", "Écho".encode("latin-1")))
+    assert_is_movie(tmp_path / name, 6)
+
+
 def test_h264_black_is_0_and_white_is_255(tmp_path):
     frames = np.zeros((4, 32, 48), np.uint8)
     frames[2:] = 255
