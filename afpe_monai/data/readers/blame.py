@@ -11,12 +11,12 @@ _WRONG_CALL = re.compile(r"\(\) (got|takes|missing|needs)|keyword argument|in me
 
 def is_fault_of_file(error: Exception) -> bool:
     """True for failed input, and for what a decoder raises once it has been called in the right way."""
-    if isinstance(error, OSError | EOFError | zlib.error):
+    if isinstance(error, OSError | EOFError | zlib.error) or _DECODERS.match(type(error).__module__):
         return True
     if _is_misuse(error):
         return False
     for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
-        # Compiled PyAV leaves frames without a module, but with a path such as av/error.py.
+        # Compiled PyAV 18 leaves frames without a module, but with a path such as av/error.py.
         module = frame.f_globals.get("__name__") or frame.f_code.co_filename
         if module.startswith("afpe_monai"):
             return False

@@ -44,6 +44,11 @@ def test_a_mistake_inside_a_reader_passes(tmp_path, monkeypatch):
         read_video(write_video(tmp_path / "a.avi", movie()))
 
 
+def test_an_error_of_ffmpeg_is_damage_wherever_it_is_raised():
+    with pytest.raises(InputError, match="damaged"), reading("scan"):
+        raise av.InvalidDataError(1, "Invalid data")
+
+
 @pytest.mark.parametrize(
     "decode",
     [
