@@ -112,6 +112,9 @@ class FeretMLP(nn.Module):
             # One shape's features fit a CPU's cache; a batch's do not.
             parts = points.split(1 if points.is_cpu else points.shape[0])
             winners = torch.cat([self._find_winners(part) for part in parts])
+        if not torch.jit.is_scripting():
+            # Torch 2.8's autocast would reuse the weights that it cast above, which carry no gradient.
+            torch.clear_autocast_cache()
         hidden = self._hidden(points.gather(1, winners.unsqueeze(2).expand(-1, -1, self.in_channels)))
         return ((hidden * self.linear2.weight).sum(dim=2) + self.linear2.bias).relu()
 
