@@ -78,6 +78,10 @@ class CachedCases(Dataset):
         self._room = memory_budget
         self._names: dict[int, str] = {}
 
+    def __getstate__(self) -> dict[str, Any]:
+        # A worker that is not forked maps the cache's files. Each tensor sent would take a file descriptor.
+        return {**vars(self), "_held": {}, "_room": 0}
+
     def __len__(self) -> int:
         return len(self.cases)
 
