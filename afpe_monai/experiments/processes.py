@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import re
 import sys
 import threading
 from collections.abc import Callable, Generator, Iterable
@@ -13,11 +14,15 @@ from typing import Any
 
 import torch
 
+from afpe_monai.errors import InputError, find_input_error
 from afpe_monai.workflow.context import print_error
 
 # Imported once, by the server that the children are forked from. Every optimiser imports the last.
 PRELOADED = ["afpe_monai.experiments.study", "afpe_monai.experiments.tune", "torch._dynamo"]
 ATTEMPT = "--- start ---\n"
+CAUSE = "--- failed: "
+# In the text of a traceback, the line that names the error.
+RAISED = re.compile(r"Traceback \(most recent call last\):\n(?: .*\n)*(.+)")
 
 
 @dataclass(frozen=True)
@@ -40,7 +45,9 @@ def run_jobs(jobs: Iterable[Job], at_once: int) -> Generator[tuple[Job, str | No
         while True:
             for job in islice(waiting, at_once - len(running)):
                 job.log.parent.mkdir(parents=True, exist_ok=True)
-                process = context.Process(target=_work, args=(job, threads))
+                process = context.Process(
+                    target=_work, args=(job, threads, multiprocessing.get_start_method())
+                )
                 process.start()
                 running[process.sentinel] = job, process
             if not running:
@@ -54,19 +61,38 @@ def run_jobs(jobs: Iterable[Job], at_once: int) -> Generator[tuple[Job, str | No
             process.join()
 
 
-def _work(job: Job, threads: int) -> None:
+def _work(job: Job, threads: int, start_method: str) -> None:
     threading.Thread(target=_die_with_parent, daemon=True).start()
     with job.log.open("a") as log:
         log.write(ATTEMPT)
         for descriptor in (1, 2):
             os.dup2(log.fileno(), descriptor)
     torch.set_num_threads(threads)
+    # A data loader would inherit the fork server, whose workers import torch anew in every epoch.
+    multiprocessing.set_start_method(start_method, force=True)
+    multiprocessing.set_forkserver_preload(["afpe_monai"])
     try:
         job.function()
     except (Exception, KeyboardInterrupt) as error:
         sys.stdout.flush()
         print_error(type(error), error, error.__traceback__)
+        print(f"{CAUSE}{_cause(error)}", file=sys.stderr)
         sys.exit(1)
+
+
+def _cause(error: BaseException) -> str:
+    """One line on what went wrong, from behind the `RuntimeError`s that MONAI wraps it in."""
+    if isinstance(error, KeyboardInterrupt):
+        return "Interrupted."
+    error = find_input_error(error) or error
+    while type(error) is RuntimeError and error.__cause__:
+        error = error.__cause__
+    # An error from a loader's worker has its chain of causes as text, the innermost first.
+    if chain := RAISED.findall(str(error)):
+        line = next((line for line in reversed(chain) if not line.startswith("RuntimeError")), chain[0])
+        return line.removeprefix(f"{InputError.__module__}.{InputError.__name__}: ")
+    message = re.sub(r":\s*\n\s*", ": ", str(error).strip()).partition("\n")[0]  # a heading says too little
+    return message if isinstance(error, InputError) else f"{type(error).__name__}: {message}"
 
 
 def _die_with_parent() -> None:
@@ -80,7 +106,7 @@ def _failure(job: Job, exit_code: int | None) -> str | None:
         return None
     if exit_code < 0:
         return f"Killed by signal {-exit_code}. If memory ran out, lower --jobs."
-    # A message for the user starts with "Error:". A traceback ends with its gist.
     text = job.log.read_text(errors="replace").rpartition(ATTEMPT)[2] if job.log.is_file() else ""
-    lines = text.strip().splitlines() or [f"Exit status {exit_code}."]
-    return next((line.removeprefix("Error: ") for line in lines if line.startswith("Error: ")), lines[-1])
+    if CAUSE in text:
+        return text.rpartition(CAUSE)[2].partition("\n")[0]
+    return text.strip().rpartition("\n")[2] or f"Exit status {exit_code}."
