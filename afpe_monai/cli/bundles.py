@@ -85,7 +85,7 @@ def import_checkpoint(
         file: The checkpoint.
         output: The new bundle's folder.
         name: Instead of a file, the name of one in huggingface.co/afpe/afpe.
-        heads: The number of attention heads, for a network of another size than the paper's.
+        heads: The number of attention heads, for a size that the authors' code does not build.
     """
     if heads is not None:
         COUNT.check(heads=heads)

@@ -57,6 +57,7 @@ RENAMED = {
 TRAINED_ON = {"chestx_afpe": "NIH-CXR-LT", "echonet_afpe": "EchoNet-Dynamic"}
 TABLE, FREQUENCIES = "positions.encoding.table", "positions.encoding.frequencies"
 CHESTX_CLASS_POSITION = (2.0, 2.0)
+CHESTX_HEAD_WIDTH = 64
 
 
 def import_checkpoint(file: Path | None, name: str | None, output: Path, heads: int | None = None) -> None:
@@ -67,6 +68,11 @@ def import_checkpoint(file: Path | None, name: str | None, output: Path, heads: 
         raise InputError(f"{output} exists and is not an empty folder. Choose another --output.")
     file = file or download_checkpoint(str(name))
     theirs, encoding = read_checkpoint(file)
+    if encoding == "lsfpe":
+        raise InputError(
+            f"{file} has the encoding lsfpe, whose random frequencies the authors' code does not save, "
+            "so the model cannot be restored. Use a checkpoint with another encoding."
+        )
     source = shipped_bundles()["chestx_afpe" if "cls_token" in theirs else "echonet_afpe"]
     try:
         weights = _rename(theirs, RENAMED[source.name])
@@ -104,25 +110,37 @@ def _config(source: Bundle, weights: Weights, encoding: str, heads: int | None) 
     parser = ConfigParser(read_json(source.config("train")))
     parser.update(read_json(source.config("paper")))
     sizes = parser["network_def"]
-    queries, width = len(weights["blocks.0.attn.qkv.weight"]) // 3, weights["cls_token"].shape[-1]
-    if heads is None and not queries == width == sizes["hidden_size"]:
-        raise InputError("This is not the paper's size of network. Give its number of heads as --heads.")
-    heads = heads or sizes["num_heads"]
-    if queries % heads:
-        raise InputError(f"{heads} heads do not divide the attention's width of {queries}. Correct --heads.")
-    sizes.update(
-        hidden_size=width,
-        mlp_dim=len(weights["blocks.0.linear1.weight"]),
-        num_layers=sum(key.endswith("qkv.weight") for key in weights),
-        num_heads=heads,
-        dim_head=queries // heads,
-    )
+    queries = len(weights["blocks.0.attn.qkv.weight"]) // 3
+    found = {
+        "hidden_size": weights["cls_token"].shape[-1],
+        "mlp_dim": len(weights["blocks.0.linear1.weight"]),
+        "num_layers": sum(key.endswith("qkv.weight") for key in weights),
+    }
+    if source.name == "chestx_afpe":
+        fixed_heads = None if queries % CHESTX_HEAD_WIDTH else queries // CHESTX_HEAD_WIDTH
+    else:  # Their EchoNet model has one size, whatever the file's model_type says.
+        fixed_heads = sizes["num_heads"] if found.items() <= sizes.items() else None
+    heads = _choose_heads(fixed_heads, heads, queries)
+    sizes.update(found, num_heads=heads, dim_head=queries // heads)
     # The file has the table that the frequencies gave, but not the frequencies, except for LFPE.
     if FREQUENCIES in weights:
         parser["encoding"] = "lfpe"
     else:
         parser["encoding"] = "none" if encoding == "none" and TABLE not in weights else "learnable"
     return parser.get()
+
+
+def _choose_heads(fixed: int | None, given: int | None, attention_width: int) -> int:
+    if fixed and given not in (None, fixed):
+        raise InputError(f"The authors' network of this size has {fixed} heads, not {given}. Drop --heads.")
+    heads = fixed or given
+    if heads is None:
+        raise InputError("The authors' code builds no network of this size. Give its number of --heads.")
+    if attention_width % heads:
+        raise InputError(
+            f"{heads} heads do not divide the attention's width of {attention_width}. Correct --heads."
+        )
+    return heads
 
 
 def _fold_chestx(weights: Weights) -> None:

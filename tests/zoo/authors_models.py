@@ -29,6 +29,8 @@ class Positions(nn.Module):
         matrix = torch.randn(width // 2, len(grid))
         if posenc == "lfpe":
             self.positions = nn.ParameterDict({"pos_emb": matrix})
+        elif posenc == "lsfpe":  # Its matrix is not saved.
+            self.positions = nn.ParameterDict({"scale": torch.ones(len(grid))})
         elif posenc in ("isofpe", "fourier"):
             self.register_buffer("positions", fourier(self.points, matrix)[None])
         elif posenc != "none":  # An importer must take any table as it is.

@@ -55,13 +55,37 @@ def test_the_bundle_computes_what_the_authors_network_does(tmp_path, network, po
     assert f"the encoding {name} " in read_json(bundle / "configs/metadata.json")["description"]
 
 
-@pytest.mark.parametrize(
-    ("network", "sizes"),
-    [(ChestX, {"width": 768, "heads": 12, "head_width": 64}), (EchoNet, {"width": 384, "heads": 8})],
-)
-def test_the_papers_widths_need_no_number_of_heads(tmp_path, network, sizes):
-    model = build(network, "isofpe", layers=1, **sizes)
+@pytest.mark.parametrize("heads", [3, 6, 12, 16], ids=["vit-t", "vit-s", "vit-b", "vit-l"])
+def test_chestx_has_a_head_for_every_64_channels_of_attention(tmp_path, heads):
+    model = build(ChestX, "isofpe", width=768, layers=1, heads=heads, head_width=64)
     assert_same_outputs(imported(model, tmp_path, options=()), model)
+
+
+def test_echonet_has_eight_heads_at_the_authors_size(tmp_path):
+    model = build(EchoNet, "isofpe", width=384, layers=8, heads=8, mlp=1024)
+    bundle = imported(model, tmp_path, options=())
+    assert read_json(bundle / "configs/inference.json")["network_def"]["num_heads"] == 8
+    (tmp_path / "wrong").mkdir()
+    assert "has 8 heads, not 6" in refused((tmp_path / "a.ckpt").rename(tmp_path / "wrong/a"), "--heads", 6)
+
+
+def test_echonet_of_another_depth_needs_its_heads(tmp_path):
+    model = build(EchoNet, "isofpe", width=384, layers=1, heads=6, mlp=1024)
+    assert "--heads" in refused(save_checkpoint(tmp_path / "a.ckpt", model, "isofpe"))
+    assert_same_outputs(imported(model, tmp_path, options=("--heads", 6)), model)
+
+
+def test_heads_may_repeat_the_file_but_not_contradict_it(tmp_path):
+    model = build(ChestX, "isofpe", layers=1, heads=6, head_width=64)
+    file = save_checkpoint(tmp_path / "a.ckpt", model, "isofpe")
+    assert "has 6 heads, not 12" in refused(file, "--heads", 12)
+    assert_same_outputs(imported(model, tmp_path, options=("--heads", 6)), model)
+
+
+@pytest.mark.parametrize("by_name", [False, True])
+def test_lsfpe_is_refused_by_name(tmp_path, by_name):
+    file = save_checkpoint(tmp_path / "a.ckpt", build(EchoNet, "lsfpe"), "lsfpe", by_name)
+    assert "the encoding lsfpe, whose random frequencies" in refused(file)
 
 
 def test_no_encoding_may_be_a_table_or_an_enum_pickled_by_name(tmp_path):
