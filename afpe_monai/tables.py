@@ -1,14 +1,15 @@
 """The one place that reads and writes CSV, in the forms that spreadsheets save."""
 
-import codecs
 import csv
 import io
+import json
 import math
 import re
 import statistics
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
@@ -177,20 +178,17 @@ def read_text(path: Path) -> str:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise InputError(f"{path} is a workbook or an archive. Save the sheet as CSV.")
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encodings = ["utf-16"]
-    elif 0 in data[:2]:
-        encodings = ["utf-16-be" if data[0] == 0 else "utf-16-le"]
-    else:
-        encodings = ["utf-8", "cp1252"]
-    for encoding in encodings:
-        try:
-            text = data.decode(encoding)
-        except UnicodeError:
-            continue
-        if "\0" not in text:
+    with suppress(UnicodeError):
+        if "\0" not in (text := _decode(data)):
             return text.lstrip("\ufeff").removesuffix("\x1a")
     raise InputError(f"{path} is binary, or not in UTF-8, UTF-16 or Windows-1252. Save it as CSV UTF-8.")
+
+
+def _decode(data: bytes) -> str:
+    try:
+        return data.decode(json.detect_encoding(data))
+    except UnicodeError:  # The whole file, as some pairs of Windows-1252 letters are valid UTF-8.
+        return data.decode("cp1252")
 
 
 def _records(text: str, delimiter: str, path: Path | None = None) -> Iterator[_Record]:

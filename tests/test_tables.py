@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from afpe_monai.errors import InputError
-from afpe_monai.tables import read_table, write_table
+from afpe_monai.tables import read_table, read_text, write_table
 
 CLEAN = "id,Full Name,EF\n00000013,Müller,55.5\nNA,Ng,-0.25\n"
 GERMAN = CLEAN.replace(",", ";").replace(".", ",")
@@ -52,6 +52,13 @@ def test_every_saved_form_gives_the_clean_table(read, form, required):
     assert table.columns == ["id", "Full Name", "EF"]
     rows = [(row["id"], row["Full Name"], table.number(row, "EF")) for row in table.rows]
     assert rows == [("00000013", "Müller", 55.5), ("NA", "Ng", -0.25)]
+
+
+@pytest.mark.parametrize("text", ["", "a", "é", "ab\n", "Weiß\xa0é", "CAFÉ\u2019s 5 €"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
+def test_even_a_short_text_is_decoded_exactly(tmp_path, text, encoding):
+    (tmp_path / "a.txt").write_bytes(text.encode(encoding))
+    assert read_text(tmp_path / "a.txt") == text
 
 
 def test_lines_are_those_of_the_file(read):
