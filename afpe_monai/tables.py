@@ -41,6 +41,16 @@ def is_missing(text: str) -> bool:
     return text.lower() in _MISSING
 
 
+def parse_number(text: str) -> float | None:
+    """The number that `text` spells, if any. It takes 1,234 for a decimal; `Table.number` checks that."""
+    text = text.replace("−", "-")
+    if _DECIMAL.fullmatch(text):
+        return float(text.replace(",", "."))
+    if match := _GROUPED.fullmatch(text):
+        return float(text.replace(match[1], "").replace(",", "."))
+    return None
+
+
 @dataclass(frozen=True)
 class Row:
     """A row's line in the file, and its text by column name: `row["id"]` is `row.cells["id"]`."""
@@ -84,18 +94,14 @@ class Table:
     def number(self, row: Row, column: str) -> float:
         """The cell as a number, with a decimal point or comma. NaN where it `is_missing`."""
         text = row[column].replace("−", "-")
-        if match := _DECIMAL.fullmatch(text):
-            if not _MAYBE_THOUSANDS.fullmatch(text) or self._decimal_marks[column] == {match[1]}:
-                return float(text.replace(",", "."))
-            cause = (
-                f"could be a decimal or thousands. Write {text}0 for a decimal, else drop the {match[1]!r}"
-            )
-        elif is_missing(text):
+        if is_missing(text):
             return math.nan
-        elif match := _GROUPED.fullmatch(text):
-            return float(text.replace(match[1], "").replace(",", "."))
-        else:
+        if (number := parse_number(text)) is None:
             cause = "is not a number. Write it in digits, without a unit"
+        elif _MAYBE_THOUSANDS.fullmatch(text) and self._decimal_marks[column] != {mark := text[-4]}:
+            cause = f"could be a decimal or thousands. Write {text}0 for a decimal, else drop the {mark!r}"
+        else:
+            return number
         raise InputError(f"{self.where(row)}: {column} {row[column]!r} {cause}.")
 
     @cached_property

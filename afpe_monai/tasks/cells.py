@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from afpe_monai.errors import InputError
-from afpe_monai.tables import Row, Table, is_missing, name_key
+from afpe_monai.tables import Row, Table, is_missing, name_key, parse_number
 
 logger = logging.getLogger(__name__)
 
@@ -15,7 +15,6 @@ _FLAGS = {
     **dict.fromkeys(("1", "1.0", "yes", "y", "true"), 1.0),
     **dict.fromkeys(("0", "0.0", "no", "n", "false"), 0.0),
 }
-NUMBER = re.compile(r"[-+−]?\d*[.,]?\d+([eE][-+]?\d+)?")
 _HYPHEN_BETWEEN_WORDS = re.compile(r"(?<=[^\W\d]{2})-(?=[^\W\d]{2})")
 MAX_UNEXPLAINED_CLASSES = 20
 
@@ -33,19 +32,15 @@ def known_cells(table: Table, columns: Sequence[str]) -> list[str]:
     return [row[column] for row in table.rows for column in columns if not is_missing(row[column])]
 
 
-def as_number(text: str) -> float | None:
-    return float(text.replace(",", ".").replace("−", "-")) if NUMBER.fullmatch(text) else None
-
-
 def as_flag(text: str) -> float | None:
     if (flag := _FLAGS.get(text.lower())) is not None:
         return flag
-    return number if (number := as_number(text)) in (0, 1) else None
+    return number if (number := parse_number(text)) in (0, 1) else None
 
 
 def class_key(text: str) -> str:
     """What the spellings of one class have in common."""
-    number = as_number(text)
+    number = parse_number(text)
     if number is not None and number.is_integer():
         return str(int(number))
     return name_key(_HYPHEN_BETWEEN_WORDS.sub("", text))
@@ -57,7 +52,7 @@ def find_classes(table: Table, column: str, values: list[str]) -> tuple[str, ...
     spellings: dict[str, str] = {}
     for value in sorted(counts, key=lambda value: (-counts[value], value)):
         key = class_key(value)
-        spellings.setdefault(key, value if as_number(value) is None else key)
+        spellings.setdefault(key, value if parse_number(value) is None else key)
     if len(spellings) < 2:
         raise InputError(
             f"{table.path}: {column} holds only the class {values[0]!r}. Training needs two or more."
@@ -74,5 +69,5 @@ def find_classes(table: Table, column: str, values: list[str]) -> tuple[str, ...
         logger.warning(
             "%s: only one row has the class %s. Check its spelling.", table.path.name, ", ".join(lone)
         )
-    order = sorted(spellings, key=lambda key: (as_number(key) is None, as_number(key) or 0, key))
+    order = sorted(spellings, key=lambda key: (parse_number(key) is None, parse_number(key) or 0, key))
     return tuple(spellings[key] for key in order)

@@ -6,13 +6,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from afpe_monai.errors import InputError
-from afpe_monai.tables import Row, Table, name_key
+from afpe_monai.tables import Row, Table, name_key, parse_number
 from afpe_monai.tasks import Multiclass, Task, find_task
-from afpe_monai.tasks.cells import MAX_UNEXPLAINED_CLASSES, NUMBER, as_flag, as_number, class_key, known_cells
+from afpe_monai.tasks.cells import MAX_UNEXPLAINED_CLASSES, as_flag, class_key, known_cells
 
 logger = logging.getLogger(__name__)
 
 _TARGET_NAMES = ("label", "labels", "class", "target")
+_NUMERIC_START = re.compile(r"[-+−]?[.,]?\d")
 # Columns that describe a case rather than its outcome. They are targets only when the user names them.
 _DESCRIPTIVE = re.compile(
     r"(?i:(patient|subject|case|study|series|image|file|scan)?[ _]?(u?id|index|name|age|sex|gender|date))"
@@ -90,11 +91,14 @@ def _infer(table: Table, columns: list[str], default_kind: str) -> Targets:
 
 
 def _kind_of_column(values: list[str], default_kind: str) -> str:
-    numbers = {number for value in values if (number := as_number(value)) is not None}
+    numbers = {number for value in values if (number := parse_number(value)) is not None}
     counted = len(numbers) <= MAX_UNEXPLAINED_CLASSES or numbers <= set(range(len(numbers) + 1))
     if not counted or not all(number.is_integer() for number in numbers):
         return "regression"
-    if default_kind == "regression" and sum(bool(NUMBER.match(value)) for value in values) > len(values) / 2:
+    if (
+        default_kind == "regression"
+        and sum(bool(_NUMERIC_START.match(value)) for value in values) > len(values) / 2
+    ):
         return "regression"
     if default_kind == "multilabel" and all(as_flag(value) is not None for value in values):
         return "multilabel"
@@ -124,11 +128,13 @@ def _match(table: Table, free: Sequence[str], named: list[str], task: Task) -> T
 def _are_flags(values: list[str]) -> bool:
     """Mostly is enough: a stray 2 or -1 must be reported as a bad cell, not turn labels into measurements."""
     others = [value for value in values if as_flag(value) is None]
-    return len(others) < len(values) / 2 and all((as_number(value) or 0.0).is_integer() for value in others)
+    return len(others) < len(values) / 2 and all(
+        (parse_number(value) or 0.0).is_integer() for value in others
+    )
 
 
 def _are_counts(values: list[str]) -> bool:
-    return any((as_number(value) or 0) > 1 for value in values)
+    return any((parse_number(value) or 0) > 1 for value in values)
 
 
 def _is_one_hot(row: Row, columns: Sequence[str]) -> bool:

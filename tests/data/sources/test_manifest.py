@@ -70,6 +70,7 @@ def test_every_column_reaches_the_case(read, tmp_path):
         ("grade", ["10", "2.0", "2"], "multilabel", "multiclass", ("2", "10"), (0, 1)),
         ("grade", ["10", "2"], "regression", "regression", ("grade",), (10,)),
         ("size", ["1.5", "2"], "multiclass", "regression", ("size",), (1.5,)),
+        ("size", ['"1.200,5"', '"1.207,5"'], "multiclass", "regression", ("size",), (1200.5,)),
         ("size", range(30, 70), "multiclass", "regression", ("size",), (30,)),
         ("sick", ["yes", "no"], "multiclass", "multiclass", ("no", "yes"), (0, 1)),
         ("sick", ["yes", "no", ""], "multilabel", "multilabel", ("sick",), (1,)),
