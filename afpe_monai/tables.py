@@ -1,14 +1,15 @@
-"""The one place that reads and writes CSV, in the forms that spreadsheets save."""
+"""The one place that reads and writes tables, in the forms that spreadsheets save."""
 
 import csv
 import io
 import json
+import logging
 import math
 import re
 import statistics
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -17,6 +18,9 @@ from pathlib import Path
 
 from afpe_monai.errors import InputError, list_problems
 from afpe_monai.files import write_text
+from afpe_monai.workbooks import Record, is_workbook, read_sheets
+
+logger = logging.getLogger(__name__)
 
 _DELIMITERS = "\t;,|"  # A tie goes to the first, as commas also turn up inside numbers and names.
 _SAMPLE_ROWS = 50
@@ -28,7 +32,8 @@ _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}([., '\u2019\xa0\u202f])\d{3}(?:\1\d{3}
 _UNSAFE_START = re.compile(r"'*[\s=+\-@]")
 _UNSAFE_END = re.compile(r"\s'*\Z")
 
-_Record = tuple[int, list[str]]
+# How surely a row's cells are the header, going by their names; larger is better.
+_HeaderScore = Callable[[Sequence[str]], tuple[bool, ...]]
 
 
 def name_key(name: str) -> str:
@@ -126,23 +131,50 @@ def _decimal_mark(text: str) -> str | None:
     return None
 
 
-def read_table(path: Path, required: Sequence[str] = ()) -> Table:
-    """Read a CSV that has the `required` columns (as `Table.find` matches them), skipping title rows."""
+def read_table(path: Path, required: Sequence[str] = (), expected: Sequence[str] = ()) -> Table:
+    """Read a CSV file or a workbook, skipping title rows. Names match as in `Table.find`.
+
+    Args:
+        required: The columns that must be there.
+        expected: Names that also mark the header, the surest first.
+    """
+
+    def score(cells: Sequence[str]) -> tuple[bool, ...]:
+        keys = set(map(name_key, cells))
+        return keys >= set(map(name_key, required)), *(name_key(name) in keys for name in expected)
+
+    records, delimiter = (_read_sheet(path, score), ",") if is_workbook(path) else _read_csv(path, score)
+    if not records:
+        raise InputError(f"{path} is empty.")
+    start = _header_index(records, score)
+    header = records[start][1]
+    columns = [name for name in header if name]
+    if missing := [repr(name) for name in required if name_key(name) not in map(name_key, columns)]:
+        raise InputError(f"{path} has no column {', '.join(missing)}. It has: {', '.join(columns)}.")
+    return Table(path, columns, _rows(path, header, records[start + 1 :]), delimiter)
+
+
+def _read_csv(path: Path, score: _HeaderScore) -> tuple[list[Record], str]:
     text, delimiters = read_text(path), _DELIMITERS
     if declared := re.match(r'"?sep=(.)"?[,;\t]*(?=[\r\n])', text, re.IGNORECASE):
         text, delimiters = text[declared.end() :], declared[1]
     elif quoted := re.match(r'"(?:[^"]|"")*"([,;\t])', text):
         delimiters = quoted[1]
-    delimiter = max(delimiters, key=lambda candidate: _fit(text, candidate, required))
-    records = list(_records(text, delimiter, path))
-    if not records:
-        raise InputError(f"{path} is empty.")
-    start = _header_index(records[:_SAMPLE_ROWS], required)
-    header = records[start][1]
-    columns = [name for name in header if name]
-    if missing := [repr(name) for name in required if not _holds(columns, [name])]:
-        raise InputError(f"{path} has no column {', '.join(missing)}. It has: {', '.join(columns)}.")
-    return Table(path, columns, _rows(path, header, records[start + 1 :]), delimiter)
+    delimiter = max(delimiters, key=lambda candidate: _fit(text, candidate, score))
+    return list(_records(text, delimiter, path)), delimiter
+
+
+def _read_sheet(path: Path, score: _HeaderScore) -> list[Record]:
+    """The first of the sheets whose header fits best."""
+    if not (sheets := read_sheets(path)):
+        return []
+    scores = {name: score(records[_header_index(records, score)][1]) for name, records in sheets.items()}
+    taken = max(scores, key=scores.__getitem__)
+    if others := ", ".join(repr(name) for name in sheets if name != taken):
+        logger.warning("%s: read the sheet %r, and not %s.", path.name, taken, others)
+    else:
+        logger.info("%s: read the sheet %r.", path.name, taken)
+    return [(line, list(map(_text, cells))) for line, cells in sheets[taken]]
 
 
 def write_table(path: Path, columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -182,8 +214,6 @@ def read_text(path: Path) -> str:
         data = path.read_bytes()
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
-    if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-        raise InputError(f"{path} is a workbook or an archive. Save the sheet as CSV.")
     with suppress(UnicodeError):
         if "\0" not in (text := _decode(data)):
             return text.lstrip("\ufeff").removesuffix("\x1a")
@@ -197,7 +227,7 @@ def _decode(data: bytes) -> str:
         return data.decode("cp1252")
 
 
-def _records(text: str, delimiter: str, path: Path | None = None) -> Iterator[_Record]:
+def _records(text: str, delimiter: str, path: Path | None = None) -> Iterator[Record]:
     """The rows that are not blank, each with the line that it starts on."""
     # The blank line at the end is swallowed only by a quote that is never closed.
     lines = [*io.StringIO(text, newline=""), "\n"]
@@ -217,33 +247,30 @@ def _records(text: str, delimiter: str, path: Path | None = None) -> Iterator[_R
             ) from error
 
 
-def _header_index(sample: Sequence[_Record], required: Sequence[str]) -> int:
-    """The first row that spans most of the table, preferring one with the required names."""
+def _header_index(records: Sequence[Record], score: _HeaderScore) -> int:
+    """The first row that spans most of the table, preferring one with the right names."""
+    sample = records[:_SAMPLE_ROWS]
     width = statistics.median_high(len(cells) for _, cells in sample)
 
-    def rank(index: int) -> tuple[bool, bool]:
+    def rank(index: int) -> tuple[bool, ...]:
         cells = sample[index][1]
         has_words = any(cell and not _DECIMAL.fullmatch(cell) for cell in cells)
-        return _holds(cells, required), has_words and _extent(cells) > width / 2
+        return *score(cells), has_words and _extent(cells) > width / 2
 
     return max(range(len(sample)), key=rank)
 
 
-def _fit(text: str, delimiter: str, required: Sequence[str]) -> tuple[bool, int, int, bool]:
+def _fit(text: str, delimiter: str, score: _HeaderScore) -> tuple[int, ...]:
     """How well `delimiter` explains the first rows; larger is better."""
     sample = list(islice(_records(text[:1_000_000], delimiter), _SAMPLE_ROWS))
     if not sample:
-        return False, 0, 0, False
-    start = _header_index(sample, required)
+        return ()
+    start = _header_index(sample, score)
     header = sample[start][1]
     width = _extent(header)
     even = sum(_extent(cells) <= width <= len(cells) for _, cells in sample[start:]) if len(header) > 1 else 0
     stray_quotes = sum(cell.count('"') for _, cells in sample[: start + 1] for cell in cells)
-    return _holds(header, required), -stray_quotes, even, not even and delimiter == ","
-
-
-def _holds(cells: Sequence[str], names: Sequence[str]) -> bool:
-    return set(map(name_key, names)) <= set(map(name_key, cells))
+    return *score(header), -stray_quotes, even, not even and delimiter == ","
 
 
 def _extent(cells: Sequence[str]) -> int:
@@ -251,7 +278,7 @@ def _extent(cells: Sequence[str]) -> int:
     return next(count for count in range(len(cells), 0, -1) if cells[count - 1])
 
 
-def _rows(path: Path, header: list[str], records: Sequence[_Record]) -> list[Row]:
+def _rows(path: Path, header: list[str], records: Sequence[Record]) -> list[Row]:
     width = _extent(header)
     # A first column without a name is the row index that pandas and R write.
     unnamed = [index for index in range(1, width) if not header[index]]
