@@ -1,15 +1,23 @@
 """Predictions beside their true values, and the file predictions.csv."""
 
-from dataclasses import dataclass
+import logging
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
 from afpe_monai.errors import InputError
-from afpe_monai.tables import Row, Table, is_missing, read_table, write_table
+from afpe_monai.tables import Row, Table, is_missing, name_key, read_table, write_table
 from afpe_monai.tasks import Task, build_task
 
+logger = logging.getLogger(__name__)
+
 ROUNDING = 0.05  # How far from 1 the class probabilities of a case may sum, once rounded for a file.
+_SUMMARY_IDS = frozenset(
+    {"total", "totals", "subtotal", "grandtotal", "sum", "count", "mean", "average", "avg", "median", "std"}
+)
+_TOTAL_ROUNDING = 1e-3  # Relative. A spreadsheet saves a total as rounded as it shows it.
+_FEWEST_SUMMED_ROWS = 4  # With fewer, a case may well equal their sum.
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,6 +70,8 @@ def read_predictions(path: Path) -> Predictions:
         raise InputError(f"{path} has no column pred_NAME. It has: {', '.join(table.columns)}.")
     if true_columns and (unpaired := sorted(predicted_columns.keys() ^ true_columns.keys())):
         raise InputError(f"{path} needs both pred_{unpaired[0]} and true_{unpaired[0]}, and has only one.")
+    ids = table.column("id")
+    table = _without(table, [row for row in table.rows if name_key(row[ids]).rstrip(":") in _SUMMARY_IDS])
     if not table.rows:
         raise InputError(f"{path} has no cases under its header.")
 
@@ -70,6 +80,8 @@ def read_predictions(path: Path) -> Predictions:
     true = _numbers(table, [true_columns[name] for name in outputs]) if true_columns else None
     if true is not None and np.isinf(true).any():
         raise InputError(f"{path} has an infinite true value. Leave an unknown one empty.")
+    if true is not None and _ends_in_summary(predicted, true, has_id=bool(table.rows[-1][ids])):
+        table, predicted, true = _without(table, table.rows[-1:]), predicted[:-1], true[:-1]
     groups = ["" if is_missing(group) else group for group in _texts(table, "group")]
     return Predictions(
         build_task(_infer_kind(path, predicted, true), outputs),
@@ -79,6 +91,28 @@ def read_predictions(path: Path) -> Predictions:
         groups if any(groups) else None,
         any(mark.lower() in ("yes", "true", "1") for mark in _texts(table, "synthetic")),
     )
+
+
+def _without(table: Table, summaries: list[Row]) -> Table:
+    """Leave out the totals and means that people add in a spreadsheet, which would pass for cases."""
+    for row in summaries:
+        name = row[table.column("id")]
+        logger.warning("%s: the row %r is left out, as it sums up the others.", table.where(row), name)
+    return replace(table, rows=[row for row in table.rows if row not in summaries])
+
+
+def _ends_in_summary(predicted: np.ndarray, true: np.ndarray, *, has_id: bool) -> bool:
+    """Whether the last row holds the total of every column, or the mean of every column."""
+    if len(true) <= _FEWEST_SUMMED_ROWS or _holds_only(true[-1], 0, 1):
+        return False
+    values = np.hstack([predicted, true])
+    values = values[:, np.isfinite(values[-1])]
+    last, totals = values[-1], np.nansum(values[:-1], axis=0)
+    if np.allclose(last, totals, rtol=_TOTAL_ROUNDING, atol=0):
+        return True
+    # A case may lie at the mean of a measurement, but not at that of zeros and ones.
+    means = totals / np.maximum(1, (~np.isnan(values[:-1])).sum(axis=0))
+    return (not has_id or _holds_only(true[:-1], 0, 1)) and np.allclose(last, means, atol=ROUNDING)
 
 
 def _prefixed(table: Table, prefix: str) -> dict[str, str]:

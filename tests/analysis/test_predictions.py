@@ -75,6 +75,40 @@ def test_refusals(tmp_path, text, message):
         read(tmp_path, text)
 
 
+CLASSES = "id,pred_a,true_a\n1,0.1,0\n2,0.4,1\n3,0.5,0\n4,0.8,1\n"
+MEASUREMENTS = "id,pred_a,true_a\n1,10,12\n2,20,18\n3,30,33\n4,40,37\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "summary"),
+    [
+        (CLASSES, "Total,1.8,2"),
+        (CLASSES, "Mean:,45%,"),
+        (CLASSES, "Summe,1.8,2"),
+        (CLASSES, "Moyenne,0.45,0.5"),
+        (MEASUREMENTS, "Summe,100,100"),
+        (MEASUREMENTS, ",25,25"),
+    ],
+)
+def test_a_row_that_sums_up_is_named_and_left_out(tmp_path, caplog, text, summary):
+    run = read(tmp_path, text + summary)
+    assert (run.ids, run.predicted.shape) == (["1", "2", "3", "4"], (4, 1))
+    assert run.task.kind == ("multilabel" if text == CLASSES else "regression")
+    assert f"line 6: the row {summary.split(',')[0]!r} is left out" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        MEASUREMENTS + "5,25,25",
+        "id,pred_a,true_a\n1,1,1\n2,2,2\n3,3,3",
+        "id,pred_a,true_a\n1,0.1,0\n2,0.1,1\n3,0.1,0\n4,0.1,0\n5,0.4,1",
+    ],
+)
+def test_a_case_that_happens_to_equal_a_total_or_mean_stays(tmp_path, text):
+    assert len(read(tmp_path, text).ids) == text.count("\n")
+
+
 def test_arrays_that_would_score_wrongly_are_refused():
     run = example("multilabel")
     with pytest.raises(ValueError, match="shape"):
