@@ -1,19 +1,23 @@
 """Choosing a bundle's data from its settings: a manifest, a published data set, or phantoms."""
 
 import logging
+import math
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from afpe_monai.data.cases import Cohort
+from afpe_monai.data.cases import Case, Cohort
 from afpe_monai.data.scans import ScanType, scan_type
-from afpe_monai.data.sources.manifest import read_manifest
+from afpe_monai.data.sources.manifest import as_names, read_manifest, read_unlabelled
 from afpe_monai.data.sources.registry import Request, find_source
 from afpe_monai.data.sources.splitting import apply_split
 from afpe_monai.errors import InputError, unknown_name
 from afpe_monai.tables import name_key
 from afpe_monai.tasks import Multilabel, Task, find_task
+from afpe_monai.tasks.cells import MEANINGS, Meanings, warn_unused
+from afpe_monai.tasks.findings import warn_of_positives_only
 
 logger = logging.getLogger(__name__)
 
@@ -31,6 +35,9 @@ def load_cohort(
     split_seed: int = 0,
     task: Task | str | None = None,
     split_file: Path | None = None,
+    blank: str | None = None,
+    uncertain: str | None = None,
+    channels: Sequence[str] | None = None,
 ) -> Cohort:
     """The labelled data that the settings name.
 
@@ -46,10 +53,21 @@ def load_cohort(
         split_seed: Seeds the split of data that brings none.
         task: The kind of task; or the task of a trained network, which the data must fit.
         split_file: The split that training saved, which replaces a generated one.
+        blank: What an empty cell means among findings: "unknown" (the default), "negative" or "positive".
+        uncertain: The same for -1.
+        channels: The manifest's columns that hold a case's images, in order.
     """
-    scan, targets = scan_type(kind), [targets] if isinstance(targets, str) else targets
+    scan, targets, meanings = scan_type(kind), as_names(targets), Meanings(blank, uncertain)
     if manifest is not None:
-        cohort = _own_data(scan, Path(manifest), seed=split_seed, targets=targets, task=task)
+        cohort = _own_data(
+            scan,
+            Path(manifest),
+            seed=split_seed,
+            targets=targets,
+            task=task,
+            channels=channels,
+            **vars(meanings),
+        )
     elif dataset_dir is not None:
         cohort = _published_data(
             scan, Request(Path(dataset_dir), dataset, download, download_url, split_seed)
@@ -66,6 +84,9 @@ def load_cohort(
     if manifest is None:
         cohort = _with_targets(cohort, targets) if targets else cohort
         cohort = _with_task(cohort, task.kind if isinstance(task, Task) else task or cohort.task.kind)
+        cohort = _with_blanks(cohort, blank)
+        warn_unused(f"{cohort.name} has no uncertain findings", uncertain=uncertain)
+        warn_unused(f"{cohort.name} is not a manifest", channels=channels)
     if split_seed and not cohort.generated_split:
         logger.warning("split_seed has no effect: %s brings its own split.", cohort.name)
     if isinstance(task, Task) and cohort.task != task:
@@ -80,14 +101,31 @@ def load_cohort(
     return cohort
 
 
+def read_cases(path: Path | str, kind: str, channels: Sequence[str] | None = None) -> list[Case]:
+    """The cases of a manifest in its order, to predict: without targets, and without a split.
+
+    A case whose file is missing is listed too, so that reading reports it and the others are predicted.
+    """
+    scan = scan_type(kind)
+    cases = read_unlabelled(Path(path), channels, label_is_value=scan.is_label_map)
+    return list(map(_as_label_map, cases)) if scan.is_label_map else cases
+
+
 def _own_data(scan: ScanType, manifest: Path, **options: Any) -> Cohort:
     cohort = read_manifest(
         manifest, default_kind=scan.usual_task.kind, needs_targets=not scan.is_label_map, **options
     )
     if scan.measured is None:
         return cohort
-    masks = cohort.map(lambda case: replace(case, image=case.mask or case.image, mask=None))
-    return replace(masks, task=scan.measured)
+    return replace(cohort.map(_as_label_map), task=scan.measured)
+
+
+def _as_label_map(case: Case) -> Case:
+    if case.channels:
+        raise InputError(
+            f"{case.id} has several images, but this bundle reads one label map. List only that."
+        )
+    return replace(case, image=case.mask or case.image, mask=None)
 
 
 def _published_data(scan: ScanType, request: Request) -> Cohort:
@@ -113,6 +151,26 @@ def _with_targets(cohort: Cohort, targets: Sequence[str]) -> Cohort:
         lambda case: replace(case, target=case.target and tuple(case.target[i] for i in kept))
     )
     return replace(chosen, task=Multilabel(tuple(cohort.task.outputs[place] for place in kept)))
+
+
+def _with_blanks(cohort: Cohort, blank: str | None) -> Cohort:
+    """A published data set whose unknown findings, its empty cells, mean what `blank` says."""
+    targets = [case.target for cases in cohort.splits.values() for case in cases if case.target]
+    if not (count := sum(map(math.isnan, chain.from_iterable(targets)))):
+        warn_unused(f"{cohort.name} has no empty cells", blank=blank)
+        return cohort
+    if blank:
+        logger.info("%s: %d empty cell(s) count as %s.", cohort.name, count, blank)
+    value = MEANINGS[blank or "unknown"]
+
+    def fill(target: Sequence[float]) -> tuple[float, ...]:
+        return tuple(value if math.isnan(cell) else cell for cell in target)
+
+    columns = zip(cohort.task.outputs, map(fill, zip(*targets, strict=True)), strict=True)
+    warn_of_positives_only(
+        cohort.name, [name for name, cells in columns if 1 in cells and 0 not in cells], "blank"
+    )
+    return cohort.map(lambda case: replace(case, target=case.target and fill(case.target)))
 
 
 def _with_task(cohort: Cohort, kind: str) -> Cohort:

@@ -10,6 +10,8 @@ from torch import Tensor, nn
 
 from afpe_monai.errors import unknown_name
 from afpe_monai.tables import Row, Table, name_key
+from afpe_monai.tasks.cells import Meanings, warn_unused
+from afpe_monai.tasks.findings import TargetReader
 from afpe_monai.tasks.scorers import Scorer, divide
 
 Direction = Literal["higher", "lower"]
@@ -55,6 +57,20 @@ class Task(ABC):
     def from_columns(cls, table: Table, columns: Sequence[str]) -> Self:
         """The task of learning these columns of a manifest."""
         return cls(tuple(columns))
+
+    @classmethod
+    def joins_rows(cls, table: Table, columns: Sequence[str]) -> bool:
+        """Whether a case may have several rows, whose cells in the one column then make a list."""
+        return False
+
+    def is_named_in(self, table: Table, column: str) -> bool:
+        """Whether the cells of `column` name outputs, so that it can stand for a column for each."""
+        return False
+
+    def target_reader(self, table: Table, columns: Sequence[str], meanings: Meanings) -> TargetReader:
+        """What reads each row's target. The place for what must be settled once for the whole table."""
+        warn_unused(f"it applies to findings, and the task is {self.kind}", **vars(meanings))
+        return lambda row: self.read_target(table, row, columns)
 
     @abstractmethod
     def read_target(self, table: Table, row: Row, columns: Sequence[str]) -> tuple[float, ...]:

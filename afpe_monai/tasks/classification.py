@@ -10,8 +10,9 @@ from torch.nn import functional
 
 from afpe_monai.errors import InputError
 from afpe_monai.tables import Row, Table, is_missing, name_key
+from afpe_monai.tasks import findings
 from afpe_monai.tasks.base import Direction, Task, varying_outputs
-from afpe_monai.tasks.cells import class_key, find_classes, known_cells, read_flag
+from afpe_monai.tasks.cells import Meanings, as_flag, class_key, find_classes, known_cells, read_flag
 from afpe_monai.tasks.scorers import Scorer, divide, ranking_scorer
 
 DESCRIBED_CLASSES = 3
@@ -55,7 +56,10 @@ class Multiclass(Classification):
     def from_columns(cls, table: Table, columns: Sequence[str]) -> Self:
         if len(columns) > 1:
             return cls(tuple(columns))
-        return cls(find_classes(table, columns[0], known_cells(table, columns)))
+        return cls(find_classes(table, columns[0]))
+
+    def is_named_in(self, table: Table, column: str) -> bool:
+        return any(self._place(value) is not None for value in set(known_cells(table, [column])))
 
     def read_target(self, table: Table, row: Row, columns: Sequence[str]) -> tuple[float, ...]:
         if len(columns) == 1:
@@ -79,10 +83,18 @@ class Multiclass(Classification):
     def _class_keys(self) -> list[str]:
         return [class_key(name) for name in self.outputs]
 
+    def _place(self, text: str) -> int | None:
+        """Which class a cell names. Where the classes are a yes and a no, any spelling of those will do."""
+        if (key := class_key(text)) in self._class_keys:
+            return self._class_keys.index(key)
+        flags = list(map(as_flag, self.outputs))
+        return (
+            flags.index(flag) if flags in ([0, 1], [1, 0]) and (flag := as_flag(text)) is not None else None
+        )
+
     def _read_class(self, table: Table, row: Row, column: str) -> tuple[float, ...]:
-        key = class_key(row[column])
-        if any(one_hot := tuple(float(key == known) for known in self._class_keys)):
-            return one_hot
+        if (place := self._place(row[column])) is not None:
+            return tuple(float(index == place) for index in range(len(self.outputs)))
         if is_missing(row[column]):
             raise InputError(f"{table.where(row)}: {column} has no value. Fill it in or remove the row.")
         raise InputError(
@@ -96,6 +108,27 @@ class Multilabel(Classification):
     kind = "multilabel"
     metrics: ClassVar[Mapping[str, Direction]] = {"auprc": "higher", "auroc": "higher"}
     figures = ("classes", "precision-recall")
+
+    @classmethod
+    def from_columns(cls, table: Table, columns: Sequence[str]) -> Self:
+        named = findings.names_findings(table, columns)
+        return cls(findings.find_findings(table, columns[0]) if named else tuple(columns))
+
+    @classmethod
+    def joins_rows(cls, table: Table, columns: Sequence[str]) -> bool:
+        return findings.names_findings(table, columns)
+
+    def is_named_in(self, table: Table, column: str) -> bool:
+        lists = findings.split_lists(table, column, self.outputs).values()
+        keys = {class_key(name) for names in lists for name in names}
+        return not keys.isdisjoint(map(class_key, self.outputs))
+
+    def target_reader(
+        self, table: Table, columns: Sequence[str], meanings: Meanings
+    ) -> findings.TargetReader:
+        if len(columns) < len(self.outputs) or findings.names_findings(table, columns):
+            return findings.list_reader(table, columns[0], self.outputs, meanings)
+        return findings.column_reader(table, columns, meanings)
 
     def losses(self, output: Tensor, target: Tensor) -> Tensor:
         return functional.binary_cross_entropy_with_logits(output, target, reduction="none")

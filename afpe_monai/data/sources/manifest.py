@@ -1,42 +1,31 @@
-"""A user's own data, listed in a CSV or a Decathlon-style JSON file."""
+"""A user's own data, listed in a table or a Decathlon-style JSON file."""
 
 import logging
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 from afpe_monai.data.cases import Case, Cohort
-from afpe_monai.data.sources.decathlon import read_decathlon
+from afpe_monai.data.sources.columns import Manifest, open_manifest
+from afpe_monai.data.sources.paths import Files, portable
 from afpe_monai.data.sources.problems import Problems
 from afpe_monai.data.sources.splitting import make_cohort, read_split_name
 from afpe_monai.data.sources.targets import find_targets
 from afpe_monai.errors import InputError
-from afpe_monai.tables import Row, Table, is_missing, read_table
+from afpe_monai.tables import Row, Table, is_missing
 from afpe_monai.tasks import Regression, Task
+from afpe_monai.tasks.cells import Meanings, warn_unused
 
 logger = logging.getLogger(__name__)
 
-# The columns that are not targets, each under the names that it goes by.
-_ROLES = {
-    "image": ("image",),
-    "split": ("split", "subset", "partition", "set"),
-    # Beside a patient's own column, "group" is more likely a study's arm or a diagnosis.
-    "group": (
-        *("patient_id", "patient", "patient_no", "patient_no.", "patient_number", "mrn"),
-        *("subject_id", "subject", "subj_id", "participant_id", "pid", "group"),
-    ),
-    "mask": ("mask",),
-    "label": ("mask_label",),
-    "spacing": ("spacing",),
-}
 _FEW_PATIENTS = 10
-_FILE_NAME = re.compile(r".+\.(nii|nii\.gz|npy|npz|nrrd|mha|mhd|dcm|png|tiff?)", re.IGNORECASE)
+
+_Readers = dict[str, Callable[[Row], Any]]
 
 
 def read_manifest(
@@ -47,69 +36,121 @@ def read_manifest(
     targets: Sequence[str] | None = None,
     task: Task | str | None = None,
     needs_targets: bool = True,
+    blank: str | None = None,
+    uncertain: str | None = None,
+    channels: Sequence[str] | None = None,
 ) -> Cohort:
     """Read a manifest (see docs/own-data.md) without opening any image.
 
     Args:
-        path: A CSV, or a Decathlon-style `.json`.
+        path: A CSV file, a workbook, or a Decathlon-style `.json`.
         default_kind: The kind of task to take where the targets fit several.
         seed: Seeds whatever part of the split the manifest leaves open.
         targets: The columns to predict, where that is not clear.
         task: The kind of task; or a trained bundle's task, to read the targets in its order.
         needs_targets: False where the caller computes the targets itself.
+        blank: What an empty cell means among findings: "unknown" (the default), "negative" or "positive".
+        uncertain: The same for -1.
+        channels: The columns that hold a case's images, in order.
     """
-    if path.suffix.lower() == ".json":
-        table = read_decathlon(path, name_classes=needs_targets)
-    else:
-        table = read_table(path, required=["image"])
-    if not table.rows:
-        raise InputError(f"{path} lists no images. Add a row for each.")
-    targets = [targets] if isinstance(targets, str) else targets
-    roles = _find_roles(table, targets or (), needs_targets)
-    read_path = partial(_read_path, folder=path.parent.resolve())
-    readers: dict[str, Callable[[Table, Row, str], Any]] = {
-        "image": read_path,
-        "split": read_split_name,
-        "group": lambda _, row, column: None if is_missing(row[column]) else row[column],
-        "mask": read_path,
-        "label": _read_mask_label,
-        "spacing": _read_spacing,
-    }
-
+    targets, meanings = as_names(targets), Meanings(blank, uncertain)
+    manifest = open_manifest(
+        path, as_names(channels), targets, labelled=True, label_is_value=not needs_targets
+    )
     problems = Problems()
-    chosen = None
+    found_task: Task = Regression(())
+    readers = _readers(manifest, Files.existing)
+    if split_column := manifest.roles.get("split"):
+        readers["split"] = partial(read_split_name, manifest.table, column=split_column)
     if needs_targets:
         with problems.collect():
-            free = [column for column in table.columns if column not in roles.values()]
-            chosen = find_targets(table, free, targets, default_kind, task)
+            found = find_targets(manifest, targets, default_kind, task, meanings)
+            manifest, found_task, readers["target"] = (
+                replace(manifest, table=found.table),
+                found.task,
+                found.read,
+            )
+    else:
+        stated_task = isinstance(task, str) and task
+        warn_unused("the targets are not listed", targets=targets, task=stated_task, **vars(meanings))
 
     listed = []
     lines: dict[tuple[Any, ...], int] = {}
-    for row, name in zip(table.rows, _names(table, roles), strict=True):
-        fields: dict[str, Any] = {}
-        for role, column in roles.items():
-            with problems.collect():
-                omitted = not row[column] and role not in ("image", "split")
-                fields[role] = None if omitted else readers[role](table, row, column)
-        with problems.collect():
-            fields["target"] = chosen.read(table, row) if chosen else None
-        if len(fields) <= len(roles):  # A cell could not be read.
-            continue
-        split = fields.pop("split", None)
-        case = Case(id=name, **fields)
-        case = case if case.label is None else replace(case, id=f"{name}#{case.label}")
-        if (first := lines.setdefault((case.image, case.mask, case.label), row.line)) != row.line:
-            problems.append(f"{table.where(row)}: {case.id} is listed twice (also at {first}). Remove one.")
+    for row, split, case in _read_rows(manifest, readers, problems):
+        if (first := lines.setdefault(_identity(case), row.line)) != row.line:
+            mend = ", or if each row names one finding, give --task multilabel" if needs_targets else ""
+            problems.append(
+                f"{manifest.table.where(row)}: {case.id} is listed twice (also at {first}). Remove one{mend}."
+            )
         listed.append((split, case))
     problems.raise_if_any(path)
 
-    if "group" in roles:
-        _describe_patients(path, roles["group"], [case.group for _, case in listed])
-    elif "split" not in roles:
+    if "group" in manifest.roles:
+        _describe_patients(path, manifest.roles["group"], [case.group for _, case in listed])
+    elif not split_column:
         logger.warning(
             "%s has no column patient_id, so each row is split as a patient of its own.", path.name
         )
-    return make_cohort(path.stem, chosen.task if chosen else Regression(()), listed, seed)
+    return make_cohort(path.stem, found_task, listed, seed)
+
+
+def read_unlabelled(path: Path, channels: Sequence[str] | None, *, label_is_value: bool) -> list[Case]:
+    """A manifest's cases in its order, whether or not their files exist. Labels and splits are ignored."""
+    manifest = open_manifest(path, as_names(channels), (), labelled=False, label_is_value=label_is_value)
+    problems = Problems()
+    cases: dict[str, Case] = {}
+    for row, _, case in _read_rows(manifest, _readers(manifest, Files.listed), problems):
+        if vars(cases.setdefault(case.id, case)) != vars(case):
+            problems.append(
+                f"{manifest.table.where(row)}: {case.id} is listed twice, and differently. Remove one."
+            )
+    problems.raise_if_any(path)
+    if repeats := len(manifest.table.rows) - len(cases):
+        logger.warning("%s: %d row(s) repeat a case, which is predicted once.", path.name, repeats)
+    return list(cases.values())
+
+
+def as_names(setting: Sequence[str] | None) -> list[str]:
+    """A setting's column names. A command line gives one name bare, and one such as 2020 as a number."""
+    names = [setting] if isinstance(setting, str | int) else setting or ()
+    return [str(name) for name in names if name != ""]
+
+
+def _readers(manifest: Manifest, locate: Callable[[Files, Row], Path]) -> _Readers:
+    """What reads each of a case's fields, but for its id and target."""
+    table, roles = manifest.table, manifest.roles
+    first, *others = (Files(table, column, search=True) for column in manifest.images)
+    readers: _Readers = {"image": partial(locate, first)}
+    readers["channels"] = lambda row: tuple(locate(files, row) for files in others)
+    if "mask" in roles:
+        masks = Files(table, roles["mask"], search=False)  # A search by id might find the image.
+        readers["mask"] = lambda row: locate(masks, row) if row[roles["mask"]] else None
+    for role, read in (("group", _read_patient), ("label", _read_mask_label), ("spacing", _read_spacing)):
+        if role in roles:
+            readers[role] = partial(read, table, column=roles[role])
+    return readers
+
+
+def _read_rows(
+    manifest: Manifest, readers: _Readers, problems: Problems
+) -> Iterator[tuple[Row, str | None, Case]]:
+    """Each row that can be read, with its split and its case."""
+    for row, name in zip(manifest.table.rows, _names(manifest), strict=True):
+        fields = {}
+        for field, read in readers.items():
+            with problems.collect():
+                fields[field] = read(row)
+        if len(fields) < len(readers):
+            continue
+        split = fields.pop("split", None)
+        case = Case(id=name if fields.get("label") is None else f"{name}#{fields['label']}", **fields)
+        if len({case.image, *case.channels}) < len(manifest.images):
+            problems.append(f"{manifest.table.where(row)}: two channels are the same file. Correct a path.")
+        yield row, split, case
+
+
+def _identity(case: Case) -> tuple[Any, ...]:
+    return case.image, case.channels, case.mask, case.label
 
 
 def _describe_patients(path: Path, column: str, patients: Sequence[str | None]) -> None:
@@ -125,48 +166,21 @@ def _describe_patients(path: Path, column: str, patients: Sequence[str | None]) 
         logger.info("%s: %d patients, by the column %r.", path.name, count, column)
 
 
-def _find_roles(table: Table, targets: Sequence[str], needs_targets: bool) -> dict[str, str]:
-    """The column for each role that the table fills. A column named as a target has no other role."""
-    taken = {table.find(name) for name in targets}
-    roles = {"image": table.column("image")}
-    for role, names in _ROLES.items():
-        if found := [column for name in names if (column := table.find(name)) and column not in taken]:
-            roles[role] = found[0]
-    if (label := table.find("label")) and label not in taken:
-        if any(_FILE_NAME.fullmatch(row[label]) for row in table.rows):
-            roles.setdefault("mask", label)
-        elif not needs_targets:
-            roles.setdefault("label", label)
-    if "split" in roles and not any(row[roles["split"]] for row in table.rows):
-        del roles["split"]
-    return roles
+def _names(manifest: Manifest) -> list[str]:
+    """Each row's image as listed, followed by any channel or mask of which that image has several."""
+    table, (first, *others) = manifest.table, manifest.images
+    names = [unicodedata.normalize("NFC", portable(row[first])) or table.where(row) for row in table.rows]
+    for column in filter(None, (*others, manifest.roles.get("mask"))):
+        pairs = [(name, portable(row[column])) for name, row in zip(names, table.rows, strict=True)]
+        files_of = defaultdict(set)
+        for name, file in pairs:
+            files_of[name].add(file)
+        names = [f"{name}#{file}" if file and len(files_of[name]) > 1 else name for name, file in pairs]
+    return names
 
 
-def _names(table: Table, roles: dict[str, str]) -> list[str]:
-    """Each row's image as listed, followed by its mask where one image has several."""
-    images = [unicodedata.normalize("NFC", _portable(row[roles["image"]])) for row in table.rows]
-    masks = [_portable(row[roles["mask"]]) if "mask" in roles else "" for row in table.rows]
-    masks_of = defaultdict(set)
-    for image, mask in zip(images, masks, strict=True):
-        masks_of[image].add(mask)
-    return [f"{i}#{m}" if m and len(masks_of[i]) > 1 else i for i, m in zip(images, masks, strict=True)]
-
-
-def _portable(text: str) -> str:
-    return str(PurePosixPath(text.replace("\\", "/"))) if text else ""
-
-
-def _read_path(table: Table, row: Row, column: str, folder: Path) -> Path:
-    if not row[column]:
-        raise InputError(f"{table.where(row)}: {column} is empty. Fill it in or remove the row.")
-    name = _portable(row[column])
-    # macOS and other systems spell accents in file names differently.
-    for spelling in (name, unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name)):
-        path = folder / spelling
-        with suppress(OSError, ValueError):
-            if path.exists():
-                return path.parent.resolve() / path.name  # A link keeps its name, which tells the format.
-    raise InputError(f"{table.where(row)}: cannot find the {column} {folder / name}. Correct the path.")
+def _read_patient(table: Table, row: Row, column: str) -> str | None:
+    return None if is_missing(row[column]) else row[column]
 
 
 def _read_mask_label(table: Table, row: Row, column: str) -> int | None:

@@ -61,7 +61,9 @@ def read_nih(folder: Path, *, seed: int, labels: str | None = None) -> Cohort:
     listed = read(folder, _Images(folder, problems), problems)
     problems.raise_if_any(folder)
     if unknown := sum(sum(map(math.isnan, case.target or ())) for _, case in listed):
-        logger.warning("%s: %d label cells are empty and count as unknown.", labels, unknown)
+        logger.warning(
+            "%s: %d label cells are empty: unknown, unless --blank says otherwise.", labels, unknown
+        )
     return make_cohort(labels, Multilabel(outputs), listed, seed)
 
 

@@ -1,71 +1,92 @@
-"""Finding the targets among a table's columns, and reading them."""
+"""Finding the targets among a table's columns, and the task that they pose."""
 
 import logging
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from afpe_monai.data.sources.columns import TARGET_NAMES, Manifest
+from afpe_monai.data.sources.repeats import has_row_per_finding, join_rows, rows_by_case
 from afpe_monai.errors import InputError
 from afpe_monai.tables import Row, Table, name_key, parse_number
-from afpe_monai.tasks import Multiclass, Task, find_task
-from afpe_monai.tasks.cells import MAX_UNEXPLAINED_CLASSES, as_flag, class_key, known_cells
+from afpe_monai.tasks import Task, find_task
+from afpe_monai.tasks.cells import (
+    Meanings,
+    are_marks,
+    as_flag,
+    distinct_names,
+    is_mark,
+    is_uncertain,
+    is_verdict,
+    known_cells,
+)
+from afpe_monai.tasks.findings import TargetReader, has_lists
 
 logger = logging.getLogger(__name__)
 
-_TARGET_NAMES = ("label", "labels", "class", "target")
+MAX_UNEXPLAINED_CLASSES = 20
+_FINDINGS_NAMES = ("classname", "finding", "findings", "findinglabel", "findinglabels")
 _NUMERIC_START = re.compile(r"[-+−]?[.,]?\d")
+_THOUSANDS = re.compile(r"\d\D\d{3}\b")
 # Columns that describe a case rather than its outcome. They are targets only when the user names them.
 _DESCRIPTIVE = re.compile(
     r"(?i:(patient|subject|case|study|series|image|file|scan)?[ _]?(u?id|index|name|age|sex|gender|date))"
-    r"|(?i:notes?|comments?|remarks?|description|site|hospital|scanner|view|fold)"
+    r"|(?i:notes?|comments?|remarks?|description|site|hospital|scanner|view|fold|frontal/lateral|ap/pa)"
     r"|(?i:patient|subject|unnamed: \d+)|.+(?i:[ _](u?id|notes?|date))|.+[a-z]U?ID"
 )
 
 
 @dataclass(frozen=True)
 class Targets:
-    """A task and the columns that hold it: one per output, or a single one of class names."""
+    """A task, the manifest's table with one row for each case, and what reads a row's target."""
 
     task: Task
-    columns: tuple[str, ...]
-
-    def read(self, table: Table, row: Row) -> tuple[float, ...]:
-        """One number per output."""
-        return self.task.read_target(table, row, self.columns)
+    table: Table
+    read: TargetReader
 
 
 def find_targets(
-    table: Table, free: Sequence[str], names: Sequence[str] | None, default_kind: str, task: Task | str | None
+    manifest: Manifest, names: Sequence[str], default_kind: str, task: Task | str | None, meanings: Meanings
 ) -> Targets:
-    """Decide what to predict, from the columns that the user `names` or else from the `free` ones."""
-    named = list(dict.fromkeys(table.column(name) for name in names or ()))
+    """Decide what to predict, from the columns that the user `names` or else from the free ones."""
+    table, free = manifest.table, manifest.free
+    named = list(dict.fromkeys(map(table.column, names)))
+    cases = rows_by_case(table, [*manifest.images, *manifest.roles.values()])
     if isinstance(task, Task):
-        targets = _match(table, free, named, task)
-    elif task:
-        columns = named or _choose(table, free)
-        targets = Targets(find_task(task).from_columns(table, columns), tuple(columns))
+        columns, task_class = _match(table, free, named, task), type(task)
     else:
-        targets = _infer(table, named or _choose(table, free), default_kind)
-    unused = [column for column in free if column not in targets.columns]
+        columns = named or _choose(table, free, meanings)
+        if not known_cells(table, columns):
+            raise InputError(f"{table.path} has no values under {', '.join(columns)}. Fill them in.")
+        task_class = find_task(task or _guess_kind(table, cases, columns, default_kind, meanings))
+    unused = [column for column in free if column not in columns]
+    if task_class.joins_rows(table, columns):
+        table = join_rows(table, cases, columns[0], [c for c in unused if not _DESCRIPTIVE.fullmatch(c)])
+    if not isinstance(task, Task):
+        task = task_class.from_columns(table, columns)
     logger.info(
         "%s: %s task from %s, with the outputs %s.%s",
         table.path.name,
-        targets.task.kind,
-        f"the column {targets.columns[0]!r}"
-        if len(targets.columns) == 1
-        else f"{len(targets.columns)} columns",
-        ", ".join(targets.task.outputs),
+        task.kind,
+        f"the column {columns[0]!r}" if len(columns) == 1 else f"{len(columns)} columns",
+        ", ".join(task.outputs),
         f" Not used: {', '.join(unused)}." if unused else "",
     )
-    return targets
+    return Targets(task, table, task.target_reader(table, columns, meanings))
 
 
-def _choose(table: Table, free: Sequence[str]) -> list[str]:
+def _choose(table: Table, free: Sequence[str], meanings: Meanings) -> list[str]:
     """The target columns, where the table leaves no doubt."""
     candidates = [column for column in free if not _DESCRIPTIVE.fullmatch(column)]
-    candidates = [column for column in candidates if name_key(column) in _TARGET_NAMES] or candidates
-    if len(candidates) == 1 or (candidates and all(_are_flags(known_cells(table, [c])) for c in candidates)):
+    candidates = [column for column in candidates if name_key(column) in TARGET_NAMES] or candidates
+    if len(candidates) == 1:
         return candidates
+    cells = [known_cells(table, [column]) for column in candidates]
+    marked = [are_marks(values) if values else bool(meanings.blank) for values in cells]
+    if candidates and all(marked):
+        return candidates
+    if len(lists := [c for c in candidates if name_key(c) in _FINDINGS_NAMES]) == 1 and not any(marked):
+        return lists
     if not free:
         raise InputError(f"{table.path} has no targets. Add a column 'label', or one column for each output.")
     example = ",".join(repr(column) for column in (candidates or free)[:2])
@@ -75,66 +96,98 @@ def _choose(table: Table, free: Sequence[str]) -> list[str]:
     )
 
 
-def _infer(table: Table, columns: list[str], default_kind: str) -> Targets:
+def _match(table: Table, free: Sequence[str], named: list[str], task: Task) -> list[str]:
+    """The columns that hold a trained bundle's outputs, in the bundle's order."""
+    if len(named) == 1 and (len(task.outputs) == 1 or task.is_named_in(table, named[0])):
+        return named
+    columns = [column for output in task.outputs if (column := table.find(output))]
+    if len(columns) == len(task.outputs):
+        return columns
+    naming = [column for column in named or free if task.is_named_in(table, column)]
+    if naming and len(chosen := _choose(table, naming, Meanings())) == 1:
+        return chosen
+    missing = [output for output in task.outputs if not table.find(output)]
+    raise InputError(
+        f"{table.path} has no column for the bundle's outputs {', '.join(missing)}, "
+        f"and none that names them. It has: {', '.join(table.columns)}. Add or rename columns."
+    )
+
+
+def _guess_kind(
+    table: Table, cases: Sequence[Sequence[Row]], columns: list[str], default_kind: str, meanings: Meanings
+) -> str:
     values = known_cells(table, columns)
-    if not values:
-        raise InputError(f"{table.path} has no values under {', '.join(columns)}. Fill them in.")
-    if len(columns) == 1:
-        kind = _kind_of_column(values, default_kind)
-    elif not _are_flags(values) or (default_kind == "regression" and _are_counts(values)):
-        kind = "regression"
-    elif default_kind == "multiclass" and all(_is_one_hot(row, columns) for row in table.rows):
-        kind = "multiclass"
-    else:
-        kind = "multilabel"
-    return Targets(find_task(kind).from_columns(table, columns), tuple(columns))
-
-
-def _kind_of_column(values: list[str], default_kind: str) -> str:
-    numbers = {number for value in values if (number := parse_number(value)) is not None}
-    counted = len(numbers) <= MAX_UNEXPLAINED_CLASSES or numbers <= set(range(len(numbers) + 1))
-    if not counted or not all(number.is_integer() for number in numbers):
-        return "regression"
-    if (
-        default_kind == "regression"
-        and sum(bool(_NUMERIC_START.match(value)) for value in values) > len(values) / 2
-    ):
-        return "regression"
-    if default_kind == "multilabel" and all(as_flag(value) is not None for value in values):
+    if len(columns) > 1:
+        if not are_marks(values) or (default_kind == "regression" and _are_counts(values)):
+            return "regression"
+        one_hot = default_kind == "multiclass" and all(_is_one_hot(row, columns) for row in table.rows)
+        return "multiclass" if one_hot else "multilabel"
+    (column,) = columns
+    if has_lists(values) or _is_one_finding(table, column, default_kind, meanings):
         return "multilabel"
+    if _are_measurements(table, column, default_kind):
+        return "regression"
+    if default_kind == "multilabel" and not are_marks(values) and has_row_per_finding(cases, column):
+        return "multilabel"
+    _check_classes(table, column, values)
     return "multiclass"
 
 
-def _match(table: Table, free: Sequence[str], named: list[str], task: Task) -> Targets:
-    """The columns that hold a trained bundle's outputs, in the bundle's order."""
-    if len(named) == 1 and (isinstance(task, Multiclass) or len(task.outputs) == 1):
-        return Targets(task, tuple(named))
-    columns = [column for output in task.outputs if (column := table.find(output))]
-    if len(columns) == len(task.outputs):
-        return Targets(task, tuple(columns))
-    if isinstance(task, Multiclass):
-        classes = set(map(class_key, task.outputs))
-        known = [c for c in free if {class_key(value) for value in known_cells(table, [c])} & classes]
-        chosen = _choose(table, known or free)
-        if len(chosen) == 1:
-            return Targets(task, tuple(chosen))
-    missing = [output for output in task.outputs if not table.find(output)]
-    raise InputError(
-        f"{table.path} has no column for the bundle's outputs {', '.join(missing)}. "
-        f"It has: {', '.join(table.columns)}. Add or rename columns."
+def _is_one_finding(table: Table, column: str, default_kind: str, meanings: Meanings) -> bool:
+    """Whether a lone column says present or absent. Else its values may be two or three classes."""
+    if not all(map(is_mark, values := set(known_cells(table, [column])))):
+        return False
+    has_gaps, has_uncertain = (
+        any(row[column] not in values for row in table.rows),
+        any(map(is_uncertain, values)),
     )
+    if (has_gaps and meanings.blank) or (has_uncertain and meanings.uncertain):
+        return True
+    return default_kind == "multilabel" and (has_gaps or not (has_uncertain or any(map(is_verdict, values))))
 
 
-def _are_flags(values: list[str]) -> bool:
-    """Mostly is enough: a stray 2 or -1 must be reported as a bad cell, not turn labels into measurements."""
-    others = [value for value in values if as_flag(value) is None]
-    return len(others) < len(values) / 2 and all(
-        (parse_number(value) or 0.0).is_integer() for value in others
+def _are_measurements(table: Table, column: str, default_kind: str) -> bool:
+    values = known_cells(table, [column])
+    numbers = {value: number for value in values if (number := parse_number(value)) is not None}
+    distinct = set(numbers.values())
+    if not all(number.is_integer() for number in distinct):
+        return True
+    if any(_THOUSANDS.search(text) and abs(number) >= 1000 for text, number in numbers.items()):
+        return True
+    if default_kind == "regression" and sum(bool(_NUMERIC_START.match(v)) for v in values) > len(values) / 2:
+        return True
+    for row in table.rows:
+        if row[column] in numbers:
+            table.number(row, column)  # Refuses a 2,000 that may be the class 2.
+    if len(distinct) <= MAX_UNEXPLAINED_CLASSES or distinct <= set(range(len(distinct) + 1)):
+        return False
+    logger.warning(
+        "%s: the %d whole numbers under %s are taken as measurements. If they are classes, give --task "
+        "multiclass; if not, --task regression.",
+        *(table.path.name, len(distinct), column),
     )
+    return True
+
+
+def _check_classes(table: Table, column: str, values: list[str]) -> None:
+    """Refuse, or warn of, classes that may be something else."""
+    classes = distinct_names(values)
+    if len(classes) > max(MAX_UNEXPLAINED_CLASSES, len(values) / 2):
+        raise InputError(
+            f"{table.path}: {column} has {len(classes)} values in {len(values)} rows: too many classes. "
+            "Write measurements as plain numbers, choose with --targets, or give --task multiclass."
+        )
+    if joined := [name for name in classes if re.search(r"[,;/+&\n]\s*\w", name)]:
+        doubt = f"{joined[0]!r} is taken as one class. If it lists findings, join them with |"
+    elif len(classes) > 2 and all(map(is_mark, classes)) and any(map(is_uncertain, classes)):
+        doubt = "-1 is taken as a class. If it marks an uncertain finding, give --uncertain unknown"
+    else:
+        return
+    logger.warning("%s: %s; if not, give --task multiclass.", table.path.name, doubt)
 
 
 def _are_counts(values: list[str]) -> bool:
-    return any((parse_number(value) or 0) > 1 for value in values)
+    return any(abs(parse_number(value) or 0) > 1 for value in set(values))
 
 
 def _is_one_hot(row: Row, columns: Sequence[str]) -> bool:

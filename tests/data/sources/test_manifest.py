@@ -1,4 +1,3 @@
-import json
 import logging
 import math
 import unicodedata
@@ -6,36 +5,10 @@ import unicodedata
 import numpy as np
 import pytest
 
-from afpe_monai.data.sources.manifest import read_manifest
 from afpe_monai.data.transforms import LoadScand
 from afpe_monai.errors import InputError
 from afpe_monai.tasks import Multiclass, Multilabel, Regression, build_task
-
-
-@pytest.fixture
-def read(tmp_path):
-    """Reads CSV text or a JSON object, beside the empty files 0.png to 39.png and m.nii.gz."""
-    for name in [*(f"{index}.png" for index in range(40)), "m.nii.gz"]:
-        (tmp_path / name).touch()
-
-    def read(content, default_kind="multiclass", **options):
-        path = tmp_path / ("list.csv" if isinstance(content, str) else "list.json")
-        path.write_text(content if isinstance(content, str) else json.dumps(content), encoding="utf-8")
-        return read_manifest(path, default_kind=default_kind, seed=0, **options)
-
-    return read
-
-
-def manifest(columns, rows):
-    return f"image,{columns}\n" + "".join(f"{index}.png,{row}\n" for index, row in enumerate(rows))
-
-
-def cases(cohort):
-    return sorted((case for found in cohort.splits.values() for case in found), key=lambda case: case.id)
-
-
-def ids(cohort):
-    return {split: [case.id for case in found] for split, found in cohort.splits.items()}
+from tests.data.sources.manifests import cases, ids, manifest
 
 
 def test_every_column_reaches_the_case(read, tmp_path):
@@ -168,13 +141,12 @@ def test_a_column_called_group_can_be_the_target(read):
         ("file,label\n0.png,a\n", "no column 'image'"),
         ("image\n0.png\n", "has no targets"),
         (manifest("label", ["a", "A"]), "only the class"),
-        (manifest("label", ["a|b", "a"]), "Give each a 0/1 column"),
         (manifest("label", [f"text {i}" for i in range(30)]), "too many classes"),
-        (manifest("a,b", ["1,0", "0,1", "-1,1"]), "line 4: a is '-1'"),
+        (manifest("a,b", ["1,0", "0,1", "2,1"]), "line 4: a is '2'"),
         (manifest("ef", ["55.5", "5O", "40"]), "line 3: ef '5O' is not a number"),
         (manifest("ef", ["55.5", ""]), "line 3: ef has no value"),
         ([], "not a Decathlon list"),
-        ({"training": [{"image": ["0.png", "1.png"], "label": 0}]}, 'entry 1: "image" must be one path'),
+        ({"training": [{"image": ["0.png", 1], "label": 0}]}, 'entry 1: "image" must be a path'),
         ({"labels": ["a"], "training": [{"image": "0.png", "label": 1}]}, "label 1 is not among"),
     ],
 )

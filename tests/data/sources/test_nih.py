@@ -2,6 +2,7 @@ import math
 
 import pytest
 
+from afpe_monai.data.cohorts import load_cohort
 from afpe_monai.data.sources.nih import LT_FILES, LT_LABELS, read_nih
 from afpe_monai.errors import InputError
 
@@ -39,6 +40,17 @@ def test_lt_labels_are_chosen_by_name_and_empty_is_unknown(folder, caplog):
     assert math.isnan(case.target[19])
     assert case.image.is_file()
     assert "3 label cells are empty" in caplog.text
+
+
+def test_settings_for_manifests_apply_or_are_named(folder, caplog):
+    write_lt(folder, val=[(NAMES[2], "")])
+    load_cohort("radiograph", folder)
+    assert "positive cases: Atelectasis. If an empty cell means absent, give --blank negative" in caplog.text
+    cohort = load_cohort("radiograph", folder, blank="negative", uncertain="positive", channels=["a"])
+    assert cohort.splits["val"][0].target == (0,) * 20
+    assert "--blank has no effect" not in caplog.text
+    load_cohort("radiograph", folder, dataset="nih-14", blank="negative")
+    assert all(f"--{name} has no effect" in caplog.text for name in ("blank", "uncertain", "channels"))
 
 
 def test_the_problems_of_all_tables_are_listed_together(folder):
