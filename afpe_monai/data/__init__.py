@@ -5,11 +5,13 @@ from afpe_monai.data.cohorts import load_cohort
 from afpe_monai.data.dataset import CachedCases, ReadableCases
 from afpe_monai.data.feret import feret_diameters
 from afpe_monai.data.inputs import find_cases
+from afpe_monai.data.intensity import choose_intensity
 from afpe_monai.data.sources.medmnist import edge_length
 
 __all__ = [
     "CachedCases",
     "ReadableCases",
+    "choose_intensity",
     "collate",
     "edge_length",
     "feret_diameters",

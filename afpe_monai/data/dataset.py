@@ -44,6 +44,7 @@ class Preprocessor:
             self._scan, self._opened = case.image, {}
         sample: Sample = {"id": case.id, "image": case.image, "mask": case.mask, "mask_label": case.label}
         sample.update(spacing=case.spacing, group=case.group, opened=self._opened)
+        sample["scan_id"] = case.id.removesuffix(f"#{case.label}")
         with unwrapped():
             return self.transform(sample)
 

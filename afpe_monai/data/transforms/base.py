@@ -1,7 +1,8 @@
 """What the transforms share."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+import logging
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -9,7 +10,12 @@ from monai.data import MetaTensor
 from monai.transforms import Transform
 from torch import Tensor
 
+from afpe_monai.errors import InputError
+
+logger = logging.getLogger(__name__)
+
 Sample = Mapping[str, Any]
+Result = TypeVar("Result")
 
 
 class ImageTransform(Transform):
@@ -24,6 +30,26 @@ class ImageTransform(Transform):
 
 def name_of(sample: Sample) -> str:
     return str(sample.get("id", "The input"))
+
+
+def warn(sample: Sample, message: str) -> None:
+    """Log a warning, and note it in the sample so that the cache can repeat it."""
+    logger.warning("%s", message)
+    sample.get("warnings", []).append(message)
+
+
+def once(sample: Sample, key: Hashable, compute: Callable[[], Result], of: object = None) -> Result:
+    """`compute()`, or what it gave or raised for an earlier case of this scan with the very same `of`."""
+    opened = sample.get("opened", {})
+    if key not in opened or opened[key][0] is not of:
+        try:
+            opened[key] = of, compute()
+        except InputError as error:
+            opened[key] = of, InputError(str(error))
+            raise
+    if isinstance(result := opened[key][1], InputError):
+        raise InputError(str(result))
+    return result
 
 
 def with_pixels(image: MetaTensor, pixels: Tensor, **meta: Any) -> MetaTensor:

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 from monai.data import MetaTensor
-from torch import Tensor
 
 from afpe_monai.data.masks import bounding_box, labels_of
 from afpe_monai.data.scans import MASK, ScanType, scan_type
 from afpe_monai.data.transforms.base import ImageTransform, Sample, name_of, take, with_pixels
+from afpe_monai.data.transforms.scaling import warn_if_blank
 from afpe_monai.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -59,32 +59,6 @@ class LoadScand(ImageTransform):
 
 
 @dataclass
-class WindowVolumed(ImageTransform):
-    """Bring a volume's values to 0–255, by the first rule that fits them.
-
-    Values within 0–1 or 0–255 count as windowed already. Hounsfield units, known by negative values and a
-    wide range, get `window`. Anything else, such as MRI, is scaled between its own 0.5th and 99.5th
-    percentiles.
-    """
-
-    window: Sequence[float]
-
-    def apply(self, image: MetaTensor, sample: Sample) -> MetaTensor:
-        values = image.as_tensor()
-        low, high = self._range(values, name_of(sample))
-        return with_pixels(image, ((values - low) * (255 / max(high - low, 1e-12))).clamp_(0, 255))
-
-    def _range(self, values: Tensor, name: str) -> Sequence[float]:
-        low, high = map(float, values.aminmax())
-        if low >= 0 and high <= 255:
-            return 0, 1 if high <= 1 else 255
-        if low < 0 and high - low > 100:
-            return self.window
-        logger.warning("%s is neither in Hounsfield units nor 8-bit, so it is scaled by its own range.", name)
-        return np.percentile(values.numpy(), [0.5, 99.5]).tolist()
-
-
-@dataclass
 class Standardized(ImageTransform):
     """`(image - mean) / std` in float32, without the per-call overhead of `NormalizeIntensityd`."""
 
@@ -125,7 +99,10 @@ class CropToMaskd(ImageTransform):
         selected = select_label(mask, sample)
         if (count := np.count_nonzero(selected)) < FEW_VOXELS:
             logger.warning("%s has only %d voxel(s), too few to tell anything by.", name_of(sample), count)
-        return take(image, bounding_box(selected))
+        crop = take(image, bounding_box(selected))
+        crop.meta["cut_out"] = True
+        warn_if_blank(crop, sample)
+        return crop
 
 
 def _read(kind: ScanType, path: Path | str, sample: Sample) -> MetaTensor:

@@ -1,0 +1,95 @@
+"""Deciding once, from the training data, how a model scales its volumes."""
+
+import logging
+import random
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from afpe_monai.data.cases import Case, Cohort
+from afpe_monai.data.dataset import Preprocessor
+from afpe_monai.data.transforms.loading import LoadScand
+from afpe_monai.data.transforms.scaling import MEANINGS, channels_of
+from afpe_monai.data.values import RANGES, Values
+from afpe_monai.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+SAMPLED_SCANS = 16
+
+
+class _Evidence(NamedTuple):
+    case: str
+    guess: str
+    is_stretched: bool
+
+
+def choose_intensity(intensity: str | Sequence[str], cohort: Cohort) -> str | Sequence[str]:
+    """`intensity` as stated, with `auto` replaced by what suits a sample of the training split."""
+    stated = intensity if isinstance(intensity, list | tuple) else [intensity]
+    if "auto" not in stated:
+        return intensity
+    decided = _decide(cohort.splits["train"])
+    if len(stated) > 1:  # Another count of channels is reported when the cases are read.
+        padded = decided + decided[-1:] * len(stated)
+        decided = [found if given == "auto" else given for given, found in zip(stated, padded, strict=False)]
+    return decided[0] if len(set(decided)) == 1 else decided
+
+
+def _decide(cases: Sequence[Case]) -> list[str]:
+    if all(isinstance(case.image, np.ndarray) for case in cases):
+        return ["by_file"]
+    scans = list({(str(case.image), case.channels): case for case in cases}.values())
+    sample = random.Random(0).sample(scans, min(len(scans), SAMPLED_SCANS))
+    examined = [evidence for case in sample if (evidence := _examine(case))]
+    if not examined:
+        return ["by_file"]
+    count = Counter(map(len, examined)).most_common(1)[0][0]
+    channels = zip(*(evidence for evidence in examined if len(evidence) == count), strict=True)
+    choices = [_choose(channel) for channel in channels]
+    outcome = "; ".join(
+        f"{f'channel {place} is ' * (count > 1)}{choice}, since {reason}"
+        for place, (choice, reason, _) in enumerate(choices, start=1)
+    )
+    if any(is_mixed for *_, is_mixed in choices):
+        logger.warning("Intensity: %s. Convert them to one kind, or state --intensity.", outcome)
+    else:
+        logger.info("Intensity: %s.", outcome)
+    return [choice for choice, *_ in choices]
+
+
+def _examine(case: Case) -> list[_Evidence]:
+    try:
+        channels = channels_of(Preprocessor(LoadScand("volume"))(case)["image"])
+    except InputError:
+        return []  # It is reported when all cases are read.
+    if all(values.extremes[0] == values.extremes[1] for values in channels):
+        return []
+    return [_Evidence(case.id, guess := values.guess(), _is_stretched(values, guess)) for values in channels]
+
+
+def _is_stretched(values: Values, guess: str) -> bool:
+    """Whether the scan just fills its range, as when it was scaled by its own values and not by a window."""
+    if guess not in RANGES:
+        return False
+    (least, greatest), top = values.extremes, RANGES[guess][1]
+    return least <= 0.02 * top and greatest >= 0.98 * top and np.mean(values.sample >= greatest) < 0.005
+
+
+def _choose(scans: Sequence[_Evidence]) -> tuple[str, str, bool]:
+    """The choice for one channel, the reason, and whether the scans are of mixed kinds."""
+    counts = Counter(scan.guess for scan in scans)
+    if len(counts) > 1:
+        example = {scan.guess: scan.case for scan in scans}
+        kinds = ", ".join(
+            f"{n} with {MEANINGS[kind]} (such as {example[kind]})" for kind, n in counts.items()
+        )
+        choice = "hu" if counts["hu"] > len(scans) / 2 else "percentile"
+        return choice, f"the sampled training scans are of mixed kinds: {kinds}", True
+    reason = f"the {len(scans)} sampled training scan(s) hold {MEANINGS[scans[0].guess]}"
+    if np.mean([scan.is_stretched for scan in scans]) >= 0.9:
+        # Nothing is lost by stretching them again, and the model then takes a scanner's own values too.
+        return "percentile", f"{reason}, each stretched to fill that range", False
+    return scans[0].guess, reason, False

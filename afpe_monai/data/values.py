@@ -1,0 +1,89 @@
+"""What a scan's values say about their unit."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+PERCENTILES = (0.5, 99.5)
+RANGES = {"as_is": (0, 255), "unit": (0, 1)}
+BY_MODALITY = {"CT": "hu", "MR": "percentile", "PT": "percentile", "NM": "percentile"}
+SAMPLED_VOXELS = 2**20
+OVERSHOOT = 0.03  # How far resampling takes values past their range, as a part of that range.
+BRIGHTEST_SOFT_TISSUE = 500  # HU, with contrast.
+
+
+@dataclass
+class Values:
+    """One channel of a scan, and its DICOM modality if it has one."""
+
+    voxels: np.ndarray
+    modality: str = ""
+
+    @cached_property
+    def extremes(self) -> tuple[float, float]:
+        return float(self.voxels.min()), float(self.voxels.max())
+
+    @cached_property
+    def sample(self) -> np.ndarray:
+        return thinned(self.voxels, SAMPLED_VOXELS)
+
+    @cached_property
+    def bulk(self) -> tuple[float, float]:
+        """The range without stray voxels."""
+        return percentile_range(self.sample)
+
+    @property
+    def has_offset(self) -> bool:
+        """Whether soft tissue lies where it does in CT that is stored with 1024 added."""
+        return np.mean(abs(self.sample - 1050) < 150) > 0.4 * np.mean(self.sample > 200)
+
+    def guess(self) -> str:
+        """The `intensity` that suits these values."""
+        if self.modality in BY_MODALITY:
+            return BY_MODALITY[self.modality]
+        least, greatest = self.extremes
+        if least >= 0 and greatest <= 1:
+            return "unit"
+        if self._is_ct():
+            return "hu"
+        is_whole = not (self.sample % 1).any()
+        if not is_whole and self.fits("unit") and self.bulk[1] > 0.5:
+            return "unit"
+        if least >= 0 and greatest <= 255:
+            return "as_is" if is_whole or greatest > 32 else "percentile"  # Small fractions, as in PET.
+        overshoots = least < 0 and greatest <= (255 if is_whole else 300)
+        return "as_is" if overshoots and self.fits("as_is") and self.bulk[1] > 32 else "percentile"
+
+    def fits(self, intensity: str) -> bool:
+        """Whether the values lie in the range that `as_is` or `unit` expects."""
+        top = RANGES[intensity][1]
+        return self.bulk[0] >= -OVERSHOOT * top and self.bulk[1] <= (1 + OVERSHOOT) * top
+
+    def _is_ct(self) -> bool:
+        least, greatest = self.extremes
+        if least >= 0 or greatest - least <= 100:
+            return False
+        low, high = self.bulk
+        if low < -OVERSHOOT * high:  # Air or fat, unless these are z-scores with a stray voxel.
+            return high - low > 10
+        if high > BRIGHTEST_SOFT_TISSUE:
+            return least <= -1000 and self.has_offset
+        # A cut-out of soft tissue has few negative values, but not MR's background near zero.
+        has_background = np.mean(abs(self.sample) < OVERSHOOT * high) > 0.1
+        return high > 10 and (least < -0.2 * high or (low < 0 and not has_background))
+
+
+def percentile_range(voxels: np.ndarray) -> tuple[float, float]:
+    """The 0.5th and 99.5th percentiles, widened to those of the other voxels where one value fills both."""
+    low, high = np.percentile(voxels, PERCENTILES).tolist()
+    if low == high and (others := voxels[voxels != low]).size:
+        lower, higher = np.percentile(others, PERCENTILES).tolist()
+        return min(low, lower), max(high, higher)
+    return low, high
+
+
+def thinned(voxels: np.ndarray, count: int) -> np.ndarray:
+    """A view of about `count` voxels or fewer, evenly spread."""
+    step = int(np.ceil((voxels.size / count) ** (1 / voxels.ndim)))
+    return voxels[(slice(None, None, step),) * voxels.ndim]
