@@ -6,6 +6,7 @@ from typing import Any
 from afpe_monai.cli.arguments import command, given
 from afpe_monai.workflow.settings import check_values
 from afpe_monai.zoo import predict as prediction
+from afpe_monai.zoo.feret import measure_feret
 
 
 @command("predict")
@@ -58,4 +59,4 @@ def feret(
         spacing: mm per voxel, as 0.7 or [0.7,0.7,3], for masks that state none.
     """
     check_values({"spacing": spacing})
-    prediction.measure_feret(masks, output, edges, spacing)
+    measure_feret(masks, output, edges, spacing)

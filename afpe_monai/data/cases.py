@@ -1,11 +1,12 @@
 """Cases and cohorts: what every source of data is turned into."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 
+from afpe_monai.data.masks import PackedLabelMap
 from afpe_monai.tasks import Task
 
 SPLITS = ("train", "val", "test")
@@ -24,6 +25,8 @@ class Case:
         label: The object's value in `mask`, or in `image` when that is itself a label map.
         spacing: Millimetres per spatial axis, for an image whose file does not say.
         channels: Further images of the case, which follow `image` as channels on its grid.
+        label_name: What the mask's file calls `label`, or the name of a file that holds one object.
+        label_map: The mask, if it was read already to find its labels.
     """
 
     id: str
@@ -34,6 +37,8 @@ class Case:
     label: int | None = None
     spacing: tuple[float, ...] | None = None
     channels: tuple[Path, ...] = ()
+    label_name: str | None = None
+    label_map: PackedLabelMap | None = field(default=None, repr=False)
 
 
 @dataclass(frozen=True)

@@ -1,27 +1,21 @@
 """Data sets that turn cases into network inputs."""
 
-import hashlib
 import logging
-import pickle
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from monai.data import MetaTensor
 from monai.transforms import Compose
 from torch import Tensor
 from torch.utils.data import Dataset, IterableDataset
 from tqdm import tqdm
 
+from afpe_monai.data import cache
 from afpe_monai.data.cases import Case
-from afpe_monai.data.readers.formats import Stamp, file_stamps
-from afpe_monai.data.readers.series import files_behind
 from afpe_monai.errors import InputError, list_problems, unwrapped
-from afpe_monai.files import cache_root, load_tensors, save_tensors
-from afpe_monai.version import __version__
 
 logger = logging.getLogger(__name__)
 
@@ -31,29 +25,42 @@ Sample = dict[str, Any]
 class Preprocessor:
     """Applies `transform` to the dictionary that stands for a case, and lets an `InputError` out unwrapped.
 
-    Successive cases of one scan, as for the labels of a mask, share the files that were read for the first.
+    Successive cases of one scan, as for the labels of a mask, share the work that was done for the first.
     """
 
     def __init__(self, transform: Callable) -> None:
         self.transform = transform
-        self._scan: object = None
-        self._opened: dict[Any, MetaTensor] = {}
+        self._scan: Hashable = None
+        self._opened: dict[Hashable, Any] = {}
 
     def __call__(self, case: Case) -> Any:
-        if case.image is not self._scan:
-            self._scan, self._opened = case.image, {}
+        if (scan := _scan_key(case)) != self._scan:
+            self._scan, self._opened = scan, {}
         sample: Sample = {"id": case.id, "image": case.image, "mask": case.mask, "mask_label": case.label}
-        sample.update(spacing=case.spacing, group=case.group, opened=self._opened)
-        sample["scan_id"] = case.id.removesuffix(f"#{case.label}")
-        with unwrapped():
-            return self.transform(sample)
+        sample.update(
+            channels=case.channels, spacing=case.spacing, group=case.group, label_map=case.label_map
+        )
+        sample.update(path=None if isinstance(case.image, np.ndarray) else case.image)
+        sample.update(opened=self._opened, warnings=[])
+        try:
+            with unwrapped():
+                return self.transform(sample)
+        except (MemoryError, RuntimeError) as error:
+            if not _is_out_of_memory(error):
+                raise
+        # Outside the handler, so that the traceback does not keep the scan in memory.
+        self._opened.clear()
+        raise InputError(
+            f"{case.id}: there is not enough memory to prepare it. Crop it, or free some memory."
+        )
 
 
 class CachedCases(Dataset):
     """Labelled cases. `reading` runs once for each and is kept on disk; `sampling` runs on every access.
 
     A cache entry is named after the case's files (path, size and time of change) and the settings of
-    `reading`, so a change to either reads the case afresh.
+    `reading`, so a change to either reads the case afresh. An entry repeats the warnings that it was
+    made with.
 
     Args:
         cases: The cases.
@@ -73,18 +80,17 @@ class CachedCases(Dataset):
         self.cases = cases
         self.reading = Compose(reading)
         self.transform = Compose(sampling)
-        settings = hashlib.sha256(pickle.dumps((__version__, list(reading)))).hexdigest()[:16]
-        self.folder = cache_root() / "cases" / settings
-        self._held: dict[int, dict[str, Tensor]] = {}
+        self.folder = cache.folder_for(reading)
+        self._held: dict[int, cache.Entry] = {}
         self._room = memory_budget
         self._names: dict[int, str] = {}
+        self.channel_counts: dict[int, int] = {}
 
     def __len__(self) -> int:
         return len(self.cases)
 
     def __getitem__(self, index: int) -> Sample | list[Sample]:
-        case, entry = self.cases[index], self._entry(index)
-        image = MetaTensor(entry["image"], affine=entry["affine"].clone())
+        case, image = self.cases[index], cache.image_of(self._entry(index))
         return self.transform(
             {"id": case.id, "group": case.group, "image": image, "label": self._label(index)}
         )
@@ -94,21 +100,31 @@ class CachedCases(Dataset):
         return torch.stack([self._label(index) for index in range(len(self))])
 
     def find_problems(self, workers: int = 0) -> list[str]:
-        """Fill the cache, and say what is wrong with each case that cannot be read."""
+        """Fill the cache, and say what is wrong with each case that cannot be used."""
+        return self.find_unreadable(workers) + _odd_channel_counts([self])
 
-        def problem(index: int) -> str | None:
-            try:
-                self._entry(index)
-            except InputError as error:
-                return str(error)
-            return None
+    def find_unreadable(self, workers: int = 0) -> list[str]:
+        """`find_problems`, without comparing the cases with each other."""
 
+        def problems_of(indices: list[int]) -> list[str]:
+            found, preprocess = [], Preprocessor(self.reading)
+            for index in indices:
+                try:
+                    self.channel_counts[index] = len(self._entry(index, preprocess)["image"])
+                except cache.UnwritableCacheError:
+                    raise
+                except InputError as error:
+                    found.append(str(error))
+            return found
+
+        scans = defaultdict(list)
+        for index, case in enumerate(self.cases):
+            scans[_scan_key(case)].append(index)
         pool = ThreadPoolExecutor(max(workers, 1))
         try:
-            results = pool.map(problem, range(len(self)))
-            problems = list(
-                filter(None, tqdm(results, "Reading", len(self), leave=False, delay=2, disable=None))
-            )
+            results = pool.map(problems_of, scans.values())
+            progress = tqdm(results, "Reading", len(scans), leave=False, delay=2, disable=None)
+            problems = [problem for found in progress for problem in found]
         finally:
             pool.shutdown(cancel_futures=True)
         # Fill the memory before any worker is forked, so that all of them share it.
@@ -122,31 +138,24 @@ class CachedCases(Dataset):
         target = self.cases[index].target
         return self._entry(index)["label"] if target is None else torch.tensor(target, dtype=torch.float32)
 
-    def _entry(self, index: int) -> dict[str, Tensor]:
+    def _entry(self, index: int, preprocess: Preprocessor | None = None) -> cache.Entry:
         if index in self._held:
             return self._held[index]
         first_use = index not in self._names
         if first_use:
-            self._names[index] = _fingerprint(self.cases[index])
+            self._names[index] = cache.fingerprint(self.cases[index])
         name = self._names[index]
         path = self.folder / name[:2] / f"{name}.pt"
         has_room = self._room > 0
-        entry = _load_entry(path, mmap=not has_room, verify=first_use)
+        entry = cache.load_entry(path, mmap=not has_room, verify=first_use)
         if entry is None:
             # Not held yet: kept among the decoder's freed buffers, entries took three times their size.
-            return self._write_entry(self.cases[index], path)
+            return cache.write_entry((preprocess or Preprocessor(self.reading))(self.cases[index]), path)
+        for message in entry["warnings"] if first_use else ():
+            logger.warning("%s", message)
         if has_room:
             self._held[index] = entry
             self._room -= entry["image"].nbytes
-        return entry
-
-    def _write_entry(self, case: Case, path: Path) -> dict[str, Tensor]:
-        sample = Preprocessor(self.reading)(case)
-        # A clone, because saving a view would save all that it was cut from.
-        entry = {"image": sample["image"].as_tensor().clone(), "affine": sample["image"].affine.clone()}
-        if "label" in sample:
-            entry["label"] = sample["label"]
-        save_tensors(entry, path)
         return entry
 
 
@@ -169,37 +178,41 @@ class ReadableCases(IterableDataset):
     def raise_problems(self) -> None:
         if self.problems:
             heading = f"{len(self.problems)} of {len(self.cases)} inputs could not be used:"
-            raise InputError(list_problems(heading, self.problems))
+            raise InputError(list_problems(heading, list(dict.fromkeys(self.problems))))
 
 
 def check_cases(*datasets: CachedCases, workers: int = 0) -> None:
     """Read every case of `datasets`, and list all that fail in one error."""
-    problems = list(
-        dict.fromkeys(problem for dataset in datasets for problem in dataset.find_problems(workers))
-    )
-    if problems:
+    unreadable = [problem for dataset in datasets for problem in dataset.find_unreadable(workers)]
+    if problems := list(dict.fromkeys(unreadable + _odd_channel_counts(datasets))):
         raise InputError(list_problems(f"Found {len(problems)} problem(s) in the data set:", problems))
 
 
-def _load_entry(path: Path, mmap: bool, verify: bool) -> dict[str, Tensor] | None:
-    if not path.is_file():
-        return None
-    try:
-        return load_tensors(path, mmap, verify)
-    except InputError:
-        logger.warning("The cache entry %s is damaged, so its case is read again.", path)
-        return None
+def _odd_channel_counts(datasets: Sequence[CachedCases]) -> list[str]:
+    counts = [
+        (dataset.cases[index].id, count)
+        for dataset in datasets
+        for index, count in sorted(dataset.channel_counts.items())
+    ]
+    return [
+        f"{name} has {count} channel(s), but most cases have {usual}. Give every case the same channels."
+        for usual, _ in Counter(count for _, count in counts).most_common(1)
+        for name, count in counts
+        if count != usual
+    ]
 
 
-def _fingerprint(case: Case) -> str:
-    digest = hashlib.sha256(repr((case.label, case.spacing, _file_stamps(case.mask))).encode())
-    if isinstance(case.image, np.ndarray):
-        digest.update(repr((case.image.shape, case.image.dtype.str)).encode())
-        digest.update(np.ascontiguousarray(case.image).data)
-    else:
-        digest.update(repr(_file_stamps(case.image)).encode())
-    return digest.hexdigest()[:32]
+def _scan_key(case: Case) -> Hashable:
+    image = id(case.image) if isinstance(case.image, np.ndarray) else case.image
+    return image, tuple(case.channels), repr(case.spacing)
 
 
-def _file_stamps(path: Path | None) -> tuple[Stamp, ...]:
-    return () if path is None else file_stamps(files_behind(path))
+def _is_out_of_memory(error: BaseException | None) -> bool:
+    """Torch reports it on the CPU as a plain `RuntimeError`, and `Compose` wraps that in another."""
+    if error is None:
+        return False
+    return (
+        isinstance(error, MemoryError | torch.cuda.OutOfMemoryError)
+        or any(words in str(error) for words in ("can't allocate memory", "not enough memory", "bad_alloc"))
+        or _is_out_of_memory(error.__cause__)
+    )

@@ -6,7 +6,7 @@ import numpy as np
 from scipy.spatial import ConvexHull
 from scipy.spatial.distance import pdist
 
-from afpe_monai.data.masks import bounding_box, labels_of, warn_of_separate_parts
+from afpe_monai.data.masks import bounding_box
 from afpe_monai.errors import InputError
 
 VOXEL_CORNERS = np.array(list(itertools.product((-0.5, 0.5), repeat=3)))
@@ -30,25 +30,15 @@ def feret_diameters(mask: np.ndarray, affine: np.ndarray, edges: bool = False) -
     return _minimum_width(points) if is_solid else 0.0, float(pdist(points).max(initial=0))
 
 
-def diameters_by_label(
-    label_map: np.ndarray, affine: np.ndarray, name: str, edges: bool = False
-) -> dict[int, tuple[float, float]]:
-    diameters = {}
-    for label in labels_of(label_map, name):
-        mask = label_map == label
-        mask = mask[bounding_box(mask)]
-        warn_of_separate_parts(mask, f"Label {label} of {name}")
-        diameters[label] = feret_diameters(mask, affine, edges)
-    return diameters
-
-
 def corner_voxels(mask: np.ndarray) -> np.ndarray:
     """Indices of the voxels that may be hull vertices: those not between two neighbours on any axis."""
+    box = bounding_box(mask)
+    mask = mask[box]
     keep = mask.copy()
     for axis in range(mask.ndim):
         along = mask.swapaxes(0, axis)
         keep.swapaxes(0, axis)[1:-1] &= ~(along[:-2] & along[2:])
-    return np.argwhere(keep)
+    return np.column_stack(np.unravel_index(np.flatnonzero(keep), keep.shape)) + [part.start for part in box]
 
 
 def hull_vertices(points: np.ndarray) -> np.ndarray:

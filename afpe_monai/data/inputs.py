@@ -1,19 +1,22 @@
 """Turning the files and folders that a user names into cases to predict."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from afpe_monai.data.cases import Case
-from afpe_monai.data.masks import labels_of
-from afpe_monai.data.readers import find_inputs, read_mask
+from afpe_monai.data.masks import LabelMap, PackedLabelMap
+from afpe_monai.data.readers import find_inputs
+from afpe_monai.data.readers.formats import SUFFIXES
 from afpe_monai.data.readers.search import Paths, as_paths
 from afpe_monai.data.scans import ScanType, scan_type
 from afpe_monai.data.sources.medmnist import data_set_names, holds_splits, read_split
 from afpe_monai.errors import InputError
 
 logger = logging.getLogger(__name__)
+
+LISTED_FILES = 5
 
 
 def find_cases(
@@ -28,7 +31,7 @@ def find_cases(
     Args:
         paths: Files, and folders to search.
         kind: What to look for.
-        mask: A label map that belongs to the one volume in `paths`.
+        mask: A label map that belongs to the one volume in `paths`, or a folder with one for each object.
         labels: The labels to predict, instead of all that a label map holds.
         trained_on: Data set names. Of several MedMNIST files in a folder, only these are used, if present.
     """
@@ -42,33 +45,87 @@ def find_cases(
         if not scan.takes_mask or len(files) > 1:
             raise InputError(f"A mask belongs to one volume, but the input is {len(files)} {kind}(s).")
         whole = Case(str(files[0]), files[0].absolute(), mask=Path(mask).absolute())
-        return _by_label(whole, labels or labels_in(Path(mask)))
+        return _cases_of_mask(whole, Path(mask), labels)
     if labels and not scan.is_label_map:
         raise InputError("--labels chooses among the labels of a mask. Give --mask too.")
     if scan.from_array:
         files = _without_other_data_sets(files, set(named), data_set_names(trained_on))
-    return [case for file in files for case in _cases_in(file, scan, labels)]
+    found = {file: _cases_in(file, scan, labels, may_be_empty=file not in named) for file in files}
+    return _skipping_empty(found)
 
 
-def labels_in(path: Path) -> list[int]:
-    return labels_of(read_mask(path).numpy(), str(path))
+def note_empty_masks(empty: Sequence[Path], total: int) -> None:
+    """They are no error in a folder: a segmenter writes a file for each organ that it knows, seen or not."""
+    listed = ", ".join(map(str, empty[:LISTED_FILES])) + ", and more" * (len(empty) > LISTED_FILES)
+    if len(empty) == total:
+        raise InputError(f"Every mask is empty: {listed}.")
+    if empty:
+        logger.warning("Skipping %d empty mask(s): %s.", len(empty), listed)
 
 
-def _cases_in(file: Path, scan: ScanType, labels: Sequence[int] | None) -> Iterator[Case]:
+def _cases_in(file: Path, scan: ScanType, labels: Sequence[int] | None, may_be_empty: bool) -> list[Case]:
     whole = Case(str(file), file.absolute())
     try:
         if scan.from_array and holds_splits(file):
-            yield from (replace(row, id=f"{file}#{row.id}") for row in read_split(file, "test"))
-        elif scan.is_label_map and (labels or len(found := labels_in(file)) > 1):
-            yield from _by_label(whole, labels or found)
-        else:
-            yield whole
+            return [replace(row, id=f"{file}#{row.id}") for row in read_split(file, "test")]
+        if scan.is_label_map:
+            return _by_label(whole, file, labels, may_be_empty=may_be_empty, always_numbered=False)
     except InputError:
-        yield whole  # reading it again reports the cause beside those of the other inputs
+        pass  # reading it again reports the cause beside those of the other inputs
+    return [whole]
 
 
-def _by_label(case: Case, labels: Sequence[int]) -> list[Case]:
-    return [replace(case, id=f"{case.id}#{label}", label=label) for label in labels]
+def _cases_of_mask(whole: Case, mask: Path, labels: Sequence[int] | None) -> list[Case]:
+    files = find_inputs(mask, "volume") if mask.is_dir() else [mask]
+    if files == [mask]:  # A file, or a DICOM series.
+        return _by_label(whole, mask, labels, may_be_empty=False, always_numbered=True)
+    if labels:
+        raise InputError(
+            f"--labels chooses among the labels of one file, but {mask} is a folder. Name a file."
+        )
+    found = {}
+    for file in (file for file in files if file.resolve() != Path(str(whole.image)).resolve()):
+        case = replace(whole, id=f"{whole.id}#{file.relative_to(mask).as_posix()}", mask=file.absolute())
+        try:
+            named = replace(case, label_name=_stem(file))
+            found[file] = _by_label(named, file, None, may_be_empty=True, always_numbered=False)
+        except InputError:
+            found[file] = [case]  # reading it again reports the cause beside those of the other inputs
+    if not found:
+        raise InputError(f"Found no mask in {mask}.")
+    return _skipping_empty(found)
+
+
+def _by_label(
+    case: Case, file: Path, labels: Sequence[int] | None, *, may_be_empty: bool, always_numbered: bool
+) -> list[Case]:
+    """A case for each label of `file`. Unless `always_numbered`, the only one keeps the id of `case`."""
+    label_map = LabelMap(scan_type("mask").read(file), str(file))
+    if may_be_empty and not label_map.boxes:
+        return []
+    found = label_map.labels() if not (labels and label_map.boxes) else labels
+    is_only = len(found) == 1 and not labels and not always_numbered
+    packed = PackedLabelMap(label_map, file.absolute())
+    return [
+        replace(
+            case,
+            id=case.id if is_only else f"{case.id}#{label}",
+            label=label,
+            label_name=label_map.label_names.get(label, case.label_name if is_only else None),
+            label_map=packed,
+        )
+        for label in found
+    ]
+
+
+def _skipping_empty(found: dict[Path, list[Case]]) -> list[Case]:
+    note_empty_masks([file for file, cases in found.items() if not cases], len(found))
+    return [case for cases in found.values() for case in cases]
+
+
+def _stem(file: Path) -> str:
+    endings = [suffix for suffix in SUFFIXES["volume"] if file.name.lower().endswith(suffix)]
+    return file.name[: -max(map(len, endings))] if endings else file.stem
 
 
 def _without_other_data_sets(files: list[Path], named: set[Path], trained_on: Sequence[str]) -> list[Path]:

@@ -4,7 +4,7 @@ import logging
 import random
 from collections import Counter
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -28,7 +28,7 @@ class _Evidence(NamedTuple):
 
 def choose_intensity(intensity: str | Sequence[str], cohort: Cohort) -> str | Sequence[str]:
     """`intensity` as stated, with `auto` replaced by what suits a sample of the training split."""
-    stated = intensity if isinstance(intensity, list | tuple) else [intensity]
+    stated: Sequence[Any] = intensity if isinstance(intensity, list | tuple) else [intensity]
     if "auto" not in stated:
         return intensity
     decided = _decide(cohort.splits["train"])
@@ -75,7 +75,8 @@ def _is_stretched(values: Values, guess: str) -> bool:
     if guess not in RANGES:
         return False
     (least, greatest), top = values.extremes, RANGES[guess][1]
-    return least <= 0.02 * top and greatest >= 0.98 * top and np.mean(values.sample >= greatest) < 0.005
+    clipped = float(np.mean(values.sample >= greatest))
+    return least <= 0.02 * top and greatest >= 0.98 * top and clipped < 0.005
 
 
 def _choose(scans: Sequence[_Evidence]) -> tuple[str, str, bool]:

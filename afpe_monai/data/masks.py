@@ -1,39 +1,113 @@
-"""Looking into label maps."""
+"""Looking into label maps, in one pass however many labels they hold."""
 
-import logging
+import zlib
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
+import torch
+from monai.data import MetaTensor
 from scipy import ndimage
 
 from afpe_monai.errors import InputError
 
-logger = logging.getLogger(__name__)
-
 MAX_LABELS = 1000
+MAX_LISTED_VALUE = 2**16  # `find_objects` makes a list as long as the greatest value.
+
+Box = tuple[slice, ...]
 
 
-def labels_of(label_map: np.ndarray, name: str) -> list[int]:
-    labels = np.unique(label_map[label_map != 0]).tolist()
-    if not labels:
-        raise InputError(f"{name} is empty: it marks no voxel.")
-    if len(labels) > MAX_LABELS or labels[0] < 0:
-        raise InputError(
-            f"{name} looks like an image, not a label map: it holds {len(labels)} values from {labels[0]} up."
-        )
-    return [int(label) for label in labels]
+class Region(NamedTuple):
+    """A bounding box, and which of its voxels are marked."""
+
+    box: Box
+    marked: np.ndarray
 
 
-def bounding_box(mask: np.ndarray) -> tuple[slice, ...]:
-    return ndimage.find_objects(mask.view(np.uint8))[0]
+class LabelMap:
+    """A mask `(layers, x, y, z)` in which each label has one value, and lies in one layer."""
+
+    def __init__(self, image: MetaTensor, name: str) -> None:
+        self.image, self.name = image, name
+        self.layers = image.as_tensor().numpy()
+        self.label_names: dict[int, str] = image.meta.get("label_names") or {}
+
+    @cached_property
+    def boxes(self) -> dict[int, Box]:
+        """Each label's box, in rising order. A box's first slice picks the layer."""
+        values = self.layers.view(np.uint8) if self.layers.dtype == bool else self.layers
+        if values.dtype.kind != "f" and values.min() >= 0 and values.max() <= MAX_LISTED_VALUE:
+            return {label: box for label, box in enumerate(ndimage.find_objects(values), start=1) if box}
+        labels = np.unique(values)
+        boxes = ndimage.find_objects(np.searchsorted(labels, values) + 1)
+        return {int(label): box for label, box in zip(labels, boxes, strict=True) if label}
+
+    def labels(self) -> list[int]:
+        labels = list(self.boxes)
+        if not labels:
+            raise InputError(f"{self.name} is empty: it marks no voxel.")
+        if len(labels) > MAX_LABELS or labels[0] < 0:
+            raise InputError(
+                f"{self.name} looks like an image, not a label map: "
+                f"it holds {len(labels)} values from {labels[0]} up."
+            )
+        return labels
+
+    def region(self, label: int | None) -> Region:
+        """Where `label` lies, or with `None` any label."""
+        if label is None:
+            box = _union([self.boxes[label] for label in self.labels()])
+            return Region(box[1:], np.logical_or.reduce(self.layers[box]))
+        if label not in self.boxes:
+            raise InputError(f"{self.name} has no label {label}.")
+        box = self.boxes[label]
+        return Region(box[1:], np.logical_or.reduce(self.layers[box] == label))
 
 
-def warn_of_separate_parts(mask: np.ndarray, name: str) -> None:
+class PackedLabelMap:
+    """A label map that was read to list its labels, kept small until its cases are preprocessed."""
+
+    def __init__(self, label_map: LabelMap, path: Path) -> None:
+        self.path = path
+        self._name, self._boxes, self._meta = label_map.name, label_map.boxes, label_map.image.meta
+        self._shape, self._dtype = label_map.layers.shape, label_map.layers.dtype
+        self._box = _union(list(self._boxes.values()))
+        self._voxels = zlib.compress(np.ascontiguousarray(label_map.layers[self._box]).data, level=1)
+
+    def unpack(self) -> LabelMap:
+        layers = np.zeros(self._shape, self._dtype)
+        marked = layers[self._box]
+        marked[:] = np.frombuffer(zlib.decompress(self._voxels), self._dtype).reshape(marked.shape)
+        label_map = LabelMap(MetaTensor(torch.from_numpy(layers), meta=dict(self._meta)), self._name)
+        label_map.boxes = self._boxes
+        return label_map
+
+
+def bounding_box(mask: np.ndarray) -> Box:
+    """Of a mask that marks something. For one object, projections are faster than `find_objects`."""
+    box: list[slice] = []
+    for _ in range(mask.ndim):
+        marked = np.flatnonzero(mask.any(axis=tuple(range(1, mask.ndim))))
+        box.append(slice(int(marked[0]), int(marked[-1]) + 1))
+        mask = np.logical_or.reduce(mask[box[-1]])
+    return tuple(box)
+
+
+def separate_parts(mask: np.ndarray, name: str) -> str | None:
+    """A warning, if `mask` is not in one piece."""
     parts, count = ndimage.label(mask, structure=np.ones((3, 3, 3)))
-    if count > 1:
-        smallest = np.bincount(parts.ravel())[1:].min()
-        logger.warning(
-            "%s has %d separate parts, the smallest of %d voxel(s). Its diameters span them all.",
-            name,
-            count,
-            smallest,
-        )
+    if count == 1:
+        return None
+    smallest = np.bincount(parts[mask])[1:].min()
+    return (
+        f"{name} has {count} separate parts, the smallest of {smallest} voxel(s). "
+        "Its diameters span them all."
+    )
+
+
+def _union(boxes: list[Box]) -> Box:
+    return tuple(
+        slice(min(part.start for part in axis), max(part.stop for part in axis))
+        for axis in zip(*boxes, strict=True)
+    )

@@ -1,4 +1,4 @@
-"""`afpe-monai predict` and `afpe-monai feret`: from files to a table."""
+"""`afpe-monai predict`: from files to a table."""
 
 import logging
 from collections.abc import Sequence
@@ -7,13 +7,8 @@ from typing import Any
 
 from afpe_monai.analysis.predictions import Predictions
 from afpe_monai.data.batches import collate
-from afpe_monai.data.cases import Case
 from afpe_monai.data.dataset import ReadableCases
-from afpe_monai.data.feret import diameters_by_label
-from afpe_monai.data.readers import find_inputs
-from afpe_monai.data.transforms import LoadScand
 from afpe_monai.errors import InputError
-from afpe_monai.tables import write_table
 from afpe_monai.workflow.results import write_predictions
 from afpe_monai.zoo.heatmaps import HeatmapWriter
 from afpe_monai.zoo.predictor import Predictor
@@ -47,33 +42,6 @@ def predict(
     predictions = collector.predictions()
     _print_predictions(predictions)
     write_predictions(predictions, output)
-    cases.raise_problems()
-
-
-def measure_feret(masks: Sequence[Path], output: Path, edges: bool = False, spacing: Any = None) -> None:
-    """Print and write the exact diameters of each label of each mask, then raise if any was not readable."""
-    _check_output(output, "min_mm")
-    files = find_inputs(masks, "volume")
-    if not files:
-        raise InputError(
-            f"Found no mask in {', '.join(map(str, masks))}." if masks else "Name a mask to measure."
-        )
-    load = LoadScand("mask", spacing, needs_spacing=True)
-
-    def measure(sample: dict[str, Any]) -> list[tuple[str, int, float, float]]:
-        mask = load(sample)["image"]
-        found = diameters_by_label(mask[0].numpy(), mask.affine.numpy(), sample["id"], edges)
-        return [(sample["id"], label, *diameters) for label, diameters in found.items()]
-
-    cases: Any = ReadableCases([Case(str(file), file) for file in files], measure)
-    rows = [row for rows in cases for row in rows]
-    if rows:
-        columns = ("id", "label", "min_mm", "max_mm")
-        print_table(
-            columns, [(name, str(label), f"{low:.2f}", f"{high:.2f}") for name, label, low, high in rows]
-        )
-        write_table(output, columns, rows)
-        logger.info("Wrote %d row(s) to %s.", len(rows), output)
     cases.raise_problems()
 
 

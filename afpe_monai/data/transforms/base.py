@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
@@ -32,6 +33,12 @@ def name_of(sample: Sample) -> str:
     return str(sample.get("id", "The input"))
 
 
+def scan_name_of(sample: Sample) -> str:
+    """A name for what all the labels of a scan share."""
+    is_part = sample.get("mask") is not None or sample.get("mask_label") is not None
+    return str(sample["path"]) if is_part and sample.get("path") else name_of(sample)
+
+
 def warn(sample: Sample, message: str) -> None:
     """Log a warning, and note it in the sample so that the cache can repeat it."""
     logger.warning("%s", message)
@@ -39,9 +46,9 @@ def warn(sample: Sample, message: str) -> None:
 
 
 def once(sample: Sample, key: Hashable, compute: Callable[[], Result], of: object = None) -> Result:
-    """`compute()`, or what it gave or raised for an earlier case of this scan with the very same `of`."""
+    """`compute()`, or what it gave or raised for an earlier case of this scan with the same `of`."""
     opened = sample.get("opened", {})
-    if key not in opened or opened[key][0] is not of:
+    if key not in opened or not _is_same(opened[key][0], of):
         try:
             opened[key] = of, compute()
         except InputError as error:
@@ -50,6 +57,18 @@ def once(sample: Sample, key: Hashable, compute: Callable[[], Result], of: objec
     if isinstance(result := opened[key][1], InputError):
         raise InputError(str(result))
     return result
+
+
+def _is_same(first: object, second: object) -> bool:
+    return first is second or (isinstance(first, Path) and first == second)
+
+
+def source_indices(image: MetaTensor) -> np.ndarray:
+    """The 4 × 4 matrix that takes a voxel's index to its index in the array that the file stores.
+
+    That array has the shape `meta["spatial_shape"]`. A 2D image's third index is 0.
+    """
+    return np.linalg.inv(np.asarray(image.meta["original_affine"])) @ image.affine.numpy()
 
 
 def with_pixels(image: MetaTensor, pixels: Tensor, **meta: Any) -> MetaTensor:
@@ -77,7 +96,16 @@ def take(image: MetaTensor, region: Sequence[slice]) -> MetaTensor:
 
 def centred(image: MetaTensor) -> MetaTensor:
     """Move the origin to the middle of the image: where a scanner put its zero says nothing about anatomy."""
-    affine, pixels = image.affine.numpy().copy(), image.as_tensor()
-    middle = (np.array(pixels.shape[1:]) - 1) / 2
-    affine[:-1, -1] = -affine[:-1, : len(middle)] @ middle
-    return with_pixels(image, pixels, affine=torch.from_numpy(affine))
+    middle = (np.array(image.as_tensor().shape[1:]) - 1) / 2
+    return with_first_voxel_at(image, -image.affine.numpy()[:-1, : len(middle)] @ middle)
+
+
+def with_first_voxel_at(image: MetaTensor, position: np.ndarray) -> MetaTensor:
+    """Move the world's origin, for the stored array too, so that `source_indices` stays true."""
+    affine, meta = image.affine.numpy().copy(), {}
+    if "original_affine" in image.meta:
+        original = torch.as_tensor(image.meta["original_affine"]).numpy().copy()
+        original[:-1, -1] += position - affine[:-1, -1]
+        meta["original_affine"] = torch.from_numpy(original)
+    affine[:-1, -1] = position
+    return with_pixels(image, image.as_tensor(), affine=torch.from_numpy(affine), **meta)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from monai.data import MetaTensor
@@ -10,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from afpe_monai.data.transforms.base import ImageTransform, Sample, centred, regridded, take
+from afpe_monai.errors import InputError
 
 PLANES_AT_ONCE = 32
 
@@ -19,26 +21,27 @@ class FitSized(ImageTransform):
     """Resize an image of values in 0–255, round it to bytes for the cache, and put the origin at its centre.
 
     Args:
-        size: Voxels along each axis; `None` leaves an axis as it is.
+        size: Voxels along all axes or along each; `None` leaves an axis as it is.
         enlarge: Whether an axis that is shorter than that is stretched, for all axes or for each.
     """
 
-    size: Sequence[int | None]
+    size: int | Sequence[int | None]
     enlarge: bool | Sequence[bool] = True
 
     def apply(self, image: MetaTensor, sample: Sample) -> MetaTensor:
         old = list(image.shape[1:])
-        enlarge = [self.enlarge] * len(old) if isinstance(self.enlarge, bool) else self.enlarge
+        size, enlarge = _per_axis(self.size, len(old), "size"), _per_axis(self.enlarge, len(old), "enlarge")
         new = [
             wanted if wanted and (stretch or wanted < count) else count
-            for count, wanted, stretch in zip(old, self.size, enlarge, strict=True)
+            for count, wanted, stretch in zip(old, size, enlarge, strict=True)
         ]
         pixels = _resize_planes(image.as_tensor(), new[-2:])
         if new[0] != pixels.shape[1]:
             pixels = _resize_planes(pixels.transpose(1, 2), [new[0], new[2]]).transpose(1, 2)
         pixels = pixels.round() if pixels.is_floating_point() else pixels
         step = [before / after for before, after in zip(old, new, strict=True)]
-        return centred(regridded(image, pixels.to(torch.uint8), [0] * len(old), step))
+        start = [(width - 1) / 2 for width in step]  # The outer faces stay, so the first centre moves.
+        return centred(regridded(image, pixels.to(torch.uint8), start, step))
 
 
 @dataclass
@@ -65,13 +68,25 @@ class RandDropSlicesd(ImageTransform, Randomizable):
 
 @dataclass
 class RandCropd(ImageTransform, Randomizable):
-    """Cut out up to `size` voxels along each axis. `RandSpatialCropd` takes several times as long."""
+    """Cut out up to `size` voxels, along all axes or each. `RandSpatialCropd` takes several times as long."""
 
-    size: int
+    size: int | Sequence[int | None]
 
     def apply(self, image: MetaTensor, sample: Sample) -> MetaTensor:
-        starts = [self.R.randint(max(count - self.size, 0) + 1) for count in image.as_tensor().shape[1:]]
-        return take(image, [slice(start, start + self.size) for start in starts])
+        shape, region = image.as_tensor().shape[1:], []
+        for count, size in zip(shape, _per_axis(self.size, len(shape), "size"), strict=True):
+            start = self.R.randint(max(count - (size or count), 0) + 1)
+            region.append(slice(start, start + (size or count)))
+        return take(image, region)
+
+
+def _per_axis(value: Any, axes: int, name: str) -> Sequence[Any]:
+    values = value if hasattr(value, "__len__") else [value] * axes
+    if len(values) != axes:
+        raise InputError(
+            f"The image has {axes} axes, but {name} is {value}. Give one value, or one for each."
+        )
+    return values
 
 
 def _every(image: MetaTensor, step: int, first: int) -> MetaTensor:

@@ -1,6 +1,5 @@
-"""From a file to the part of it that the network should see."""
+"""From a case's files to one image."""
 
-import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,52 +9,70 @@ import numpy as np
 import torch
 from monai.data import MetaTensor
 
-from afpe_monai.data.masks import bounding_box, labels_of
-from afpe_monai.data.scans import MASK, ScanType, scan_type
-from afpe_monai.data.transforms.base import ImageTransform, Sample, name_of, take, with_pixels
-from afpe_monai.data.transforms.scaling import warn_if_blank
+from afpe_monai.data.channels import join_pictures, join_volumes
+from afpe_monai.data.masks import LabelMap
+from afpe_monai.data.scans import ScanType, scan_type
+from afpe_monai.data.transforms.base import ImageTransform, Sample, name_of, once, scan_name_of, with_pixels
 from afpe_monai.errors import InputError
-
-logger = logging.getLogger(__name__)
-
-FEW_VOXELS = 27
 
 
 @dataclass
 class LoadScand(ImageTransform):
     """Read "image", a path or a volume in memory, into a `MetaTensor` in one fixed axis order.
 
+    The paths under "channels", if any, follow it as further channels on its grid.
+
     Args:
         kind: Which reader to use.
         spacing: mm per voxel, for all spatial axes or for each, of scans whose file and case state none.
         needs_spacing: Refuse a scan that is left without a spacing.
+        num_channels: Refuse a case with another number of channels.
     """
 
     kind: str
     spacing: float | Sequence[float] | None = None
     needs_spacing: bool = False
+    num_channels: int | None = None
 
     def apply(self, image: Any, sample: Sample) -> MetaTensor:
+        return once(sample, repr(self), lambda: self._load(image, sample), of=image)
+
+    def _load(self, image: Any, sample: Sample) -> MetaTensor:
         kind = scan_type(self.kind)
-        if isinstance(image, np.ndarray) and kind.from_array:
-            scan = kind.from_array(image, name_of(sample))
-            scan.meta["in_memory"] = True
-        else:
-            scan = _read(kind, image, sample)
-        if scan.meta["has_spacing"]:
-            return scan
-        spacing, axes = sample.get("spacing") or self.spacing, kind.spatial_axes
-        if spacing is not None:
-            if np.size(spacing) not in (1, len(axes)):
+        scan = _read(kind, image, sample)
+        if further := sample.get("channels"):
+            if kind.is_label_map:
                 raise InputError(
-                    f"{name_of(sample)} has {len(axes)} spatial axes; got the spacing {spacing}."
+                    f"{name_of(sample)} lists channels, but a label map has none. Leave them out."
                 )
-            steps = scan.affine[:-1, axes]
-            scan.affine[:-1, axes] = steps / steps.norm(dim=0) * torch.tensor(spacing, dtype=steps.dtype)
-            scan.meta["has_spacing"] = True
-        elif self.needs_spacing:
-            raise InputError(f"{name_of(sample)} states no spacing. Give it in mm, as in --spacing 0.7.")
+            join = join_volumes if kind.has_slices else join_pictures
+            images = [scan, *(kind.read(Path(path)) for path in further)]
+            pixels, meta = join(images, [scan_name_of(sample), *map(str, further)])
+            scan = with_pixels(scan, pixels, **meta)
+        if self.num_channels not in (None, len(scan)) and not kind.is_label_map:
+            raise InputError(
+                f"{scan_name_of(sample)} has {len(scan)} channel(s), but the bundle takes "
+                f"{self.num_channels}. {_channel_mend(kind, self.num_channels)}"
+            )
+        if not scan.meta["has_spacing"]:
+            self._set_spacing(scan, kind.spatial_axes, sample)
         return scan
+
+    def _set_spacing(self, scan: MetaTensor, axes: list[int], sample: Sample) -> None:
+        spacing, name = sample.get("spacing") or self.spacing, scan_name_of(sample)
+        if spacing is None:
+            if self.needs_spacing:
+                raise InputError(f"{name} states no spacing. Give it in mm, as in --spacing 0.7.")
+            return
+        if np.size(spacing) not in (1, len(axes)):
+            raise InputError(f"{name} has {len(axes)} spatial axes; got the spacing {spacing}.")
+        affine = scan.affine.clone()
+        steps = affine[:-1, axes]
+        affine[:-1, axes] = steps / steps.norm(dim=0) * torch.tensor(spacing, dtype=steps.dtype)
+        if "original_affine" in scan.meta:
+            original = torch.as_tensor(scan.meta["original_affine"], dtype=affine.dtype)
+            scan.meta["original_affine"] = affine @ scan.affine.inverse() @ original
+        scan.meta.update(affine=affine, has_spacing=True, spacing_was_given=True)
 
 
 @dataclass
@@ -69,55 +86,32 @@ class Standardized(ImageTransform):
         return with_pixels(image, (image.as_tensor().float() - self.mean).div_(self.std))
 
 
-@dataclass
-class CropToMaskd(ImageTransform):
-    """Cut out the bounding box of "mask_label" (by default of every label) in the file "mask", if any.
-
-    Args:
-        widest_mm: Warn when a volume without a mask is wider than this, and so is no single object.
-    """
-
-    widest_mm: float | None = None
-
-    def apply(self, image: MetaTensor, sample: Sample) -> MetaTensor:
-        if sample.get("mask") is None:
-            width = image.shape[1] * float(image.affine[:3, 0].norm())
-            if self.widest_mm and image.meta["has_spacing"] and width > self.widest_mm:
-                logger.warning(
-                    "%s is %.0f mm wide, but the network knows single organs. Give --mask to cut them out.",
-                    name_of(sample),
-                    width,
-                )
-            return image
-        mask = _read(MASK, sample["mask"], sample)
-        both_placed = mask.meta["has_spacing"] and image.meta["has_spacing"]
-        tolerance = 0.1 * float(image.affine[:3, :3].norm(dim=0).min())
-        if mask.shape != image.shape or (
-            both_placed and not mask.affine.allclose(image.affine, atol=tolerance)
-        ):
-            raise InputError(f"{sample['mask']} is not on the grid of {name_of(sample)}. Resample it first.")
-        selected = select_label(mask, sample)
-        if (count := np.count_nonzero(selected)) < FEW_VOXELS:
-            logger.warning("%s has only %d voxel(s), too few to tell anything by.", name_of(sample), count)
-        crop = take(image, bounding_box(selected))
-        crop.meta["cut_out"] = True
-        warn_if_blank(crop, sample)
-        return crop
+def read_label_map(path: Path, sample: Sample) -> LabelMap:
+    """The file's label map, which the sample brings along if it was read to find the cases."""
+    packed = sample.get("label_map")
+    if packed is not None and packed.path == path:
+        return packed.unpack()
+    return LabelMap(scan_type("mask").read(path), str(path))
 
 
-def _read(kind: ScanType, path: Path | str, sample: Sample) -> MetaTensor:
-    opened = sample.get("opened", {})
-    if (kind.name, path) not in opened:
-        opened[kind.name, path] = kind.read(Path(path))
-    return opened[kind.name, path]
+def label_map_of(mask: MetaTensor, sample: Sample) -> LabelMap:
+    """One for all the cases of a mask, so that its labels are searched for once."""
+    return once(sample, "label_map", lambda: LabelMap(mask, f"The mask of {name_of(sample)}"), of=mask)
 
 
-def select_label(mask: MetaTensor, sample: Sample) -> np.ndarray:
-    """Where `mask` holds the sample's "mask_label", or any label if it names none."""
-    values, label = mask.as_tensor()[0].numpy(), sample.get("mask_label")
-    if label is None:
-        labels_of(values, f"The mask of {name_of(sample)}")  # an image would pass for one large shape
-    selected = values != 0 if label is None else values == label
-    if not selected.any():
-        raise InputError(f"The mask of {name_of(sample)} has no label {label}.")
-    return selected
+def _read(kind: ScanType, image: Any, sample: Sample) -> MetaTensor:
+    if isinstance(image, np.ndarray) and kind.from_array:
+        scan = kind.from_array(image, name_of(sample))
+        scan.meta["in_memory"] = True
+        return scan
+    if kind.is_label_map:
+        label_map = read_label_map(Path(image), sample)
+        return once(sample, "label_map", lambda: label_map, of=label_map.image).image
+    return kind.read(Path(image))
+
+
+def _channel_mend(kind: ScanType, wanted: int | None) -> str:
+    if wanted == 1:
+        return "Give one image for each case."
+    one_file = f", or one 4D file of {wanted} volumes" * kind.has_slices
+    return f"Give a --manifest with a column for each of the bundle's `channels`{one_file}."

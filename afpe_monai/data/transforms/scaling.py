@@ -8,7 +8,15 @@ import numpy as np
 import torch
 from monai.data import MetaTensor
 
-from afpe_monai.data.transforms.base import ImageTransform, Sample, name_of, once, warn, with_pixels
+from afpe_monai.data.transforms.base import (
+    ImageTransform,
+    Sample,
+    name_of,
+    once,
+    scan_name_of,
+    warn,
+    with_pixels,
+)
 from afpe_monai.data.values import (
     BRIGHTEST_SOFT_TISSUE,
     BY_MODALITY,
@@ -71,7 +79,7 @@ class WindowVolumed(ImageTransform):
         return scaled
 
     def _scale(self, image: MetaTensor, sample: Sample) -> MetaTensor:
-        channels, name = channels_of(image), sample.get("scan_id") or name_of(sample)
+        channels, name = channels_of(image), scan_name_of(sample)
         if all(values.extremes[0] == values.extremes[1] for values in channels):
             raise InputError(f"{name} is blank: every voxel is {channels[0].extremes[0]:g}. Export it again.")
         stated = [self.intensity] * len(channels) if isinstance(self.intensity, str) else self.intensity

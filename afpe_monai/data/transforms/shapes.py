@@ -14,9 +14,16 @@ from scipy.spatial.distance import cdist
 from torch import Tensor
 
 from afpe_monai.data.feret import corner_voxels, feret_diameters, hull_vertices
-from afpe_monai.data.masks import bounding_box, warn_of_separate_parts
-from afpe_monai.data.transforms.base import ImageTransform, Sample, name_of, take, with_pixels
-from afpe_monai.data.transforms.loading import select_label
+from afpe_monai.data.masks import separate_parts
+from afpe_monai.data.transforms.base import (
+    ImageTransform,
+    Sample,
+    name_of,
+    regridded,
+    warn,
+    with_first_voxel_at,
+)
+from afpe_monai.data.transforms.loading import label_map_of
 from afpe_monai.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -33,13 +40,14 @@ class SelectShaped(ImageTransform):
     """
 
     def apply(self, image: MetaTensor, sample: Sample) -> MetaTensor:
-        selected = select_label(image, sample)
-        box = bounding_box(selected)
-        if not image.meta.get("in_memory"):  # MedMNIST's masks are as published, and hundreds would warn
-            warn_of_separate_parts(selected[box], name_of(sample))
-        affine = image.affine.clone()
-        affine[:3, 3] = 0
-        return take(with_pixels(image, torch.from_numpy(selected)[None], affine=affine), box[:2])
+        (x, y, z), marked = label_map_of(image, sample).region(sample.get("mask_label"))
+        # MedMNIST's masks are as published, and hundreds would warn.
+        if not image.meta.get("in_memory") and (message := separate_parts(marked, name_of(sample))):
+            warn(sample, message)
+        column = np.zeros((1, *marked.shape[:2], image.shape[-1]), bool)
+        column[0, :, :, z] = marked
+        moved = with_first_voxel_at(image, np.zeros(3))
+        return regridded(moved, torch.from_numpy(column), [x.start, y.start], [1, 1])
 
 
 class MeasureFeretd(Transform):

@@ -1,0 +1,95 @@
+"""Preprocessed cases on disk."""
+
+import hashlib
+import logging
+import os
+import pickle
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from monai.data import MetaTensor
+
+from afpe_monai.data.cases import Case
+from afpe_monai.data.readers.formats import Stamp, file_stamps
+from afpe_monai.data.readers.series import files_behind
+from afpe_monai.data.transforms.base import with_pixels
+from afpe_monai.errors import InputError
+from afpe_monai.files import cache_root, load_tensors, save_tensors
+from afpe_monai.version import __version__
+
+logger = logging.getLogger(__name__)
+
+CACHE_FORMAT = 2  # Raise it whenever a reader or a transform changes its result.
+AFFINES = ("affine", "original_affine")
+_TEMPLATE = MetaTensor(torch.empty(0))
+
+Entry = dict[str, Any]
+
+
+class UnwritableCacheError(InputError):
+    """No fault of any one case."""
+
+
+def folder_for(reading: Sequence[Callable]) -> Path:
+    settings = pickle.dumps((__version__, CACHE_FORMAT, list(reading)))
+    return cache_root() / "cases" / hashlib.sha256(settings).hexdigest()[:16]
+
+
+def fingerprint(case: Case) -> str:
+    files = [_file_stamps(path) for path in (case.mask, *case.channels)]
+    digest = hashlib.sha256(repr((case.label, case.spacing, files)).encode())
+    if isinstance(case.image, np.ndarray):
+        digest.update(repr((case.image.shape, case.image.dtype.str)).encode())
+        digest.update(np.ascontiguousarray(case.image).data)
+    else:
+        digest.update(repr(_file_stamps(case.image)).encode())
+    return digest.hexdigest()[:32]
+
+
+def write_entry(sample: Mapping[str, Any], path: Path) -> Entry:
+    image = sample["image"]
+    # A clone, because saving a view would save all that it was cut from. Lists load faster than tensors.
+    entry = {
+        "image": image.as_tensor().clone(),
+        "affines": {key: image.meta[key].tolist() for key in AFFINES if key in image.meta},
+        "meta": {key: tuple(map(int, image.meta[key])) for key in ["spatial_shape"] if key in image.meta},
+        "warnings": sample.get("warnings", []),
+    }
+    if "label" in sample:
+        entry["label"] = sample["label"]
+    try:
+        save_tensors(entry, path)
+    except (InputError, RuntimeError) as error:  # Torch raises its own error over that of a failed write.
+        reason = getattr(error.__cause__ or error.__context__, "strerror", None) or "the write failed"
+        raise UnwritableCacheError(
+            f"Cannot write the cache in {cache_root()}: {reason}. "
+            "Set AFPE_MONAI_CACHE to a folder that can be written and has room."
+        ) from error
+    return _with_arrays(entry)
+
+
+def load_entry(path: Path, mmap: bool, verify: bool) -> Entry | None:
+    if not os.path.isfile(path):  # noqa: PTH113 - `Path.is_file` raises below a folder that is closed to us.
+        return None
+    try:
+        return _with_arrays(load_tensors(path, mmap, verify))
+    except InputError:
+        logger.warning("The cache entry %s is damaged, so its case is read again.", path)
+        return None
+
+
+def image_of(entry: Entry) -> MetaTensor:
+    """With geometry of its own, since MONAI's transforms change that in place."""
+    affines = {key: torch.from_numpy(affine.copy()) for key, affine in entry["affines"].items()}
+    return with_pixels(_TEMPLATE, entry["image"], **affines, **entry["meta"])
+
+
+def _with_arrays(entry: Entry) -> Entry:
+    return {**entry, "affines": {key: np.array(rows) for key, rows in entry["affines"].items()}}
+
+
+def _file_stamps(path: Path | None) -> tuple[Stamp, ...]:
+    return () if path is None else file_stamps(files_behind(path))

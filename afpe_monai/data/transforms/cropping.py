@@ -1,0 +1,152 @@
+"""Cutting an object out of a volume, by a mask on any grid."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from monai.data import MetaTensor
+from nibabel.affines import apply_affine
+from scipy import ndimage
+
+from afpe_monai.data.grids import Grid, corners, inside, same_voxels
+from afpe_monai.data.masks import LabelMap, Region, bounding_box
+from afpe_monai.data.transforms.base import (
+    ImageTransform,
+    Sample,
+    name_of,
+    once,
+    scan_name_of,
+    source_indices,
+    take,
+    warn,
+)
+from afpe_monai.data.transforms.loading import read_label_map
+from afpe_monai.data.transforms.scaling import warn_if_blank
+from afpe_monai.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+FEW_VOXELS = 27
+LEAST_OVERLAP = 0.5
+LEAST_OVERLAP_AT_ONE_SIZE = 0.75
+NEARLY_ALL = 0.95
+TIE = 1e-4  # Voxels. Keeps rounding in a header from deciding between two equally near ones.
+
+
+@dataclass
+class CropToMaskd(ImageTransform):
+    """Cut out the bounding box of "mask_label" (by default of every label) in the file "mask", if any.
+
+    Args:
+        widest_mm: Warn when a volume without a mask is wider than this, and so is no single object.
+    """
+
+    widest_mm: float | None = None
+
+    def apply(self, image: MetaTensor, sample: Sample) -> MetaTensor:
+        if sample.get("mask") is None:
+            self._warn_if_wide(image, sample)
+            return image
+        path = Path(sample["mask"])
+        mask = once(sample, "mask", lambda: read_label_map(path, sample), of=path)
+        scan = Grid.of(image, scan_name_of(sample))
+        key = ("placement", scan.shape, scan.affine.tobytes())
+        grid = once(sample, key, lambda: _other_grid(mask, image, sample), of=mask)
+        region = mask.region(sample.get("mask_label"))
+        if grid is not None:
+            region = _place(region, grid, scan, sample)
+        if (count := np.count_nonzero(region.marked)) < FEW_VOXELS:
+            warn(sample, f"{name_of(sample)} has only {count} voxel(s), too few to tell anything by.")
+        crop = take(image, region.box)
+        crop.meta["cut_out"] = True
+        warn_if_blank(crop, sample)
+        return crop
+
+    def _warn_if_wide(self, image: MetaTensor, sample: Sample) -> None:
+        width = image.shape[1] * float(image.affine[:3, 0].norm())
+        if self.widest_mm and image.meta["has_spacing"] and width > self.widest_mm:
+            warn(
+                sample,
+                f"{name_of(sample)} is {width:.0f} mm wide, but the network knows single organs. "
+                "Give --mask to cut them out.",
+            )
+
+
+def _other_grid(mask: LabelMap, image: MetaTensor, sample: Sample) -> Grid | None:
+    """The mask's grid, or `None` if it goes with `image` voxel for voxel."""
+    scan, grid = Grid.of(image, scan_name_of(sample)), Grid.of(mask.image, mask.name)
+    if same_voxels(scan, grid):
+        if not (scan.is_placed and grid.is_placed) and _was_turned(image) != _was_turned(mask.image):
+            warn(
+                sample,
+                f"Only one of {scan.name} and {grid.name} states its orientation, so the other's axes are "
+                "taken as left, back, head (LPS). If both were saved in one order, save both as NIfTI.",
+            )
+        return None
+    shares = scan.share_in(grid), grid.share_in(scan)
+    # Cropping and resampling change the size. With the scan's size, the header is more likely wrong.
+    has_scans_size = scan.shape == grid.shape
+    if min(shares) < LEAST_OVERLAP_AT_ONE_SIZE if has_scans_size else max(shares) < LEAST_OVERLAP:
+        raise InputError(
+            f"{grid.name} is not on the grid of {scan.name}, and its header places it elsewhere. "
+            "Give this scan's mask, saved with its geometry."
+        )
+    if not has_scans_size:
+        logger.info("%s is placed on %s by its affine.", grid.name, scan.name)
+    elif (distance := scan.corner_distances(grid).max()) >= 0.5:
+        warn(
+            sample,
+            f"{grid.name} has the size of {scan.name}, but lies up to {distance:.1f} voxel(s) away. "
+            "It is placed by its affine; if it was drawn on this scan, copy the scan's header.",
+        )
+    return grid
+
+
+def _was_turned(image: MetaTensor) -> bool:
+    return "original_affine" in image.meta and not np.allclose(source_indices(image)[:3, :3], np.eye(3))
+
+
+def _place(region: Region, grid: Grid, scan: Grid, sample: Sample) -> Region:
+    """The voxels of `scan` whose nearest voxel of `grid` is in `region`."""
+    grid = grid._replace(affine=grid.affine @ _shift([part.start for part in region.box]))
+    to_scan = grid.indices_in(scan)
+    reach = apply_affine(to_scan, corners([(-0.5, count - 0.5) for count in region.marked.shape]))
+    if not inside(reach, scan.shape).all():
+        share = inside(apply_affine(to_scan, _some_indices(region.marked)), scan.shape).mean()
+        outside = f"{1 - share:.0%} of what {grid.name} marks for {name_of(sample)} lies outside the scan."
+        if share < LEAST_OVERLAP:
+            raise InputError(f"{outside} Give this scan's mask.")
+        if share < NEARLY_ALL:
+            warn(sample, f"{outside} The rest is used.")
+    start = np.floor(reach.min(axis=0)).astype(int).clip(0)
+    stop = (np.ceil(reach.max(axis=0)).astype(int) + 1).clip(max=scan.shape)
+    to_mask = _shift([TIE] * 3) @ scan.indices_in(grid) @ _shift(start.tolist())
+    marked = _nearest(region.marked, to_mask, tuple(stop - start))
+    if not marked.any():
+        raise InputError(f"What {grid.name} marks for {name_of(sample)} is thinner than the scan's voxels.")
+    box = bounding_box(marked)
+    moved = (slice(first + part.start, first + part.stop) for first, part in zip(start, box, strict=True))
+    return Region(tuple(moved), marked[box])
+
+
+def _nearest(marked: np.ndarray, matrix: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    if not np.allclose(matrix[:3, :3], np.diag(matrix.diagonal()[:3]), atol=1e-7):
+        return ndimage.affine_transform(marked, matrix, output_shape=shape, order=0, mode="grid-constant")
+    # Parallel axes, the usual case, need only indexing, which is many times faster.
+    marked = np.pad(marked, 1)
+    for axis in reversed(range(3)):
+        indices = np.rint(matrix[axis, axis] * np.arange(shape[axis]) + matrix[axis, 3]).astype(int)
+        marked = marked.take(indices + 1, axis, mode="clip")
+    return marked
+
+
+def _some_indices(marked: np.ndarray) -> np.ndarray:
+    places = np.flatnonzero(marked)
+    return np.column_stack(np.unravel_index(places[:: len(places) // 100_000 + 1], marked.shape))
+
+
+def _shift(offset: list[float]) -> np.ndarray:
+    matrix = np.eye(4)
+    matrix[:3, 3] = offset
+    return matrix
