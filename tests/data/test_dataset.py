@@ -3,19 +3,20 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from monai.transforms import Compose
 from PIL import Image
 
-from afpe_monai.data import CachedCases
+from afpe_monai import InputError
+from afpe_monai.data import CachedCases, ReadableCases, cache
 from afpe_monai.data.cases import Case
-from afpe_monai.data.transforms import FitSized, LoadScand, loading
-from tests.data.readers.builders import numbered_volume, write_series
+from afpe_monai.data.transforms import FitSized, LoadScand, WindowVolumed
+from tests.data.counting import count_reads
+from tests.data.readers.builders import numbered_volume, write_nifti, write_series
 
 
 @pytest.fixture
 def reads(monkeypatch):
-    paths, read = [], loading.READERS["radiograph"]
-    monkeypatch.setitem(loading.READERS, "radiograph", lambda path: paths.append(path) or read(path))
-    return paths
+    return count_reads(monkeypatch, "radiograph")
 
 
 @pytest.fixture
@@ -95,3 +96,46 @@ def test_an_entry_with_a_changed_pixel_is_read_again(file):
 def test_volumes_in_memory_are_told_apart_by_their_content():
     cases = [Case("same", np.full((4, 4, 4), value, np.uint8), (1.0,)) for value in (1, 2)]
     assert [int(sample["image"].max()) for sample in CachedCases(cases, [LoadScand("volume")], [])] == [1, 2]
+
+
+def test_entries_of_another_format_are_not_used(file, reads, monkeypatch):
+    assert cached(file).find_problems() == []
+    monkeypatch.setattr(cache, "CACHE_FORMAT", 0)
+    assert cached(file).find_problems() == []
+    assert reads == [file, file]
+
+
+def test_a_cached_case_repeats_its_warnings_once_in_each_run(tmp_path, monkeypatch, caplog):
+    reads = count_reads(monkeypatch, "volume")
+    case = Case("mr", write_nifti(tmp_path / "mr.nii", numbered_volume() * 9 + 450), (1.0,))
+    for _ in range(2):
+        caplog.clear()
+        cases = CachedCases([case], [LoadScand("volume"), WindowVolumed((-160, 240), "as_is")], [])
+        assert cases.find_problems() == []
+        assert cases[0]["image"].max() == 255
+        assert caplog.text.count("mr has values from 0 to 1071, but intensity as_is expects") == 1
+    assert len(reads) == 1
+
+
+def test_an_unwritable_cache_is_one_line_however_many_cases(file, monkeypatch):
+    monkeypatch.setenv("AFPE_MONAI_CACHE", str(file / "below_a_file"))
+    cases = [Case(name, shutil.copy(file, file.with_stem(name)), (1.0,)) for name in "ab"]
+    with pytest.raises(InputError, match=r"^Cannot write the cache in .*Set AFPE_MONAI_CACHE.*$"):
+        CachedCases(cases, [LoadScand("radiograph")], []).find_problems()
+
+
+@pytest.mark.parametrize("allocate", [torch.empty, np.empty])
+def test_an_input_that_exhausts_the_memory_does_not_stop_the_others(file, allocate):
+    def enlarge(sample):
+        return {**sample, "room": allocate(2**58 if sample["id"] == "huge" else 1)}
+
+    cases = ReadableCases([Case("huge", file), Case("small", file)], Compose([enlarge]))
+    assert [sample["id"] for sample in cases] == ["small"]
+    with pytest.raises(InputError, match="huge: there is not enough memory"):
+        cases.raise_problems()
+
+
+def test_a_bug_is_not_blamed_on_the_input(file):
+    cases = ReadableCases([Case("a", file)], lambda sample: torch.ones(2) + torch.ones(3))
+    with pytest.raises(RuntimeError, match="must match"):
+        list(cases)

@@ -1,6 +1,5 @@
 import csv
 from pathlib import Path
-from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -9,9 +8,9 @@ from PIL import Image
 
 from afpe_monai.analysis.predictions import read_predictions
 from afpe_monai.cli import main
-from afpe_monai.data.transforms import loading
 from afpe_monai.workflow import Bundle
 from tests.bundle_maker import make_bundle
+from tests.data.counting import count_reads
 from tests.data.readers import builders as write
 
 
@@ -162,10 +161,9 @@ def test_a_scan_is_read_once_for_all_of_its_labels(bundles, tmp_path, monkeypatc
     scan = write.write_nifti(tmp_path / "scan.nii", values)
     mask = write.write_nifti(tmp_path / "mask.nii", (np.indices(values.shape)[0] // 2).astype(np.uint8))
     apart = [predict(bundles["organ3d_afpe"], scan, "--mask", mask, "--labels", n) for n in (1, 2, 3)]
-    readers = {kind: Mock(wraps=reader) for kind, reader in loading.READERS.items()}
-    monkeypatch.setattr(loading, "READERS", readers)
+    scans, masks = count_reads(monkeypatch, "volume"), count_reads(monkeypatch, "mask")
     together = predict(bundles["organ3d_afpe"], scan, "--mask", mask)
-    assert (readers["volume"].call_count, readers["mask"].call_count) == (1, 1)
+    assert (scans, masks) == ([scan], [mask])
     np.testing.assert_array_equal(together.predicted, [each.predicted[0] for each in apart])
 
 

@@ -1,0 +1,202 @@
+import csv
+from dataclasses import replace
+from unittest.mock import Mock
+
+import numpy as np
+import pytest
+import torch
+from monai.data import MetaTensor
+from monai.transforms import Compose
+from nibabel.affines import apply_affine, from_matvec
+from scipy import ndimage
+from scipy.spatial.transform import Rotation
+
+from afpe_monai import InputError
+from afpe_monai.data import CachedCases, ReadableCases, find_cases
+from afpe_monai.data import transforms as t
+from afpe_monai.data.dataset import Preprocessor
+from afpe_monai.data.scans import SCAN_TYPES
+from afpe_monai.zoo.feret import measure_feret
+from tests.data.counting import count_reads
+from tests.data.readers.builders import write_nifti, write_series
+
+GRID = np.diag([-1.0, -1, 2, 1])
+VALUES = (np.arange(12**3) - 800).astype(np.int16).reshape(12, 12, 12)
+BOXES = {1: np.s_[2:6, 4:8, 2:4], 5: np.s_[6:10, 4:10, 4:8]}
+LABELS = np.zeros(VALUES.shape, np.uint8)
+for label, box in BOXES.items():
+    LABELS[box] = label
+EXPECTED = [VALUES[box].tolist() for box in BOXES.values()]
+
+
+def regrid(step=1, start=(0, 0, 0)):
+    return GRID @ from_matvec(np.eye(3) * step, start)
+
+
+@pytest.fixture
+def scan(tmp_path):
+    return write_nifti(tmp_path / "ct.nii", VALUES, affine=GRID)
+
+
+def crops(scan, mask):
+    preprocess = Preprocessor(Compose([t.LoadScand("volume"), t.CropToMaskd()]))
+    return [preprocess(case)["image"][0].tolist() for case in find_cases(scan, "volume", mask)]
+
+
+def measured(path):
+    measure_feret([path], output := path.with_name("diameters.csv"))
+    return list(csv.DictReader(output.read_text().splitlines()))
+
+
+@pytest.mark.parametrize(
+    ("labels", "affine"),
+    [
+        pytest.param(LABELS, GRID, id="whole"),
+        pytest.param(LABELS.astype(np.int32) * 10**8, GRID, id="huge values"),
+        pytest.param(LABELS[2:11, 3:, 1:8], regrid(start=(2, 3, 1)), id="cropped"),
+        pytest.param(np.pad(LABELS, 9), regrid(start=[-9] * 3), id="padded"),
+        pytest.param(LABELS[::2, ::2, ::2], regrid(2, [0.5] * 3), id="coarser"),
+        pytest.param(np.kron(LABELS, np.ones((2, 2, 2), np.uint8)), regrid(0.5, [-0.25] * 3), id="finer"),
+        pytest.param(LABELS[:1:-1], regrid([-1, 1, 1], (11, 0, 0)), id="flipped"),
+    ],
+)
+def test_a_mask_is_placed_by_its_affine(scan, labels, affine, tmp_path, caplog):
+    assert crops(scan, write_nifti(tmp_path / "mask.nii", labels, affine=affine)) == EXPECTED
+    assert not caplog.messages
+
+
+def test_an_oblique_mask_is_placed_by_its_affine(scan, tmp_path):
+    turn = Rotation.from_euler("xz", [20, 30], degrees=True).as_matrix() * 0.3
+    change = from_matvec(turn, 5.5 - turn @ [30, 30, 30])
+    places = np.moveaxis(apply_affine(change, np.moveaxis(np.indices((60, 60, 60)), 0, -1)), -1, 0)
+    labels = ndimage.map_coordinates(LABELS, places, order=0)
+    assert crops(scan, write_nifti(tmp_path / "mask.nii", labels, affine=GRID @ change)) == EXPECTED
+
+
+@pytest.mark.parametrize("along_the_table", [True, False])
+def test_a_mask_that_lost_the_gantrys_tilt_is_taken_voxel_for_voxel(tmp_path, along_the_table, caplog):
+    cos, sin = np.cos(0.3), np.sin(0.3)
+    scan = write_series(tmp_path / "ct", VALUES, (1, 1, 2), [[1, 0, 0], [0, cos, -sin], [0, 0, 1]])
+    axes = np.array([[1, 0, 0], [0, cos, -sin], [0, sin, cos]]).T * [1, 1, 2 if along_the_table else 2 * cos]
+    mask = write_nifti(tmp_path / "mask.nii", LABELS, affine=from_matvec(np.diag([-1, -1, 1]) @ axes))
+    assert crops(scan, mask) == EXPECTED
+    assert not caplog.messages
+
+
+@pytest.mark.parametrize(
+    ("labels", "affine", "message"),
+    [
+        (LABELS[1:], regrid(start=(40, 0, 0)), "is not on the grid of"),
+        (LABELS, np.eye(4), "is not on the grid of"),
+        (LABELS, np.diag([-1, -1, 1, 1]), "is not on the grid of"),
+        (np.pad(LABELS, [(14, 0), (0, 0), (0, 0)]), GRID, "lies outside the scan"),
+        (np.pad(np.ones((1, 1, 1), np.uint8), 2), regrid(0.25, [2] * 3), "thinner than the scan's voxels"),
+    ],
+)
+def test_a_mask_that_does_not_lie_on_its_scan_is_refused_by_name(scan, labels, affine, message, tmp_path):
+    with pytest.raises(InputError, match=rf"other\.nii .*{message}"):
+        crops(scan, write_nifti(tmp_path / "other.nii", labels, affine=affine))
+
+
+def test_doubtful_placements_are_named(scan, tmp_path, caplog):
+    shifted = write_nifti(tmp_path / "shifted.nii", LABELS, affine=regrid(start=(1, 0, 0)))
+    assert crops(scan, shifted)[0] == VALUES[3:7, 4:8, 2:4].tolist()
+    assert "lies up to 1.0 voxel(s) away" in caplog.text
+    beyond = write_nifti(tmp_path / "beyond.nii", LABELS[:10], affine=regrid(start=(3, 0, 0)))
+    assert crops(scan, beyond)[1] == VALUES[9:, 4:10, 4:8].tolist()
+    assert "25% of what" in caplog.text
+
+
+def test_a_mask_without_geometry_needs_the_scans_size(scan, tmp_path, caplog):
+    np.save(bare := tmp_path / "bare.npy", LABELS)
+    assert crops(scan, bare) == EXPECTED
+    assert "Only one of" not in caplog.text
+    crops(write_nifti(tmp_path / "ras.nii", VALUES, affine=np.eye(4)), bare)
+    assert "Only one of" in caplog.text
+    np.save(bare, LABELS[1:])
+    with pytest.raises(InputError, match=r"bare\.npy states no geometry"):
+        crops(scan, bare)
+
+
+def test_overlapping_layers_keep_each_label_whole_and_named(scan, tmp_path, monkeypatch):
+    layers = torch.zeros(2, 12, 12, 12, dtype=torch.uint8)
+    layers[0, 2:9, 2:9, 2:9], layers[1, 1:4, 1:5, 1:8] = 1, 2
+    meta = {"affine": torch.from_numpy(GRID), "has_spacing": True, "label_names": {1: "liver", 2: "cyst"}}
+    reader = replace(SCAN_TYPES["mask"], read=lambda path: MetaTensor(layers, meta=dict(meta)))
+    monkeypatch.setitem(SCAN_TYPES, "mask", reader)
+    mask = write_nifti(tmp_path / "layers.nii", LABELS)
+    cases = find_cases(scan, "volume", mask)
+    assert [(case.id, case.label_name) for case in cases] == [(f"{scan}#1", "liver"), (f"{scan}#2", "cyst")]
+    assert crops(scan, mask) == [VALUES[2:9, 2:9, 2:9].tolist(), VALUES[1:4, 1:5, 1:8].tolist()]
+    rows = [(row["label_name"], float(row["min_mm"]), float(row["max_mm"]) ** 2) for row in measured(mask)]
+    assert rows == [
+        ("liver", pytest.approx(6), pytest.approx(216)),
+        ("cyst", pytest.approx(2), pytest.approx(157)),
+    ]
+
+
+@pytest.fixture
+def per_organ(tmp_path):
+    (folder := tmp_path / "organs").mkdir()
+    for name, label in {"brain": 9, "liver": 1, "spleen": 5}.items():
+        write_nifti(folder / f"{name}.nii.gz", np.equal(LABELS, label).astype(np.uint8), affine=GRID)
+    return folder
+
+
+def test_a_folder_gives_a_case_for_each_file_that_is_not_empty(scan, per_organ, caplog):
+    assert [(case.id, case.label_name) for case in find_cases(scan, "volume", per_organ)] == [
+        (f"{scan}#liver.nii.gz", "liver"),
+        (f"{scan}#spleen.nii.gz", "spleen"),
+    ]
+    assert f"Skipping 1 empty mask(s): {per_organ / 'brain.nii.gz'}" in caplog.text
+    assert crops(scan, per_organ) == EXPECTED
+
+
+def test_a_damaged_file_in_the_folder_does_not_stop_the_others(scan, per_organ):
+    (per_organ / "aorta.nii.gz").write_bytes(b"none")
+    cases = ReadableCases(
+        find_cases(scan, "volume", per_organ), Compose([t.LoadScand("volume"), t.CropToMaskd()])
+    )
+    assert len(list(iter(cases))) == 2
+    assert ["aorta.nii.gz" in problem for problem in cases.problems] == [True]
+
+
+def test_empty_masks_are_an_error_only_when_named(per_organ):
+    files = [str(per_organ / f"{name}.nii.gz") for name in ("liver", "spleen")]
+    assert [(row["id"], row["label"]) for row in measured(per_organ)] == [(file, "1") for file in files]
+    assert [(case.id, case.label) for case in find_cases(per_organ, "mask")] == [(file, 1) for file in files]
+    with pytest.raises(InputError, match=r"brain\.nii\.gz is empty"):
+        measured(per_organ / "brain.nii.gz")
+
+
+@pytest.mark.parametrize("command", ["organ", "training", "feret_mlp", "feret"])
+def test_the_labels_of_a_scan_share_one_reading_and_one_search(command, scan, tmp_path, monkeypatch):
+    mask = write_nifti(tmp_path / "mask.nii", LABELS, affine=GRID)
+    organ = [t.LoadScand("volume"), t.WindowVolumed((-900, 900)), t.CropToMaskd(), t.FitSized(4)]
+    listed = [replace(case, label_map=None) for case in find_cases(scan, "volume", mask)]
+    scans, masks = count_reads(monkeypatch, "volume"), count_reads(monkeypatch, "mask")
+    monkeypatch.setattr(ndimage, "find_objects", search := Mock(wraps=ndimage.find_objects))
+    monkeypatch.setattr(torch.Tensor, "clamp_", lambda *arguments: scale(*arguments))
+    scale = Mock(wraps=torch.clamp_)
+    if command == "organ":
+        results = list(iter(ReadableCases(find_cases(scan, "volume", mask), Compose(organ))))
+    elif command == "training":
+        results = CachedCases(listed, organ, [])
+        assert results.find_problems() == []
+    elif command == "feret_mlp":
+        results = list(
+            iter(ReadableCases(find_cases(mask, "mask"), Compose([t.LoadScand("mask"), t.SelectShaped()])))
+        )
+    else:
+        results = measured(mask)
+    assert (len(results), masks, search.call_count) == (2, [mask], 1)
+    assert len(scans) == scale.call_count == (command in ("organ", "training"))
+
+
+def test_blankness_is_judged_on_the_crop(scan, tmp_path, caplog):
+    mask = write_nifti(tmp_path / "mask.nii", LABELS, affine=GRID)
+    steps = Compose([t.LoadScand("volume"), t.WindowVolumed((-600, 0)), t.CropToMaskd()])
+    assert len(list(iter(ReadableCases(find_cases(scan, "volume", mask), steps)))) == 2
+    (message,) = caplog.messages
+    assert message.startswith(f"Scaling left {scan}#5 blank")
+    assert "--window" in message
