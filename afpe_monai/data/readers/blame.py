@@ -1,4 +1,7 @@
-"""Whether an exception comes from a damaged file or from a mistake in a program."""
+"""Whether an exception comes from a damaged file or from a mistake in a program.
+
+`native_worker` runs without the package, so this imports none of it.
+"""
 
 import re
 import traceback
@@ -16,8 +19,8 @@ def is_fault_of_file(error: Exception) -> bool:
     if _is_misuse(error):
         return False
     for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
-        # Compiled PyAV 18 leaves frames without a module, but with a path such as av/error.py.
-        module = frame.f_globals.get("__name__") or frame.f_code.co_filename
+        # Compiled PyAV leaves frames without a module, but names its functions in full.
+        module = frame.f_globals.get("__name__") or frame.f_code.co_name
         if module.startswith("afpe_monai"):
             return False
         if _DECODERS.match(module):
