@@ -16,12 +16,12 @@ Stamp = tuple[str, int, int]
 SUFFIXES: dict[Kind, tuple[str, ...]] = {
     "radiograph": (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".webp", ".bmp"),
     "volume": (".nii", ".nii.gz", ".npy", ".npz"),
-    "video": (".avi", ".mp4", ".m4v", ".mov", ".mkv", ".webm"),
+    "video": (".avi", ".mp4", ".m4v", ".mov", ".mkv", ".webm", ".gif", ".mpg", ".mpeg"),
 }
 _SUPPORTED: dict[Kind, str] = {
     "radiograph": "PNG, JPEG, TIFF, WebP, BMP or DICOM",
     "volume": "NIfTI (.nii, .nii.gz), a DICOM series, .npy or .npz",
-    "video": "AVI, MP4, MOV, MKV or ultrasound DICOM",
+    "video": "AVI, MP4, MOV, MKV, MPEG, GIF or ultrasound DICOM",
 }
 # The first match wins. DICOM's preamble may itself be a TIFF header, so it comes first.
 _SIGNATURES = {
@@ -33,9 +33,14 @@ _SIGNATURES = {
     "avi": rb"RIFF.{4}AVI ",
     "mp4": rb".{4}(ftyp|moov|mdat|wide|free)",
     "matroska": rb"\x1a\x45\xdf\xa3",
+    "gif": rb"GIF8[79]a",
+    "mpeg": rb"\0\0\x01\xba",
+    "mpegvideo": rb"\0\0\x01\xb3",
+    "mpegts": rb"(G.{187}){3}|(.{4}G.{187}){3}",
 }
 # Older archives leave the preamble out and start with an early tag of group 2 or 8.
 _BARE_DICOM = rb"[\x02\x08]\0[\0-\x18]\0([A-Z]{2}.\0|.\0\0\0)"
+_SIGNATURE_BYTES = 1024
 _SKIPPED_NAMES = {"DICOMDIR", "__MACOSX"}
 
 
@@ -47,7 +52,10 @@ def detect_format(path: Path) -> str | None:
     if path.stat().st_size == 0:
         raise InputError("the file is empty. Copy or export it again.")
     with path.open("rb") as stream:
-        start = stream.read(348)
+        return format_of(stream.read(_SIGNATURE_BYTES))
+
+
+def format_of(start: bytes) -> str | None:
     for name, signature in _SIGNATURES.items():
         if re.match(signature, start, re.DOTALL):
             return name

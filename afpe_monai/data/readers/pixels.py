@@ -7,9 +7,12 @@ import numpy as np
 import torch
 from monai.data import MetaTensor
 
+from afpe_monai.data.readers.grid import SourceGrid
 from afpe_monai.errors import InputError
 
 _LUMA_PER_MILLE = np.array([299.0, 587.0, 114.0])  # ITU-R BT.601; whole numbers keep grey pixels exact.
+_FEWEST_LEVELS = 16
+_OUTLIER_REACH = 3  # Tukey's far fence, in interquartile ranges.
 
 
 def luma(colours: np.ndarray) -> np.ndarray:
@@ -28,20 +31,38 @@ def check_finite(values: np.ndarray) -> None:
 def stretch(values: np.ndarray) -> np.ndarray:
     """Map an image of more than 8 bits to 0..255 by the range that it uses."""
     check_finite(values)
+    levels = np.unique(values).astype(np.float64)
     values = values.astype(np.float64)
-    low, high = values.min(), values.max()
     # Editors widen 8 bits to 16 by repeating the byte. Undoing that gives back the very same image.
-    if low >= 0 and high < 2**16 and not (values % 257).any():
+    if levels[0] >= 0 and levels[-1] < 2**16 and not (levels % 257).any():
         return values / 257
-    return (values - low) / (high - low or 1) * 255
+    low, high = _without_outliers(levels)[[0, -1]]
+    return np.clip((values - low) / (high - low or 1) * 255, 0, 255)
 
 
-def as_image(values: np.ndarray, affine: np.ndarray, name: Path | str, **meta: Any) -> MetaTensor:
-    """Wrap `values`, which nobody else may hold, as one channel."""
+def _without_outliers(levels: np.ndarray) -> np.ndarray:
+    """Leave out a burnt-in marker or border. It takes up few of the levels, however many pixels it has."""
+    if len(levels) < _FEWEST_LEVELS:
+        return levels
+    lower, upper = np.percentile(levels, [25, 75])
+    reach = _OUTLIER_REACH * (upper - lower)
+    gaps = np.flatnonzero(np.diff(levels) > upper - lower)
+    # Only beyond a gap, so that the long tail of an image is kept.
+    start = max((gap + 1 for gap in gaps if levels[gap] < lower - reach), default=0)
+    stop = min((gap + 1 for gap in gaps if levels[gap + 1] > upper + reach), default=len(levels))
+    return levels[start:stop] if stop - start >= len(levels) / 2 else levels
+
+
+def as_image(
+    channels: np.ndarray, affine: np.ndarray, name: Path | str, source: SourceGrid, **meta: Any
+) -> MetaTensor:
+    """Wrap `channels`, which nobody else may hold."""
     return MetaTensor(
-        torch.from_numpy(np.ascontiguousarray(values)[None]),
+        torch.from_numpy(np.ascontiguousarray(channels)),
         meta={
             "affine": torch.from_numpy(affine.astype(np.float64)),
+            "original_affine": torch.from_numpy(affine @ np.linalg.inv(source.to_stored)),
+            "spatial_shape": tuple(map(int, source.shape)),
             "filename_or_obj": str(name),
             "original_channel_dim": 0,
             **meta,

@@ -12,6 +12,7 @@ import numpy as np
 from pydicom import Dataset
 
 from afpe_monai.data.readers import dicom
+from afpe_monai.data.readers.display import rescale
 from afpe_monai.data.readers.formats import (
     Stamp,
     detect_format,
@@ -20,6 +21,7 @@ from afpe_monai.data.readers.formats import (
     looks_like_dicom,
     walk,
 )
+from afpe_monai.data.readers.frames import read_frames
 from afpe_monai.data.readers.guards import check_volume_size, reading
 from afpe_monai.errors import InputError
 
@@ -232,8 +234,8 @@ def _stack(slices: list[_Slice]) -> np.ndarray:
     in_file_order = sorted(enumerate(slices), key=lambda item: (item[1].file, item[1].frame))
     for file, items in groupby(in_file_order, key=lambda item: item[1].file):
         with reading(file.name):
-            for (index, part), stored in zip(items, dicom.read_frames(file), strict=True):
-                values = dicom.rescale(stored, part.rescaling)
+            for (index, part), stored in zip(items, read_frames(file), strict=True):
+                values = rescale(stored, part.rescaling)
                 dtype = stored.dtype if values is stored else np.dtype(np.float32)
                 if volume is None:
                     volume = np.zeros((len(slices), *part.size), dtype)

@@ -9,6 +9,7 @@ from nibabel import orientations
 
 from afpe_monai.data.readers.arrays import check_real, read_npy, read_npz, volume_shape
 from afpe_monai.data.readers.formats import detect_format, unsupported
+from afpe_monai.data.readers.grid import SourceGrid
 from afpe_monai.data.readers.guards import reading
 from afpe_monai.data.readers.nifti import read_nifti
 from afpe_monai.data.readers.pixels import as_image, check_finite
@@ -81,7 +82,7 @@ def _finish(
     values: np.ndarray, affine: np.ndarray, name: Path | str, convert: _Convert, has_spacing: bool
 ) -> MetaTensor:
     check_real(values.dtype)
-    return as_image(convert(values), affine, name, has_spacing=has_spacing)
+    return as_image(convert(values)[None], affine, name, SourceGrid(values.shape), has_spacing=has_spacing)
 
 
 def _to_intensities(values: np.ndarray) -> np.ndarray:

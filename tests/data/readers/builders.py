@@ -7,7 +7,7 @@ import av
 import nibabel
 import numpy as np
 from PIL import Image
-from pydicom import Dataset, FileMetaDataset, uid
+from pydicom import Dataset, FileMetaDataset, dcmread, uid
 from pydicom.encaps import encapsulate
 
 SOP_CLASSES = {
@@ -45,7 +45,7 @@ def item(**tags):
 def write_dicom(path, pixels, modality="CR", photometric="MONOCHROME2", syntax=None, **tags):
     """Write ([frames,] rows, columns[, 3]) pixels. `tags` override the header; `None` removes one.
 
-    RLE, baseline JPEG and JPEG 2000 are really encoded, JPEG from RGB. Other compressions are only labelled.
+    RLE, JPEG-LS, baseline JPEG (from RGB) and JPEG 2000 are really encoded. Others are only labelled.
     """
     colour = photometric == "RGB" or photometric.startswith("YBR")
     frames = pixels.reshape(-1, *pixels.shape[-3 if colour else -2 :])
@@ -80,7 +80,7 @@ def write_dicom(path, pixels, modality="CR", photometric="MONOCHROME2", syntax=N
 
 
 def _store_pixels(dataset, frames, syntax):
-    if syntax == uid.RLELossless or not syntax.is_compressed:
+    if syntax in (uid.RLELossless, uid.JPEGLSLossless) or not syntax.is_compressed:
         dataset.file_meta.TransferSyntaxUID = uid.ExplicitVRLittleEndian if syntax.is_compressed else syntax
         dataset.PixelData = frames.tobytes()
         if syntax.is_compressed:
@@ -94,6 +94,33 @@ def _store_pixels(dataset, frames, syntax):
         Image.fromarray(frame).save(stream, **options)
     dataset.file_meta.TransferSyntaxUID = syntax
     dataset.PixelData = encapsulate([stream.getvalue() for stream in streams])
+
+
+def compress_losslessly(path):
+    """Turn an uncompressed DICOM file into lossless JPEG, which only GDCM encodes."""
+    import gdcm
+
+    reader, change, writer = gdcm.ImageReader(), gdcm.ImageChangeTransferSyntax(), gdcm.Writer()
+    reader.SetFileName(str(path))
+    assert reader.Read()
+    change.SetTransferSyntax(gdcm.TransferSyntax(gdcm.TransferSyntax.JPEGLosslessProcess14_1))
+    change.SetInput(reader.GetImage())
+    assert change.Change()
+    reader.GetFile().GetDataSet().Replace(change.GetOutput().GetDataElement())
+    reader.GetFile().GetHeader().SetDataSetTransferSyntax(change.GetTransferSyntax())
+    writer.SetFile(reader.GetFile())
+    writer.SetFileName(str(path))
+    assert writer.Write()
+    return path
+
+
+def replace_frames(path, streams, syntax):
+    """Put encoded `streams` in the place of a DICOM file's pixels."""
+    dataset = dcmread(path)
+    dataset.file_meta.TransferSyntaxUID = syntax
+    dataset.add_new("PixelData", "OB", encapsulate(streams))
+    dataset.save_as(path)
+    return path
 
 
 def write_series(folder, volume, spacing=(0.5, 0.8, 2.5), axes=None, origin=(0, 0, 0), names=None, **tags):
@@ -118,6 +145,18 @@ def write_series(folder, volume, spacing=(0.5, 0.8, 2.5), axes=None, origin=(0, 
 def write_cine(path, frames, **tags):
     """Write an ultrasound loop, at 50 frames a second unless `tags` say otherwise."""
     return write_dicom(path, frames, **{"modality": "US", "FrameTime": 20} | tags)
+
+
+def write_mpeg_cine(path, frames, suffix=".mp4", codec="libx264", syntax=uid.MPEG4HP41, **tags):
+    """Write an ultrasound loop whose pixels are a video file of this suffix."""
+    video = write_video(path.with_name(f".stream{suffix}"), frames, codec=codec)
+    return replace_frames(write_cine(path, frames, **tags), [video.read_bytes()], syntax)
+
+
+def write_gif(path, frames, milliseconds=20):
+    first, *others = map(Image.fromarray, frames)
+    first.save(path, save_all=True, append_images=others, duration=milliseconds)
+    return path
 
 
 def write_nifti(path, volume, spacing=(0.5, 0.8, 2.5), affine=None, **fields):
@@ -154,7 +193,7 @@ def write_video(
     tick = 1 / Fraction(fps) if milliseconds is None else Fraction(1, 1000)
     path.parent.mkdir(parents=True, exist_ok=True)
     with av.open(str(path.absolute()), "w", container_options=options or {}) as container:
-        quality = {"qmin": "1", "qmax": "2"} if codec in ("mjpeg", "mpeg4") else {"crf": "10"}
+        quality = {"qmin": "1", "qmax": "2"} if "mpeg" in codec or codec == "mjpeg" else {"crf": "10"}
         stream = container.add_stream(codec, rate=Fraction(fps), options=quality)
         stream.height, stream.width = frames.shape[1:3]
         stream.pix_fmt = pixel_format or {"mjpeg": "yuvj420p", "ffv1": "gray"}.get(codec, "yuv420p")

@@ -9,7 +9,7 @@ from pydicom import uid
 
 from afpe_monai.data.readers import read_radiograph
 from tests.data.readers.builders import cut, item, movie, picture, write_cine, write_dicom
-from tests.data.readers.checks import assert_refused
+from tests.data.readers.checks import assert_leads_back, assert_refused
 
 GREY = picture()
 WIDE = GREY.astype(np.uint16)
@@ -192,18 +192,11 @@ def test_dicom_spacing(tmp_path, tags, spacing):
     assert_allclose(image.affine, np.diag([*(spacing or (1, 1)), 1, 1]))
 
 
-@pytest.mark.parametrize(
-    ("syntax", "package"),
-    [
-        (uid.JPEGLosslessSV1, "pylibjpeg-libjpeg.*GPL"),
-        (uid.JPEGExtended12Bit, "pylibjpeg-libjpeg.*GPL"),
-        (uid.JPEGLSLossless, "pyjpegls"),
-    ],
-)
-def test_missing_decoder_is_named(tmp_path, syntax, package):
-    if set(pydicom.pixels.get_decoder(syntax).available_plugins) - {"pillow"}:
+def test_missing_decoder_is_named(tmp_path):
+    if "pylibjpeg" in pydicom.pixels.get_decoder(uid.JPEGExtended12Bit).available_plugins:
         pytest.skip("the optional decoder is installed")
-    assert_refused(read_radiograph, write_dicom(tmp_path / "a", WIDE, syntax=syntax), package)
+    path = write_dicom(tmp_path / "a", WIDE, syntax=uid.JPEGExtended12Bit)
+    assert_refused(read_radiograph, path, "pylibjpeg-libjpeg.*GPL")
 
 
 def test_wrong_things_are_refused(tmp_path):
@@ -238,3 +231,104 @@ def test_failing_decoder_logs_no_traceback(tmp_path, caplog):
 def test_dicom_cut_anywhere_is_called_damaged(tmp_path):
     for fraction in np.linspace(0.05, 0.99, 60):
         assert_refused(read_radiograph, cut(write_dicom(tmp_path / "a", GREY[:4]), fraction), "damaged")
+
+
+RAMP = np.arange(4096, dtype=np.uint16).reshape(32, 128)
+
+
+@pytest.mark.parametrize(
+    ("bits", "representation", "content", "loss"),
+    [
+        (8, "US", (RAMP.ravel() // 16).tolist(), 1),
+        (8, "OW", (RAMP // 16).astype("<u2").tobytes(), 1),
+        (8, "OW", (RAMP // 16).astype(np.uint8).tobytes(), 1),
+        (16, "OW", RAMP.astype("<u2").tobytes(), 1e-4),
+        (10, "OW", RAMP.astype("<u2").tobytes(), 1e-4),
+    ],
+    ids=["8 bits", "8 bits in words", "8 bits packed", "12 bits declared 16", "12 bits declared 10"],
+)
+@pytest.mark.parametrize("keyword", ["VOILUTSequence", "ModalityLUTSequence"])
+def test_tables_of_any_depth(tmp_path, keyword, bits, representation, content, loss):
+    table = item(LUTDescriptor=[4096, 0, bits])
+    table.add_new("LUTData", representation, content)
+    assert_allclose(
+        read(write_dicom(tmp_path / "a", RAMP, **{keyword: [table]})), RAMP / 4095 * 255, atol=loss
+    )
+
+
+@pytest.mark.parametrize("width", [1, 30])
+@pytest.mark.parametrize("name", ["a.png", "a.dcm"])
+def test_a_marker_far_above_the_image_does_not_darken_it(tmp_path, name, width):
+    marked = np.pad(RAMP, ((0, 0), (0, width)), constant_values=65535)
+    path = (save if name == "a.png" else write_dicom)(tmp_path / name, marked)
+    assert_allclose(read(path), np.minimum(marked, 4095) / 4095 * 255, atol=1e-4)
+
+
+def test_a_long_tail_is_no_marker(tmp_path):
+    skewed = (1000 * np.exp(np.linspace(0, 2, 4096) ** 6 / 16)).astype(np.uint16).reshape(32, 128)
+    assert_allclose(read(save(tmp_path / "a.png", skewed)), (skewed - 1000) / np.ptp(skewed) * 255, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("padding", "stated", "photometric"),
+    [
+        (-32768, {"PixelPaddingValue": ("SS", -32768)}, "MONOCHROME2"),
+        (-2000, {"PixelPaddingValue": ("US", 2**16 - 2000)}, "MONOCHROME2"),
+        (-2000, {"PixelPaddingValue": ("SS", -2000)}, "MONOCHROME1"),
+        (5000, {"PixelPaddingValue": ("SS", 6000), "PixelPaddingRangeLimit": ("SS", 4500)}, "MONOCHROME2"),
+    ],
+)
+def test_padding_is_black_and_left_out_of_the_range(tmp_path, padding, stated, photometric):
+    stored = (4095 - RAMP if photometric == "MONOCHROME1" else RAMP).astype(np.int16)
+    path = write_dicom(tmp_path / "a", np.pad(stored, 3, constant_values=padding), photometric=photometric)
+    dataset = pydicom.dcmread(path)
+    for keyword, element in stated.items():
+        dataset.add_new(keyword, *element)
+    dataset.save_as(path)
+    assert_allclose(read(path), np.pad(RAMP / 4095 * 255, 3), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("orientation", "stored", "mirrored"),
+    [
+        (["L", "F"], GREY, False),
+        (["R", "H"], GREY[::-1, ::-1], False),
+        (["RP", "HA"], GREY[::-1, ::-1], False),
+        (["F", "R"], GREY.T[::-1], False),
+        (["H", "L"], GREY.T[:, ::-1], False),
+        (["R", "F"], GREY[:, ::-1], True),
+        (["L", "H"], GREY[::-1], True),
+        (["F", "L"], GREY.T, True),
+        (["P", "F"], GREY, False),
+        (["A", "H"], GREY[::-1, ::-1], False),
+        (["A", "R"], GREY, False),
+        ("", GREY, False),
+    ],
+)
+def test_patient_orientation_is_applied(tmp_path, caplog, orientation, stored, mirrored):
+    spacing = [0.2, 0.1] if stored.shape == GREY.shape else [0.1, 0.2]
+    image = read_radiograph(
+        write_dicom(tmp_path / "a", stored, PatientOrientation=orientation, PixelSpacing=spacing)
+    )
+    assert_array_equal(image[0], GREY)
+    assert_allclose(image.affine, np.diag([0.2, 0.1, 1, 1]))
+    assert_leads_back(image, stored)
+    assert ("mirrored" in caplog.text) is mirrored
+
+
+def test_a_mammogram_is_left_as_it_hangs(tmp_path):
+    assert_array_equal(read(write_dicom(tmp_path / "a", GREY, "MG", PatientOrientation=["P", "H"])), GREY)
+
+
+@pytest.mark.parametrize("intent", ["FOR PROCESSING", "FOR PRESENTATION"])
+def test_raw_detector_data_is_warned_of(tmp_path, caplog, intent):
+    read(write_dicom(tmp_path / "a", GREY, "DX", PresentationIntentType=intent))
+    assert ("raw detector data" in caplog.text) is (intent == "FOR PROCESSING")
+
+
+@pytest.mark.parametrize("name", ["a.png", "a.tif"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_source_geometry_undoes_exif(tmp_path, name, orientation):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = orientation
+    assert_leads_back(read_radiograph(save(tmp_path / name, exif=exif)), GREY)

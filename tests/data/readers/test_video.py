@@ -1,3 +1,4 @@
+import io
 import sys
 from fractions import Fraction
 from pathlib import Path
@@ -11,8 +12,18 @@ from PIL import Image
 from pydicom import uid
 
 from afpe_monai.data.readers import container, read_video
-from tests.data.readers.builders import cut, item, movie, picture, write_cine, write_video
-from tests.data.readers.checks import assert_refused
+from tests.data.readers.builders import (
+    cut,
+    item,
+    movie,
+    picture,
+    replace_frames,
+    write_cine,
+    write_gif,
+    write_mpeg_cine,
+    write_video,
+)
+from tests.data.readers.checks import assert_leads_back, assert_refused
 
 MOVIE = movie()
 RGB = np.stack([MOVIE] * 3, axis=-1)
@@ -46,6 +57,10 @@ def assert_is_movie(path, loss):
         ("a.mkv", {"codec": "ffv1"}, 0),
         ("a.mkv", {"audio_seconds": 2}, 6),
         ("a.webm", {"codec": "libvpx-vp9"}, 6),
+        ("a.mpg", {"codec": "mpeg1video"}, 6),
+        ("a.mpeg", {"codec": "mpeg2video"}, 6),
+        ("a.m2v", {"codec": "mpeg2video"}, 6),
+        ("a.ts", {}, 6),
     ],
 )
 def test_every_container_reads_the_same(tmp_path, name, options, loss):
@@ -90,7 +105,9 @@ def test_h264_black_is_0_and_white_is_255(tmp_path):
 @pytest.mark.parametrize("turns", range(4))
 def test_rotation_flag_is_applied(tmp_path, turns, mirror):
     stored = np.rot90(MOVIE[..., ::-1] if mirror else MOVIE, -turns, axes=(1, 2))
-    assert_is_movie(write_video(tmp_path / "a.mp4", stored, rotation=90 * turns, mirror=mirror), 6)
+    path = write_video(tmp_path / "a.mp4", stored, rotation=90 * turns, mirror=mirror)
+    assert_is_movie(path, 6)
+    assert_leads_back(read_video(path), stored, 6)
 
 
 @pytest.mark.parametrize("name", ["a.mp4", "a.mkv", "a.avi", "a.dcm"])
@@ -214,6 +231,93 @@ def test_decoding_starts_no_thread_that_a_forked_worker_could_wait_for(tmp_path,
 
     path = write_video(tmp_path / name, movie(4, 256, 256))
     before, started = threads(), []
-    monkeypatch.setattr(container, "_upright", lambda grey, _: started.append(threads() - before) or grey)
+    monkeypatch.setattr(
+        container, "_upright", lambda _: started.append(threads() - before) or container._AS_STORED
+    )
     container.read_container(path, name[2:])
     assert started == [set()] * 4
+
+
+def test_gif(tmp_path, caplog):
+    assert_is_movie(write_gif(tmp_path / "a.gif", MOVIE), 0)
+    video = read_video(write_gif(tmp_path / "a.gif", MOVIE[:4], [30, 100, 50, 50]))
+    assert_allclose(video.meta["timestamps"], [0, 0.03, 0.13, 0.18])
+    assert not caplog.text
+
+
+def test_gif_without_timing_says_what_is_assumed(tmp_path, caplog):
+    video = read_video(write_gif(tmp_path / "a.gif", MOVIE, 0))
+    assert_allclose(video.meta["timestamps"], np.arange(12) / 10)
+    assert "10 frames a second are assumed" in caplog.text
+
+
+def test_gif_that_is_cut_or_still_is_refused(tmp_path):
+    assert_refused(read_video, cut(write_gif(tmp_path / "a.gif", MOVIE), 0.7), "cut short")
+    assert_refused(read_video, write_gif(tmp_path / "a.gif", MOVIE[:1]), "still picture")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"FrameTime": None},
+        {"suffix": ".ts"},
+        {"suffix": ".h264"},
+        {"suffix": ".mpg", "codec": "mpeg2video", "syntax": uid.MPEG2MPML},
+        {"suffix": ".m2v", "codec": "mpeg2video", "syntax": uid.MPEG2MPML},
+    ],
+)
+def test_video_stream_inside_dicom(tmp_path, options):
+    assert_is_movie(write_mpeg_cine(tmp_path / "a", MOVIE, **options), 6)
+
+
+def test_video_stream_inside_dicom_must_be_whole_and_timed(tmp_path):
+    assert_refused(read_video, write_mpeg_cine(tmp_path / "a", MOVIE, NumberOfFrames=13), "12 of 13 frames")
+    assert_refused(read_video, write_mpeg_cine(tmp_path / "a", MOVIE, ".h264", FrameTime=None), "no timing")
+
+
+def jpeg(frame, **options):
+    """Without the JFIF segment, which would name the colour space."""
+    stream = io.BytesIO()
+    Image.fromarray(frame).save(stream, "JPEG", quality=98, **options)
+    content = stream.getvalue()
+    return content[:2] + content[20:] if content[6:10] == b"JFIF" else content
+
+
+@pytest.mark.parametrize(
+    ("photometric", "options"),
+    [
+        ("RGB", {"subsampling": "4:2:2"}),
+        ("RGB", {"subsampling": "4:4:4"}),
+        ("RGB", {"keep_rgb": True}),
+        ("YBR_FULL", {"extra": b"\xff\xee\0\x0eAdobe\0\x64\0\0\0\0\x01"}),
+    ],
+)
+def test_jpeg_colours_are_converted_once_whatever_the_header_says(tmp_path, photometric, options):
+    path = write_cine(tmp_path / "a", RGB, photometric=photometric)
+    assert_is_movie(replace_frames(path, [jpeg(frame, **options) for frame in RGB], uid.JPEGBaseline8Bit), 3)
+
+
+def test_raw_ycbcr_labelled_rgb(tmp_path, caplog):
+    ycbcr = np.where([True, False, False], RGB, 128).astype(np.uint8)
+    assert_is_movie(write_cine(tmp_path / "a", ycbcr, photometric="RGB"), 0)
+    assert "its pixels are YCbCr" in caplog.text
+
+
+def box(top, bottom, left, right, **tags):
+    marked = region(right=right)
+    marked.update(
+        {"RegionLocationMinY0": top, "RegionLocationMaxY1": bottom, "RegionLocationMinX0": left} | tags
+    )
+    return marked
+
+
+def test_cine_is_cropped_to_its_ultrasound_regions(tmp_path):
+    colour_box, tissue = box(8, 12, 15, 20), box(4, 23, 10, 39)
+    trace = box(25, 31, 0, 47, PhysicalUnitsXDirection=4, RegionSpatialFormat=4)
+    video = read_video(
+        write_cine(tmp_path / "a", MOVIE, SequenceOfUltrasoundRegions=[colour_box, trace, tissue])
+    )
+    assert_array_equal(video[0], MOVIE[:, 4:24, 10:40])
+    assert_allclose(video.affine, np.diag([0.02, 0.5, 0.3, 1]))
+    assert_leads_back(video, MOVIE)
