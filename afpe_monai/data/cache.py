@@ -5,6 +5,7 @@ import logging
 import os
 import pickle
 from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +25,6 @@ logger = logging.getLogger(__name__)
 
 CACHE_FORMAT = 2  # Raise it whenever a reader or a transform changes its result.
 AFFINES = ("affine", "original_affine")
-_TEMPLATE = MetaTensor(torch.empty(0))
 
 Entry = dict[str, Any]
 
@@ -84,7 +84,13 @@ def load_entry(path: Path, mmap: bool, verify: bool) -> Entry | None:
 def image_of(entry: Entry) -> MetaTensor:
     """With geometry of its own, since MONAI's transforms change that in place."""
     affines = {key: torch.from_numpy(affine.copy()) for key, affine in entry["affines"].items()}
-    return with_pixels(_TEMPLATE, entry["image"], **affines, **entry["meta"])
+    return with_pixels(_template(entry["image"].dim()), entry["image"], **affines, **entry["meta"])
+
+
+@lru_cache
+def _template(axes: int) -> MetaTensor:
+    """MONAI notes the number of spatial axes when a tensor is constructed, and its crops rely on that."""
+    return MetaTensor(torch.empty([1] * axes))
 
 
 def _with_arrays(entry: Entry) -> Entry:

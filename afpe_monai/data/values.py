@@ -33,6 +33,10 @@ class Values:
         """The range without stray voxels."""
         return percentile_range(self.sample)
 
+    @cached_property
+    def is_whole(self) -> bool:
+        return np.array_equal(self.sample, self.sample.round())
+
     @property
     def has_offset(self) -> bool:
         """Whether soft tissue lies where it does in CT that is stored with 1024 added."""
@@ -47,12 +51,11 @@ class Values:
             return "unit"
         if self._is_ct():
             return "hu"
-        is_whole = not (self.sample % 1).any()
-        if not is_whole and self.fits("unit") and self.bulk[1] > 0.5:
+        if not self.is_whole and self.fits("unit") and self.bulk[1] > 0.5:
             return "unit"
         if least >= 0 and greatest <= 255:
-            return "as_is" if is_whole or greatest > 32 else "percentile"  # Small fractions, as in PET.
-        overshoots = least < 0 and greatest <= (255 if is_whole else 300)
+            return "as_is" if self.is_whole or greatest > 32 else "percentile"  # Small fractions, as in PET.
+        overshoots = least < 0 and greatest <= (255 if self.is_whole else 300)
         return "as_is" if overshoots and self.fits("as_is") and self.bulk[1] > 32 else "percentile"
 
     def fits(self, intensity: str) -> bool:
@@ -69,9 +72,14 @@ class Values:
             return high - low > 10
         if high > BRIGHTEST_SOFT_TISSUE:
             return least <= -1000 and self.has_offset
-        # A cut-out of soft tissue has few negative values, but not MR's background near zero.
-        has_background = np.mean(abs(self.sample) < OVERSHOOT * high) > 0.1
-        return high > 10 and (least < -0.2 * high or (low < 0 and not has_background))
+        # A cut-out of soft tissue has few negative values, but not MR's noise near zero.
+        if high <= 10 or least < -0.2 * high:
+            return high > 10
+        tissue = self.sample[self.sample != 0]
+        if not tissue.size or np.mean(abs(tissue) < OVERSHOOT * high) > 0.1:
+            return False
+        is_masked = tissue.size < 0.9 * self.sample.size and self.is_whole
+        return low < 0 or (is_masked and least < -OVERSHOOT * high)
 
 
 def percentile_range(voxels: np.ndarray) -> tuple[float, float]:

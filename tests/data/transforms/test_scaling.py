@@ -64,6 +64,7 @@ def expected(values, intensity):
         pytest.param(ramp(0, 255, first=-1), "", "as_is", id="8 bits with one negative voxel"),
         pytest.param(ramp(-1000, 900), "", "hu", id="CT"),
         pytest.param(ramp(20, 200, first=-800), "", "hu", id="liver with a bubble"),
+        pytest.param(ramp(100, 195, first=-14) * (ramp(0, 9) % 2 == 0), "", "hu", id="masked aorta"),
         pytest.param(ramp(-90, 600), "", "hu", id="bone in fat"),
         pytest.param(ramp(20, 80), "CT", "hu", id="CT by its header"),
     ],
