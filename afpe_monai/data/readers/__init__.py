@@ -1,4 +1,4 @@
-"""Readers that turn users' files into one-channel `MetaTensor`s with one axis order, or one line of error."""
+"""Readers that turn users' files into `MetaTensor`s with one axis order, or one line of error."""
 
 from afpe_monai.data.readers.radiograph import read_radiograph
 from afpe_monai.data.readers.search import find_inputs

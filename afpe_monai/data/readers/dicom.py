@@ -1,5 +1,6 @@
 """One DICOM file's header, and what kind of input it is."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from types import UnionType
@@ -10,13 +11,14 @@ from pydicom import Dataset, uid
 from pydicom.filereader import read_dataset, read_preamble
 from pydicom.multival import MultiValue
 
-from afpe_monai.data.readers.formats import Kind, detect_format
+from afpe_monai.data.readers.formats import Kind, detect_format, not_a_scan
 from afpe_monai.data.readers.guards import MAX_INFLATED_BYTES, check_inflated_size, damaged
 from afpe_monai.errors import InputError
 
 _RADIOGRAPHY = {"CR", "DX", "MG", "RG", "IO", "PX", "XA", "RF", "DR"}
 _TOMOGRAPHY = {"CT", "MR", "PT", "NM"}
 _UNSPECIFIC = {"", "OT", "SC"}
+_SCREENSHOT = re.compile(r"SCREEN[ _]?(SAVE|SHOT)|DOSE[ _]?(INFO|REPORT)|SUMMARY|CT_SOM\d+ PROT")
 _BEST_DEFLATE_RATIO = 1032
 _IMAGE_ELEMENTS: dict[str, type | UnionType] = {
     "Rows": int,
@@ -86,22 +88,56 @@ def frame_count(header: Dataset) -> int:
 
 def kind_of(header: Dataset) -> Kind | None:
     """What the file can be read as. `None` for reports, localizers, ultrasound stills and the like."""
-    if "Rows" not in header or "LOCALIZER" in words(header, "ImageType"):
+    if "Rows" not in header or is_bystander(header):
         return None
     source = modality(header)
-    placed = bool(header.get("ImagePositionPatient") or header.get("PerFrameFunctionalGroupsSequence"))
-    if source in _TOMOGRAPHY:
-        return "volume" if placed or "Secondary Capture" not in sop_class(header) else None
-    if source in _UNSPECIFIC and placed:
+    if source in _TOMOGRAPHY or (source in _UNSPECIFIC and _is_placed(header)):
         return "volume"
     if source in _RADIOGRAPHY | _UNSPECIFIC:
         return "radiograph" if frame_count(header) == 1 else "video"
     return "video" if source in ("US", "IVUS") and frame_count(header) > 1 else None
 
 
+def is_bystander(header: Dataset) -> bool:
+    """Whether its header marks it as a localizer, or as a screenshot such as a scanner's dose summary."""
+    image_type = words(header, "ImageType")
+    if "LOCALIZER" in image_type:
+        return True
+    if "Rows" not in header or modality(header) not in _TOMOGRAPHY | _UNSPECIFIC:
+        return False
+    is_still, is_capture = frame_count(header) == 1, "Secondary Capture" in sop_class(header)
+    if is_still and any(map(_SCREENSHOT.search, image_type)):
+        return True
+    is_picture = header.SamplesPerPixel > 1 or not _is_placed(header)
+    return (
+        modality(header) in _TOMOGRAPHY
+        and is_picture
+        and (is_capture or (is_still and "SECONDARY" in image_type))
+    )
+
+
+def _is_placed(header: Dataset) -> bool:
+    return bool(header.get("ImagePositionPatient") or header.get("PerFrameFunctionalGroupsSequence"))
+
+
+def is_segmentation(header: Dataset) -> bool:
+    return modality(header) == "SEG" and "Rows" in header
+
+
 def require_kind(header: Dataset, kind: Kind) -> None:
     if (found := kind_of(header)) == kind:
         return
+    if modality(header) == "RTSTRUCT":
+        raise InputError(
+            "it holds contours (RTSTRUCT), not voxels. Convert it to a label map on its scan's grid, "
+            "as with `plastimatch convert` or 3D Slicer's SlicerRT, and save that as NIfTI or NRRD."
+        )
+    if is_segmentation(header):
+        raise not_a_scan()
+    if is_bystander(header):
+        raise InputError(
+            f"this DICOM file is a localizer or a screenshot, not a {kind}. Choose another file."
+        )
     frames = frame_count(header) if "Rows" in header else 0
     content = f"modality {modality(header) or 'not stated'}, {frames} frame{'s' * (frames != 1)}"
     mend = f"Use a bundle that reads a {found}." if found else "Choose another file."

@@ -2,10 +2,13 @@
 
 import logging
 import re
+import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Literal
 
+from afpe_monai.data.readers.detached import header_for
+from afpe_monai.data.readers.voxels import read_start
 from afpe_monai.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -15,19 +18,36 @@ Stamp = tuple[str, int, int]
 
 SUFFIXES: dict[Kind, tuple[str, ...]] = {
     "radiograph": (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".webp", ".bmp"),
-    "volume": (".nii", ".nii.gz", ".npy", ".npz"),
+    "volume": (
+        ".nii",
+        ".nii.gz",
+        ".npy",
+        ".npz",
+        ".nrrd",
+        ".nhdr",
+        ".mha",
+        ".mhd",
+        ".mgz",
+        ".mgh",
+        ".hdr",
+        ".hdr.gz",
+    ),
     "video": (".avi", ".mp4", ".m4v", ".mov", ".mkv", ".webm", ".gif", ".mpg", ".mpeg"),
 }
 _SUPPORTED: dict[Kind, str] = {
     "radiograph": "PNG, JPEG, TIFF, WebP, BMP or DICOM",
-    "volume": "NIfTI (.nii, .nii.gz), a DICOM series, .npy or .npz",
+    "volume": "NIfTI, NRRD, MetaImage, MGZ, Analyze, a DICOM series, .npy or .npz",
     "video": "AVI, MP4, MOV, MKV, MPEG, GIF or ultrasound DICOM",
 }
 # The first match wins. DICOM's preamble may itself be a TIFF header, so it comes first.
 _SIGNATURES = {
     "dicom": rb".{128}DICM",
     "picture": rb"\x89PNG|\xff\xd8\xff|II[*+]\0|MM\0[*+]|RIFF.{4}WEBP|BM.{4}\0{4}",
-    "nifti": rb"\x1f\x8b|.{344}n\+1\0|.{4}n\+2\0",
+    "nifti": rb".{344}n\+1\0|.{4}n\+2\0",
+    "pair": rb"\x5c\x01\0\0|\0\0\x01\x5c(?!ftyp|moov|mdat|wide|free)|.{4}ni2\0",
+    "mgh": rb"\0\0\0\x01\0",
+    "nrrd": rb"NRRD000",
+    "metaimage": rb"(\w+ *=[^\n]*\n)*(ObjectType|NDims) *=",
     "npy": rb"\x93NUMPY",
     "npz": rb"PK\x03\x04",
     "avi": rb"RIFF.{4}AVI ",
@@ -52,7 +72,11 @@ def detect_format(path: Path) -> str | None:
     if path.stat().st_size == 0:
         raise InputError("the file is empty. Copy or export it again.")
     with path.open("rb") as stream:
-        return format_of(stream.read(_SIGNATURE_BYTES))
+        start = stream.read(_SIGNATURE_BYTES)
+    if not start.startswith(b"\x1f\x8b\x08") or format_of(start) == "dicom":
+        return format_of(start)
+    unzipped = format_of(read_start(path, _SIGNATURE_BYTES))
+    return unzipped if unzipped in ("nifti", "pair", "mgh") else None
 
 
 def format_of(start: bytes) -> str | None:
@@ -66,18 +90,26 @@ def unsupported(kind: Kind) -> InputError:
     return InputError(f"it is damaged, or not in a format for a {kind}. Use {_SUPPORTED[kind]}.")
 
 
+def not_a_scan() -> InputError:
+    return InputError("it is a segmentation, not a scan. Give it as the mask of its scan.")
+
+
+def kind_by_name(path: Path) -> Kind | None:
+    return next((kind for kind, suffixes in SUFFIXES.items() if path.name.lower().endswith(suffixes)), None)
+
+
 def looks_like_dicom(path: Path) -> bool:
     """Whether the name or the content says DICOM. Files named as another known format are not opened."""
     name = path.name.lower()
     if name.endswith((".dcm", ".dicom", ".ima")):
         return True
-    if any(name.endswith(suffixes) for suffixes in SUFFIXES.values()):
+    if kind_by_name(path) or name.endswith((".gz", ".raw", ".zraw")) or header_for(path) != path:
         return False
     try:
         return detect_format(path) == "dicom"
     except PermissionError:
         return True  # It may be a slice, so let a reader report it.
-    except (InputError, OSError):
+    except (InputError, OSError, EOFError, zlib.error):
         return False
 
 

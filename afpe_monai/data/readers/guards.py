@@ -12,9 +12,11 @@ from afpe_monai.errors import InputError
 
 MAX_PIXELS = 8192 * 8192
 MAX_VOXELS = 1024**3
+MAX_CHANNELS = 256
 MAX_FRAMES = 20_000
 MAX_VIDEO_PIXELS = 2 * 1024**3
 MAX_INFLATED_BYTES = 1024**3
+MAX_PADDING = 2**26
 
 
 @contextmanager
@@ -56,8 +58,12 @@ def check_image_size(rows: int, columns: int) -> None:
     _check_size((rows, columns), MAX_PIXELS, "pixels")
 
 
-def check_volume_size(shape: Sequence[int]) -> None:
-    _check_size(shape, MAX_VOXELS, "voxels")
+def check_volume_size(shape: Sequence[int], channels: int = 1) -> None:
+    if channels > MAX_CHANNELS:
+        raise InputError(
+            f"its {channels:,} volumes are over the limit of {MAX_CHANNELS}. Save those you need."
+        )
+    _check_size(shape if channels == 1 else (*shape, channels), MAX_VOXELS, "voxels")
 
 
 def check_video_size(frames: int, rows: int, columns: int) -> None:
@@ -78,6 +84,20 @@ def check_inflated_size(stream: BinaryIO) -> None:
             raise InputError(
                 f"it unpacks to over the limit of {MAX_INFLATED_BYTES:,} bytes. Export it uncompressed."
             )
+
+
+def check_compressed_voxels(stream: BinaryIO, expected: int) -> None:
+    """Unpack zlib or gzip data, without keeping it, until `expected` bytes have passed their checksum."""
+    size, packed = 0, b""
+    while size < expected:  # A gzip file may have several members.
+        inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)
+        while not inflater.eof:
+            if not (packed := packed or stream.read(2**14)):
+                raise damaged(f"its compressed voxels break off after {size:,} of {expected:,} bytes")
+            size += len(inflater.decompress(packed))
+            if size > expected + MAX_PADDING:
+                raise damaged("it holds far more voxels than its header states")
+            packed = inflater.unused_data
 
 
 def _check_size(shape: Sequence[int], limit: int, unit: str) -> None:

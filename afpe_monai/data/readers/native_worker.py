@@ -35,7 +35,8 @@ def read_itk_header(path: str, image_io: str) -> dict[str, Any]:
         "origin": reader.GetOrigin(),
         "spacing": reader.GetSpacing(),
         "direction": reader.GetDirection(),
-        "metadata": {key: reader.GetMetaData(key) for key in reader.GetMetaDataKeys()},
+        # SimpleITK lists keys that are not UTF-8, but cannot be asked for them.
+        "metadata": {key: reader.GetMetaData(key) for key in reader.GetMetaDataKeys() if key.isascii()},
     }
 
 
@@ -66,8 +67,11 @@ def _serve() -> None:
 
     answers.write(b"\n")
     answers.flush()
-    while sys.stdin.buffer.peek(1):  # type: ignore[attr-defined]
-        name, arguments = pickle.load(sys.stdin.buffer)
+    while True:
+        try:
+            name, arguments = pickle.load(sys.stdin.buffer)
+        except EOFError:
+            return
         try:
             answer = "result", globals()[name](*arguments)
         except Exception as error:

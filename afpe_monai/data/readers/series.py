@@ -1,10 +1,7 @@
-"""DICOM series: sorting files into series, and stacking one into a volume."""
+"""Sorting DICOM files into series, and finding the files that one input is read from."""
 
-import filecmp
 from collections.abc import Iterable
-from dataclasses import dataclass
 from functools import lru_cache
-from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,7 +9,7 @@ import numpy as np
 from pydicom import Dataset
 
 from afpe_monai.data.readers import dicom
-from afpe_monai.data.readers.display import rescale
+from afpe_monai.data.readers.detached import data_file, header_for
 from afpe_monai.data.readers.formats import (
     Stamp,
     detect_format,
@@ -21,24 +18,13 @@ from afpe_monai.data.readers.formats import (
     looks_like_dicom,
     walk,
 )
-from afpe_monai.data.readers.frames import read_frames
-from afpe_monai.data.readers.guards import check_volume_size, reading
+from afpe_monai.data.readers.guards import reading
 from afpe_monai.errors import InputError
 
 _LISTED_SERIES = 8
-_SAME_POSITION_MM = 1e-3
-_POSITION_TOLERANCE = 0.2  # Of the slice distance. Scanners round; a missing slice gives at least 1/3.
+_FEWEST_BESIDE_A_PLAN = 3
 
-
-@dataclass(frozen=True)
-class _Slice:
-    file: Path
-    frame: int
-    size: tuple[int, int]
-    position: np.ndarray
-    orientation: np.ndarray
-    spacing: tuple[float, float] | None
-    rescaling: Dataset
+Headers = dict[Path, Dataset]
 
 
 class SeriesKey(NamedTuple):
@@ -50,7 +36,7 @@ class SeriesKey(NamedTuple):
 
 
 def series_key(path: Path, header: Dataset) -> SeriesKey:
-    if dicom.frame_count(header) > 1:  # A whole volume in one file.
+    if "Rows" in header and dicom.frame_count(header) > 1:  # A whole volume in one file.
         return SeriesKey(path.absolute())
     if uid := header.get("SeriesInstanceUID"):
         return SeriesKey(path.absolute().parent, str(uid))
@@ -59,23 +45,26 @@ def series_key(path: Path, header: Dataset) -> SeriesKey:
     return SeriesKey(path.absolute().parent, "", tuple(str(header.get(keyword)) for keyword in keywords))
 
 
-def read_series(path: Path) -> tuple[np.ndarray, np.ndarray, bool]:
-    """Read the only series in a folder, or the series of a file.
-
-    Returns:
-        The values as (columns, rows, slices), their RAS affine, and whether it has a spacing.
-    """
-    headers = series_headers(path)
-    first = next(iter(headers.values()))
-    check_volume_size((first.Columns, first.Rows, sum(map(dicom.frame_count, headers.values()))))
-    slices = _sort([part for file, header in headers.items() for part in _slices_of(file, header)])
-    affine = _affine(slices)
-    return _stack(slices), affine, slices[0].spacing is not None
+def is_derived_still(header: Dataset) -> bool:
+    """Whether it is a screenshot, if no other file shares its series."""
+    is_derived = "Secondary Capture" in dicom.sop_class(header) or "SECONDARY" in dicom.words(
+        header, "ImageType"
+    )
+    return is_derived and dicom.frame_count(header) == 1
 
 
-def series_headers(path: Path) -> dict[Path, Dataset]:
+def series_headers(path: Path) -> Headers:
     """The header of each file that `read_series` reads for `path`."""
-    return _series_in(path) if path.is_dir() else _series_of(path)
+    return select_series(path)[0]
+
+
+def select_series(path: Path) -> tuple[Headers, list[Path]]:
+    """The slices of the series that `path` stands for, and the other images that share its series."""
+    members = _series_in(path) if path.is_dir() else _series_of(path)
+    slices = _slices_among(members)
+    if plan := _planning_image(slices):
+        del slices[plan]
+    return slices, [file for file in members if file not in slices]
 
 
 def files_behind(path: Path) -> list[Path]:
@@ -83,23 +72,43 @@ def files_behind(path: Path) -> list[Path]:
     if path.is_dir():
         return [file for files in walk(path) for file in files]
     with reading(path):
-        if detect_format(path) == "dicom" and dicom.kind_of(header := dicom.read_header(path)) == "volume":
+        file_format = detect_format(header_file := header_for(path))
+        if data := data_file(header_file, file_format):
+            return [header_file, data]
+        if file_format == "dicom" and dicom.kind_of(header := dicom.read_header(path)) == "volume":
             return [path] if dicom.frame_count(header) > 1 else [path, *list_folder(path.parent)[0]]
     return [path]
 
 
-def _group(files: Iterable[Path]) -> dict[SeriesKey, dict[Path, Dataset]]:
+def _slices_among(members: Headers) -> Headers:
+    return {file: header for file, header in members.items() if not dicom.is_bystander(header)}
+
+
+def _planning_image(slices: Headers) -> Path | None:
+    """The one image that cuts across all others, which scanners add to show where those lie."""
+    normals = {}
+    for file, header in slices.items():
+        if len(orientation := dicom.numbers(header, "ImageOrientationPatient")) == 6:
+            normals[file] = np.cross(orientation[:3], orientation[3:])
+    if len(normals) <= _FEWEST_BESIDE_A_PLAN:
+        return None
+    usual = np.median(list(normals.values()), axis=0)
+    across = [file for file, normal in normals.items() if abs(normal @ usual) < np.cos(np.radians(10))]
+    return across[0] if len(across) == 1 else None
+
+
+def _group(files: Iterable[Path]) -> dict[SeriesKey, Headers]:
     """The header of each file, by series. An unreadable one is an error, since it may be the last slice."""
-    series: dict[SeriesKey, dict[Path, Dataset]] = {}
+    series: dict[SeriesKey, Headers] = {}
     for file in filter(looks_like_dicom, files):
         with reading(file.name):
             header = dicom.read_header(file)
-            if dicom.kind_of(header) == "volume":
+            if dicom.kind_of(header) == "volume" or dicom.is_bystander(header):
                 series.setdefault(series_key(file, header), {})[file] = header
     return series
 
 
-def _series_of(file: Path) -> dict[Path, Dataset]:
+def _series_of(file: Path) -> Headers:
     header = dicom.read_header(file)
     dicom.require_kind(header, "volume")
     if dicom.frame_count(header) > 1:
@@ -116,13 +125,24 @@ def _index_series(stamps: tuple[Stamp, ...]) -> dict[SeriesKey, list[str]]:
     return {key: [file.name for file in headers] for key, headers in series.items()}
 
 
-def _series_in(folder: Path) -> dict[Path, Dataset]:
-    series = _group(list_folder(folder)[0]) or _group(file for files in walk(folder) for file in files)
-    found = list(series.values())
+def _scans_among(files: Iterable[Path]) -> list[Headers]:
+    """The series that are more than localizers and screenshots."""
+    scans = []
+    for members in _group(files).values():
+        slices = list(_slices_among(members).values())
+        if len(slices) > 1 or (slices and not is_derived_still(slices[0])):
+            scans.append(members)
+    return scans
+
+
+def _series_in(folder: Path) -> Headers:
+    found = _scans_among(list_folder(folder)[0]) or _scans_among(
+        file for files in walk(folder) for file in files
+    )
     if not found:
         raise InputError("this folder holds no DICOM series of CT, MR or PET slices.")
     if len(found) > 1:
-        listing = "; ".join(_describe(headers, folder) for headers in found[:_LISTED_SERIES])
+        listing = "; ".join(_describe(_slices_among(members), folder) for members in found[:_LISTED_SERIES])
         more = "; and more" * (len(found) > _LISTED_SERIES)
         raise InputError(
             f"this folder holds {len(found)} series: {listing}{more}. "
@@ -131,116 +151,8 @@ def _series_in(folder: Path) -> dict[Path, Dataset]:
     return found[0]
 
 
-def _describe(headers: dict[Path, Dataset], folder: Path) -> str:
+def _describe(headers: Headers, folder: Path) -> str:
     file, header = next(iter(headers.items()))
     words = [str(header.get(keyword) or "") for keyword in ("Modality", "SeriesNumber", "SeriesDescription")]
     count = sum(map(dicom.frame_count, headers.values()))
     return f"{' '.join(filter(None, words))} ({count} slices, such as {file.relative_to(folder)})"
-
-
-def _slices_of(file: Path, header: Dataset) -> list[_Slice]:
-    with reading(file.name):
-        count = dicom.frame_count(header)
-        if count > 1 and len(header.get("PerFrameFunctionalGroupsSequence") or ()) != count:
-            raise InputError("it does not state where each of its frames lies. Convert it to NIfTI.")
-        if header.get("SamplesPerPixel") != 1 or header.get("PhotometricInterpretation") == "PALETTE COLOR":
-            raise InputError("it is a colour picture, not measured values. Use the original series.")
-        if "MOSAIC" in (header.get("ImageType") or ()):
-            raise InputError("it is a mosaic of slices. Convert the series to NIfTI.")
-        return [_slice_of(file, header, frame) for frame in range(count)]
-
-
-def _slice_of(file: Path, header: Dataset, frame: int) -> _Slice:
-    position = dicom.numbers(_section(header, frame, "PlanePositionSequence"), "ImagePositionPatient")
-    orientation = dicom.numbers(
-        _section(header, frame, "PlaneOrientationSequence"), "ImageOrientationPatient"
-    )
-    if len(position) != 3 or len(orientation) != 6:
-        raise InputError("its ImagePositionPatient or ImageOrientationPatient is missing. Export it again.")
-    orientation = orientation.reshape(2, 3)
-    if not np.allclose(orientation @ orientation.T, np.eye(2), atol=0.02):
-        raise InputError("its ImageOrientationPatient is not two perpendicular directions. Export it again.")
-    spacing = dicom.pixel_spacing(_section(header, frame, "PixelMeasuresSequence"))
-    rescaling = _section(header, frame, "PixelValueTransformationSequence")
-    return _Slice(file, frame, (header.Rows, header.Columns), position, orientation, spacing, rescaling)
-
-
-def _section(header: Dataset, frame: int, keyword: str) -> Dataset:
-    """Where a frame's attributes stand: in a functional group of an enhanced file, else in the header."""
-    for groups, index in (("PerFrameFunctionalGroupsSequence", frame), ("SharedFunctionalGroupsSequence", 0)):
-        if header.get(groups) and (section := header[groups].value[index].get(keyword)):
-            return section[0]
-    return header
-
-
-def _sort(slices: list[_Slice]) -> list[_Slice]:
-    """Order parallel slices along their normal, without the exact copies of a file."""
-    model = slices[len(slices) // 2]
-    for part in slices:
-        for quality, matches in (
-            ("size", part.size == model.size),
-            ("orientation", np.allclose(part.orientation, model.orientation, atol=1e-3)),
-            ("pixel spacing", np.allclose(part.spacing or 0, model.spacing or 0, rtol=1e-3)),
-        ):
-            if not matches:
-                raise InputError(
-                    f"{part.file.name} and {model.file.name} are of one series but differ in {quality}. "
-                    "Keep one stack of slices in the folder."
-                )
-    normal = np.cross(*model.orientation)
-    slices = sorted(slices, key=lambda part: part.position @ normal)
-    ordered = slices[:1]
-    for part in slices[1:]:
-        last = ordered[-1]
-        if (part.position - last.position) @ normal > _SAME_POSITION_MM:
-            ordered.append(part)
-        elif part.frame != last.frame or not filecmp.cmp(part.file, last.file, shallow=False):
-            raise InputError(
-                f"two slices lie at one position ({last.file.name} and {part.file.name}), "
-                "as with several phases or echoes. Keep one stack of slices in the folder."
-            )
-    if len(ordered) == 1:
-        raise InputError("its series has only one slice here. Put the whole series in one folder.")
-    return ordered
-
-
-def _affine(slices: list[_Slice]) -> np.ndarray:
-    """The slice axis comes from the positions, so a gantry's tilt is kept and SliceThickness is not used."""
-    positions = np.array([part.position for part in slices])
-    step = (positions[-1] - positions[0]) / (len(slices) - 1)
-    distance = np.linalg.norm(step)
-    gaps = np.linalg.norm(np.diff(positions, axis=0), axis=1)
-    even = positions[0] + np.arange(len(slices))[:, None] * step
-    if np.linalg.norm(positions - even, axis=1).max() > _POSITION_TOLERANCE * distance:
-        usual = np.sort(gaps)[(len(gaps) - 1) // 2]
-        worst = int(np.abs(gaps - usual).argmax())
-        raise InputError(
-            f"slices are missing or unevenly spaced: a gap of {gaps[worst]:.3g} mm between "
-            f"{slices[worst].file.name} and {slices[worst + 1].file.name}, where {usual:.3g} mm is usual. "
-            "Export the whole series, or resample it to NIfTI."
-        )
-    first = slices[0]
-    row_mm, column_mm = first.spacing or (1, 1)
-    along_row, along_column = first.orientation
-    through = step if first.spacing else step / distance
-    affine = np.eye(4)
-    affine[:3] = np.column_stack([along_row * column_mm, along_column * row_mm, through, first.position])
-    return np.diag([-1, -1, 1, 1]) @ affine  # DICOM's patient axes are LPS.
-
-
-def _stack(slices: list[_Slice]) -> np.ndarray:
-    """Decode into one array, which keeps the stored type unless a slice is rescaled."""
-    volume = None
-    in_file_order = sorted(enumerate(slices), key=lambda item: (item[1].file, item[1].frame))
-    for file, items in groupby(in_file_order, key=lambda item: item[1].file):
-        with reading(file.name):
-            for (index, part), stored in zip(items, read_frames(file), strict=True):
-                values = rescale(stored, part.rescaling)
-                dtype = stored.dtype if values is stored else np.dtype(np.float32)
-                if volume is None:
-                    volume = np.zeros((len(slices), *part.size), dtype)
-                elif volume.dtype != dtype:
-                    volume = volume.astype(np.float32, copy=False)
-                volume[index] = values
-    assert volume is not None
-    return volume.T

@@ -172,6 +172,61 @@ def write_nifti(path, volume, spacing=(0.5, 0.8, 2.5), affine=None, **fields):
     return path
 
 
+def write_itk(path, volume, spacing=(0.5, 0.8, 2.5), axes=None, origin=(0, 0, 0), compress=False, **metadata):
+    """Write `volume[i, j, k[, component]]` as NRRD or MetaImage. `axes` is as in `write_series`."""
+    import SimpleITK
+
+    image = SimpleITK.GetImageFromArray(volume.swapaxes(0, 2), isVector=volume.ndim == 4)
+    image.SetSpacing(spacing)
+    image.SetOrigin(origin)
+    image.SetDirection(np.transpose(np.eye(3) if axes is None else axes).ravel().astype(float).tolist())
+    for key, value in metadata.items():
+        image.SetMetaData(key, str(value))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    SimpleITK.WriteImage(image, str(path), compress)
+    return path
+
+
+def write_slicer_segments(path, layers, segments):
+    """Write a .seg.nrrd from `layers[i, j, k[, layer]]` and a (name, layer, value) for each segment."""
+    metadata = {
+        f"Segment{index}_{key}": value
+        for index, segment in enumerate(segments)
+        for key, value in zip(("Name", "Layer", "LabelValue"), segment, strict=False)
+    }
+    return write_itk(path, layers.astype(np.uint8), compress=True, **metadata)
+
+
+def write_with_nibabel(path, volume, kind, affine=None):
+    """Write `volume` as one of nibabel's image classes, in LPS order unless a RAS `affine` is given."""
+    kind(volume, np.diag([-0.5, -0.8, 2.5, 1]) if affine is None else affine).to_filename(path)
+    return path
+
+
+def write_seg(path, segments, names, kind="BINARY", **series):
+    """Write `segments[column, row, slice, segment]` as DICOM SEG. `series` describes its CT."""
+    import highdicom
+    from pydicom.sr.codedict import codes
+
+    study = dict.fromkeys(
+        ["PatientID", "PatientName", "PatientBirthDate", "PatientSex", "AccessionNumber"], ""
+    )
+    study |= {"StudyID": "", "StudyDate": "", "StudyTime": "", "ReferringPhysicianName": ""}
+    study |= {"StudyInstanceUID": "1.2", "FrameOfReferenceUID": "1.3", "SliceThickness": 2.5}
+    scan = write_series(path.parent / ".scan", np.zeros(segments.shape[:3], np.int16), **study | series)
+    descriptions = [
+        highdicom.seg.SegmentDescription(number, name, codes.SCT.Tissue, codes.SCT.Tissue, "MANUAL")
+        for number, name in enumerate(names, 1)
+    ]
+    sources = [dcmread(file) for file in sorted(scan.iterdir())]
+    pixels = segments.swapaxes(0, 2).astype(np.float32 if kind == "FRACTIONAL" else np.uint8)
+    maker = dict.fromkeys(["manufacturer", "manufacturer_model_name", "software_versions"], "test")
+    highdicom.seg.Segmentation(
+        sources, pixels, kind, descriptions, "1.4", 1, "1.5", 1, device_serial_number="1", **maker
+    ).save_as(path)
+    return path
+
+
 def write_video(
     path,
     frames,

@@ -142,7 +142,7 @@ def test_voxel_limit_from_nifti_and_numpy_headers(tmp_path):
         assert_refused(read_volume, tmp_path / name, "1024 x 1024 x 1025 voxels are over the limit")
 
 
-@pytest.mark.parametrize("name", ["a.avi", "a.mp4", "a.mkv"])
+@pytest.mark.parametrize("name", ["a.avi", "a.mp4", "a.mkv", "a.ts"])
 def test_frame_limit_before_decoding(tmp_path, monkeypatch, name):
     monkeypatch.setattr(guards, "MAX_FRAMES", 11)
     monkeypatch.delattr(container, "_decode")

@@ -71,3 +71,24 @@ def test_left_organs_lie_at_high_x(real_data):
     labels = read_mask(real_data / "nifti" / "ct_abdomen_organs.nii.gz").numpy()[0]
     spleen, right_kidney, left_kidney, liver = (np.nonzero(labels == k)[0].mean() for k in (1, 2, 3, 5))
     assert max(liver, right_kidney) < labels.shape[0] / 2 < min(spleen, left_kidney)
+
+
+def test_slicer_sample(real_data):
+    scan = read_volume(real_data / "forms" / "slicer" / "CTChest4.nrrd")
+    mask = read_mask(real_data / "forms" / "slicer" / "Segmentation.seg.nrrd")
+    assert scan.shape == mask.shape == (1, 128, 128, 34)
+    assert_allclose(scan.pixdim, [3.047, 3.047, 10], atol=1e-3)
+    assert np.bincount(mask.numpy().ravel())[1:4].tolist() == [8487, 1216, 2712]
+    assert mask.meta["label_names"][1] == "ribs"
+
+
+def test_seg_sample(real_data):
+    mask = read_mask(real_data / "forms" / "seg" / "seg.dcm")
+    assert mask.numpy().sum(axis=(0, 1, 2)).tolist() == [127, 256, 255]
+    assert_allclose(mask.affine, read_volume(real_data / "forms" / "seg" / "ct").affine, atol=1e-4)
+
+
+def test_acdc_spacing(real_data):
+    labels = read_mask(real_data / "acdc" / "labels" / "001_ED.nii.gz")
+    assert_allclose(labels.pixdim, [1.5625, 1.5625, 10])
+    assert_array_equal(labels.affine, read_volume(real_data / "acdc" / "images" / "001_ED.nii.gz").affine)

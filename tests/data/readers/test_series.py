@@ -8,8 +8,9 @@ from pydicom.uid import JPEG2000Lossless
 from scipy.spatial.transform import Rotation
 
 from afpe_monai.data.readers import dicom, find_inputs, read_mask, read_volume
+from afpe_monai.data.readers.series import series_headers
 from tests.data.readers.builders import cut, item, numbered_volume, picture, write_dicom, write_series
-from tests.data.readers.checks import assert_refused
+from tests.data.readers.checks import assert_leads_back, assert_refused
 
 VOLUME = numbered_volume((6, 5, 7))
 AFFINE = np.diag([-0.5, -0.8, 2.5, 1])
@@ -80,7 +81,8 @@ def test_signed_values_in_an_unsigned_jpeg_2000_stream(tmp_path):
 def test_sagittal_series_is_reordered(tmp_path):
     stored = VOLUME.transpose(1, 2, 0)[:, ::-1]
     axes = [[0, 1, 0], [0, 0, -1], [1, 0, 0]]
-    assert_is_volume(write_series(tmp_path, stored, (0.8, 2.5, 0.5), axes, origin=(0, 0, 15)))
+    image = assert_is_volume(write_series(tmp_path, stored, (0.8, 2.5, 0.5), axes, origin=(0, 0, 15)))
+    assert_leads_back(image, stored[..., ::-1])  # Slices are sorted along rows x columns, here to the right.
 
 
 @pytest.mark.parametrize(
@@ -120,13 +122,10 @@ def test_damaged_last_slice_is_not_left_out(tmp_path, fraction):
 @pytest.mark.parametrize(
     ("tags", "cause"),
     [
-        ({"ImagePositionPatient": lambda index: [0, 0, index // 2]}, "two slices lie at one position"),
+        ({"ImagePositionPatient": lambda index: [0, 0, index // 2]}, "a phase or an echo is incomplete"),
         ({"ImagePositionPatient": lambda index: [0, 0, index] if index else None}, "000.dcm.*Position"),
         ({"ImageOrientationPatient": [0] * 6}, "perpendicular"),
-        (
-            {"ImageOrientationPatient": lambda i: [1, 0, 0, 0, int(i > 0), int(i == 0)]},
-            "000.dcm.*orientation",
-        ),
+        ({"ImageOrientationPatient": lambda i: [1, 0, 0, 0, int(i > 1), int(i < 2)]}, "00.*orientation"),
         ({"PixelSpacing": lambda index: [1, 1 + (index == 6)]}, "006.dcm.*pixel spacing"),
         ({"Rows": lambda index: 5 - (index == 6)}, "006.dcm.*size"),
         ({"ImageType": ["ORIGINAL", "PRIMARY", "MOSAIC"]}, "mosaic"),
@@ -185,3 +184,118 @@ def test_each_series_of_a_crowded_folder_reads_only_its_own_headers(tmp_path, mo
     assert dicom.read_header.call_count == 11 * (1 + 7)
     (tmp_path / "0-6.dcm").unlink()
     assert read_volume(first).shape == (1, 6, 5, 6)
+
+
+def test_modality_is_kept_in_capitals(tmp_path):
+    assert read_volume(write_series(tmp_path, VOLUME, modality="MR")).meta["modality"] == "MR"
+    assert read_volume(write_series(tmp_path, VOLUME, Modality=None)).meta["modality"] == ""
+
+
+def write_stacks(folder, first, second):
+    """The first channel gets the later names and numbers."""
+    write_series(folder, VOLUME, names=list("tuvwxyz"), **{"InstanceNumber": lambda i: 10 + i} | first)
+    return write_series(folder, -VOLUME, names=list("abcdefg"), **second)
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ({"EchoTime": 9, "AcquisitionNumber": 2}, {"EchoTime": 80, "AcquisitionNumber": 1}),
+        ({"TriggerTime": lambda index: index}, {"TriggerTime": lambda index: 300 - index}),
+        ({"TemporalPositionIdentifier": 1}, {"TemporalPositionIdentifier": 2}),
+        ({"AcquisitionTime": "095959.5"}, {"AcquisitionTime": "100030"}),
+        ({"ImageType": ["DERIVED", "PRIMARY", "FAT"]}, {"ImageType": ["DERIVED", "PRIMARY", "WATER"]}),
+    ],
+)
+def test_echoes_and_phases_are_channels(tmp_path, caplog, first, second):
+    shutil.copy(write_stacks(tmp_path, first, second) / "c", tmp_path / "copy of c")
+    image = read_volume(tmp_path)
+    assert_array_equal(image, [VOLUME, -VOLUME])
+    assert_allclose(image.affine, AFFINE)
+    assert not caplog.text
+    assert_refused(read_mask, tmp_path, "2 volumes")
+
+
+def test_stacks_that_only_their_numbers_tell_apart(tmp_path, caplog):
+    assert_array_equal(read_volume(write_stacks(tmp_path, {}, {})), [-VOLUME, VOLUME])
+    assert "ordered by number" in caplog.text
+    write_stacks(tmp_path, {"InstanceNumber": None}, {"InstanceNumber": None})
+    assert_refused(read_volume, tmp_path, "two slices lie at one position")
+
+
+def test_phases_of_an_enhanced_file(tmp_path):
+    shared = item(PlaneOrientationSequence=[item(ImageOrientationPatient=[1, 0, 0, 0, 1, 0])])
+    per_frame = [
+        item(
+            PlanePositionSequence=[item(ImagePositionPatient=[0, 0, index])],
+            FrameContentSequence=[item(TemporalPositionIndex=phase)],
+        )
+        for phase in (2, 1)
+        for index in range(7)
+    ]
+    groups = {"SharedFunctionalGroupsSequence": [shared], "PerFrameFunctionalGroupsSequence": per_frame}
+    path = write_dicom(tmp_path / "a", np.concatenate([-VOLUME.T, VOLUME.T]), "MR", **groups)
+    assert_array_equal(read_volume(path), [VOLUME, -VOLUME])
+
+
+def write_at_depths(folder, depths):
+    """10 HU for each mm."""
+    ramp = np.broadcast_to(np.array(depths, np.int16) * 10, (6, 5, len(depths)))
+    return write_series(folder, ramp, ImagePositionPatient=lambda index: [0, 0, depths[index]])
+
+
+@pytest.mark.parametrize(
+    ("depths", "count"), [([0, 4, 8, 12, 19, 26], 8), ([0, 6, 12, 16, 18, 20], 11), ([0, 2, 4, 8, 12], 7)]
+)
+def test_two_slice_steps_are_resampled_to_the_finer(tmp_path, caplog, depths, count):
+    image = read_volume(write_at_depths(tmp_path, depths))
+    assert_allclose(image[0, 0, 0], 10 * np.linspace(0, depths[-1], count), rtol=1e-6)
+    assert_allclose(image.affine, np.diag([-0.5, -0.8, depths[-1] / (count - 1), 1]))
+    assert_leads_back(image, image.numpy()[0])
+    assert "so it is resampled" in caplog.text
+    assert set(read_mask(tmp_path).numpy().ravel()) <= {10 * depth for depth in depths}
+
+
+@pytest.mark.parametrize(
+    "depths", [[0, 2, 4, 6, 8, 12], [0, 4, 6, 8, 10], [0, 2, 4, 8, 12, 14, 16], [0, 2, 4, 20, 24, 28]]
+)
+def test_gaps_are_no_second_step(tmp_path, depths):
+    assert_refused(read_volume, write_at_depths(tmp_path, depths), "slices are missing")
+
+
+@pytest.mark.parametrize("size", [(5, 6), (40, 60)])
+def test_planning_image_inside_a_series_is_skipped(tmp_path, caplog, size):
+    write_series(tmp_path, VOLUME, SeriesInstanceUID="1.2")
+    coronal = [[1, 0, 0], [0, 0, -1], [0, 1, 0]]
+    write_series(
+        tmp_path, picture(*size).T[..., None], axes=coronal, names=["0.dcm"], SeriesInstanceUID="1.2"
+    )
+    assert_is_volume(tmp_path)
+    assert "are skipped: 0.dcm." in caplog.text
+    assert_is_volume(tmp_path / "0.dcm")
+    assert [file.name for file in series_headers(tmp_path)] == [f"{index:03}.dcm" for index in range(7)]
+
+
+PLACED = {"ImagePositionPatient": [0, 0, 0], "ImageOrientationPatient": [1, 0, 0, 0, 1, 0]}
+CAPTURE = {"SOPClassUID": "1.2.840.10008.5.1.4.1.1.7"}
+
+
+@pytest.mark.parametrize(
+    "tags",
+    [
+        CAPTURE,
+        CAPTURE | PLACED,
+        CAPTURE | PLACED | {"photometric": "RGB", "SeriesInstanceUID": "1.2"},
+        PLACED | {"ImageType": ["DERIVED", "SECONDARY", "SCREEN SAVE"], "SeriesInstanceUID": "1.2"},
+        {"ImageType": ["DERIVED", "SECONDARY"]},
+        {"ImageType": ["DERIVED", "SECONDARY", "DOSE_INFO"], "Modality": "OT"},
+    ],
+)
+def test_summary_screenshot_in_a_study_is_skipped(tmp_path, caplog, tags):
+    write_series(tmp_path, VOLUME, SeriesInstanceUID="1.2")
+    pixels = np.stack([picture()] * 3, -1) if "photometric" in tags else picture()
+    write_dicom(tmp_path / "summary", pixels, "CT", **{"SeriesInstanceUID": "1.3"} | tags)
+    assert find_inputs(tmp_path, "volume") == [tmp_path]
+    assert f"1 of localizers or screenshots ({tmp_path / 'summary'})" in caplog.text
+    assert find_inputs(tmp_path, "radiograph") == []
+    assert_is_volume(tmp_path)

@@ -12,7 +12,7 @@ from scipy.spatial.transform import Rotation
 
 from afpe_monai.data.readers.volume import mask_from_array, read_mask, read_volume, volume_from_array
 from tests.data.readers.builders import numbered_volume, write_nifti
-from tests.data.readers.checks import assert_refused
+from tests.data.readers.checks import assert_leads_back, assert_refused
 
 VOLUME = numbered_volume()
 AFFINE = np.array([[-0.5, 0, 0, 10], [0, -0.8, 0, 20], [0, 0, 2.5, 30], [0, 0, 0, 1]])
@@ -27,6 +27,9 @@ def test_every_stored_orientation_reads_as_lps(tmp_path, caplog):
         image = read_volume(tmp_path / "a.nii")
         assert_array_equal(image[0], VOLUME)
         assert_allclose(image.affine, AFFINE, atol=1e-5)
+        assert_allclose(image.meta["original_affine"], stored.affine, atol=1e-5)
+        assert_leads_back(image, np.asarray(stored.dataobj))
+    assert image.meta["modality"] == ""
     assert (image.dtype, image.affine.dtype) == (torch.float32, torch.float64)
     assert image.meta["has_spacing"]
     assert not caplog.text
@@ -104,12 +107,9 @@ def test_spare_axes_are_dropped(tmp_path, spare):
 @pytest.mark.parametrize(
     ("values", "cause"),
     [
-        (np.zeros((6, 5, 4, 3), np.uint8), "3 volumes"),
-        (np.zeros((6, 5, 4, 1, 3), np.uint8), "3 volumes"),
         (np.zeros((6, 5), np.uint8), "3D volume is needed"),
         (VOLUME.astype(np.complex64), "not real numbers"),
-        (np.where(VOLUME == 0, np.nan, 1), "NaN or infinity in 1 of 120"),
-        (np.where(VOLUME == 0, np.inf, 1), "NaN or infinity in 1 of 120"),
+        (np.where(VOLUME == 0, np.inf, 1), "infinity in 1 of 120"),
     ],
 )
 @pytest.mark.parametrize("reader", [read_volume, read_mask])
@@ -195,3 +195,62 @@ def test_mask_stored_through_a_slope(tmp_path):
 
 def test_fractional_mask_is_refused(tmp_path):
     assert_refused(read_mask, write_nifti(tmp_path / "a.nii", VOLUME % 2 / 4), "whole numbers.*0.25")
+
+
+def test_sform_of_unit_steps_yields_to_pixdim_with_one_warning(tmp_path, caplog):
+    header = {"affine": np.diag([1.0, -1, 1, 1]), "pixdim": [1, 1.5625, 1.5625, 10, 1, 1, 1, 1]}
+    for patient in "abc":
+        image = read_volume(write_nifti(tmp_path / patient / "image.nii", VOLUME, **header))
+        labels = read_mask(write_nifti(tmp_path / patient / "labels.nii", VOLUME % 3, **header))
+        assert_array_equal(image[0], VOLUME[::-1])
+        assert_allclose(image.pixdim, [1.5625, 1.5625, 10])
+        assert_array_equal(labels.affine, image.affine)
+    assert len(caplog.messages) == 1
+    assert "pixdim (1.5625 x 1.5625 x 10) is used" in caplog.text
+
+
+@pytest.mark.parametrize(("offset", "fill"), [(200, 0), (-950, -1000)])
+def test_nan_becomes_background_with_a_warning(tmp_path, caplog, offset, fill):
+    path = write_nifti(tmp_path / "a.nii", np.where(VOLUME > 60, np.nan, VOLUME + offset))
+    assert_array_equal(read_volume(path)[0], np.where(VOLUME > 60, fill, VOLUME + offset))
+    assert f"NaN in 9 of 120 voxels is filled with {fill}." in caplog.text
+    assert_refused(read_mask, path, "NaN or infinity in 9 of 120")
+
+
+def test_nothing_but_nan_is_refused(tmp_path):
+    assert_refused(read_volume, write_nifti(tmp_path / "a.nii", VOLUME * np.nan), "nothing but NaN")
+
+
+def test_the_axis_order_of_numpy_files_is_stated_once_for_a_folder(tmp_path, caplog):
+    volume_from_array(VOLUME, "row 3")
+    assert not caplog.text
+    np.save(tmp_path / "a.npy", VOLUME)
+    np.savez(tmp_path / "b.npz", VOLUME)
+    for name in ("a.npy", "b.npz"):
+        read_volume(tmp_path / name)
+    assert len(caplog.messages) == 1
+    assert "x, y, z is assumed" in caplog.text
+
+
+@pytest.mark.parametrize("axes", [(3,), (1, 3)])
+def test_volumes_of_a_4d_file_are_channels(tmp_path, axes):
+    volumes = np.stack([VOLUME, VOLUME * 2, -VOLUME])
+    stored = np.moveaxis(volumes[:, ::-1], 0, -1).reshape(6, 5, 4, *axes)
+    path = write_nifti(tmp_path / "a.nii.gz", stored, affine=np.diag([0.5, -0.8, 2.5, 1]))
+    image = read_volume(path)
+    assert_array_equal(image, volumes)
+    assert_leads_back(image, VOLUME[::-1])
+    assert_refused(read_mask, path, "3 volumes")
+
+
+def test_too_many_channels(tmp_path):
+    path = write_nifti(tmp_path / "a.nii", np.zeros((2, 2, 2, 257), np.uint8))
+    assert_refused(read_volume, path, "257 volumes are over the limit of 256")
+
+
+def test_arrays_keep_a_source_geometry_of_their_own():
+    mask = mask_from_array(VOLUME[None], "a", (0.5, 0.8, 2.5))
+    assert_leads_back(mask, VOLUME)
+    assert mask.meta["label_names"] == {}
+    mask.affine[0, 0] = 9
+    assert_array_equal(mask.meta["original_affine"], np.diag([-0.5, -0.8, 2.5, 1]))

@@ -1,0 +1,110 @@
+"""NRRD and MetaImage files, and 3D Slicer's segmentations, through SimpleITK."""
+
+import math
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from nibabel.affines import from_matvec
+
+from afpe_monai.data.readers import native, native_worker
+from afpe_monai.data.readers.detached import data_file, header_fields, text_header
+from afpe_monai.data.readers.guards import check_compressed_voxels, check_volume_size, damaged, format_shape
+from afpe_monai.data.readers.layers import lay_out
+from afpe_monai.data.readers.stored import LPS_TO_RAS, StoredVolume, warn_of_assumed_axes
+from afpe_monai.errors import InputError
+
+_IMAGE_IO = {"nrrd": "NrrdImageIO", "metaimage": "MetaImageIO"}
+_SPACING_FIELDS = {"space directions", "spacedirections", "spacings", "elementspacing", "elementsize"}
+_ORIENTATION_FIELDS = {"transformmatrix", "orientation", "rotation"}
+_PATIENT_SPACE = re.compile(r"(left|right)\W?(anterior|posterior)\W?superior|ras|las|lps", re.IGNORECASE)
+_MM_PER_UNIT = {"m": 1000.0, "cm": 10.0, "um": 0.001, "µm": 0.001, "micron": 0.001, "microns": 0.001}
+
+
+def read_itk(path: Path, file_format: str) -> StoredVolume:
+    data = data_file(path, file_format)  # Before ITK opens it.
+    fields = dict(header_fields(path, file_format))
+    if fields.get("encoding", "").lower() in ("bz2", "bzip2"):
+        raise InputError("its compression (bzip2) cannot be read. Save it with gzip.")
+    arguments = str(path.absolute()), _IMAGE_IO[file_format]
+    header = native.call(native_worker.read_itk_header, *arguments)
+    size, has_spacing = header["size"], not _SPACING_FIELDS.isdisjoint(fields)
+    if len(size) < 3:
+        raise InputError(f"it holds a flat image of {format_shape(size)}, where a 3D volume is needed.")
+    if math.prod(size[3:]) > 1 and not has_spacing:
+        raise InputError(
+            f"it does not say which of its axes ({format_shape(size)}) are space. Save it as NIfTI."
+        )
+    check_volume_size(size[:3], header["components"] * math.prod(size[3:]))
+    voxels = native.call(native_worker.read_itk_voxels, *arguments)
+    if _is_one_compressed_stream(fields):  # ITK stops before the checksum, and so takes wrong voxels.
+        with (data or path).open("rb") as stream:
+            stream.seek(0 if data else len(text_header(path, file_format)))
+            check_compressed_voxels(stream, voxels.nbytes)
+    by_slice = np.moveaxis(voxels.reshape(-1, *size[2::-1], header["components"]), -1, 1)
+    channels = by_slice.reshape(-1, *size[2::-1]).transpose(0, 3, 2, 1)
+    if _ORIENTATION_FIELDS.isdisjoint(fields) and not _PATIENT_SPACE.match(fields.get("space", "")):
+        warn_of_assumed_axes(path)
+    volume = StoredVolume(channels, _affine(header, fields), has_spacing, _modality(fields))
+    segments = _segments(header["metadata"])
+    return _with_segments(volume, segments) if segments else volume
+
+
+def _is_one_compressed_stream(fields: dict[str, str]) -> bool:
+    skips = any(fields.get(key, "0") != "0" for key in ("line skip", "lineskip", "headersize"))
+    is_gzip = fields.get("encoding", "").lower() in ("gz", "gzip")
+    return not skips and (is_gzip or fields.get("compresseddata", "").startswith(("T", "t", "1")))
+
+
+def _affine(header: dict[str, Any], fields: dict[str, str]) -> np.ndarray:
+    axes = len(header["size"])
+    steps = (np.reshape(header["direction"], (axes, axes)) * header["spacing"])[:3, :3]
+    affine = LPS_TO_RAS @ from_matvec(steps, np.array(header["origin"][:3]))
+    units = re.findall(r"\w+", fields.get("space units") or fields.get("distanceunits") or "")
+    affine[:3] *= _MM_PER_UNIT.get(units[0], 1.0) if units else 1.0
+    return affine
+
+
+def _modality(fields: dict[str, str]) -> str:
+    stated = fields.get("modality", "").lstrip("=").upper().removeprefix("MET_MOD_")
+    return {"DWMRI": "MR", "MRI": "MR"}.get(
+        stated, stated if stated in ("CT", "MR", "PT", "NM", "US") else ""
+    )
+
+
+def _segments(metadata: dict[str, str]) -> dict[tuple[int, int], str]:
+    """The name of each of Slicer's segments, by layer and value. Before 4.11, each had a layer to itself."""
+    indices = {int(found[1]) for key in metadata if (found := re.fullmatch(r"Segment(\d+)_(ID|Name)", key))}
+    segments = {}
+    for index in sorted(indices):
+        layer = metadata.get(f"Segment{index}_Layer", str(index)).strip()
+        value = metadata.get(f"Segment{index}_LabelValue", "1").strip()
+        if not (layer.isdecimal() and value.isdecimal()):
+            raise damaged(f"segment {index} has no layer or no value")
+        name = metadata.get(f"Segment{index}_Name", "")
+        segments[int(layer), int(value)] = name.encode(errors="surrogateescape").decode(errors="replace")
+    return segments
+
+
+def _with_segments(volume: StoredVolume, segments: dict[tuple[int, int], str]) -> StoredVolume:
+    """Slicer counts from 1 in each layer. A value that an earlier layer has taken gets the next free one."""
+    layers = volume.channels
+    if len(layers) == 1:
+        return replace(volume, label_names={value: name for (_, value), name in segments.items() if name})
+    if layers.dtype.kind not in "iu":
+        raise InputError("its segments hold fractions. Export them as a binary label map.")
+    found = {(index, int(value)) for index, layer in enumerate(layers) for value in np.unique(layer) if value}
+    keys = sorted(found | set(segments))
+    highest = max(value for _, value in keys)
+    voxels: dict[int, np.ndarray] = {}
+    names = {}
+    for layer, value in keys:
+        label = max(highest, *voxels) + 1 if value in voxels else value
+        voxels[label] = (
+            np.flatnonzero(layers[layer] == value) if (layer, value) in found else np.empty(0, int)
+        )
+        if name := segments.get((layer, value)):
+            names[label] = name
+    return replace(volume, channels=lay_out(voxels, layers.shape[1:]), label_names=names)
