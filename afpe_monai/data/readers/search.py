@@ -1,16 +1,45 @@
 """From the files and folders that a user names to a list of inputs."""
 
 import logging
+import re
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
+from typing import Literal, NamedTuple
 
 from afpe_monai.data.readers import dicom
-from afpe_monai.data.readers.formats import SUFFIXES, Kind, looks_like_dicom, walk
+from afpe_monai.data.readers.detached import data_file, header_for
+from afpe_monai.data.readers.formats import (
+    Kind,
+    detect_format,
+    kind_by_name,
+    looks_like_dicom,
+    walk,
+)
 from afpe_monai.data.readers.guards import reading
-from afpe_monai.data.readers.series import SeriesKey, series_key
+from afpe_monai.data.readers.notes import name_a_few
+from afpe_monai.data.readers.series import SeriesKey, is_derived_still, series_key
 from afpe_monai.errors import InputError, unknown_name
 
 logger = logging.getLogger(__name__)
+
+_DETACHED_HEADERS = (".hdr", ".hdr.gz", ".mhd", ".nhdr")
+_UNSUPPORTED = re.compile(
+    r"\.(aim|am|brik|czi|dcm|gipl|h5|hdf5|ics|ims|img|isq|lsm|mat|mgh|mha|mif|mnc|mrc|mvl|nd2|nii|npy|nrrd"
+    r"|par|raw|rec|vol|vti|vtk|zraw"
+    r"|avif|heic|heif|j2k|jp2|jpf|jxl|ndpi|pbm|pgm|pnm|ppm|svs"
+    r"|3gp|asf|flv|h264|m2ts|m2v|mts|ogv|ts|vob|wmv"
+    r"|7z|iso|rar|tar|tgz|zip)(\.(gz|bz2|xz|zst))?$"
+)
+_NOT_READ = "in a format that is not read, so convert or unpack them"
+_BYSTANDER = "of localizers or screenshots"
+_SKIPPED_KINDS = {
+    "radiograph": "of radiographs or pictures",
+    "volume": "of volumes",
+    "video": "of videos",
+    "mask": "of segmentations",
+}
 
 Paths = Sequence[Path | str] | Path | str
 
@@ -19,24 +48,47 @@ def as_paths(paths: Paths) -> list[Path]:
     return [Path(path) for path in ([paths] if isinstance(paths, str | Path) else paths)]
 
 
-def find_inputs(paths: Paths, kind: Kind) -> list[Path]:
+class _Finding(NamedTuple):
+    """A file's kind, "damaged", or why it is no input; and its series, if it is part of a volume."""
+
+    kind: str
+    series: SeriesKey | None = None
+    is_derived_still: bool = False
+
+
+def find_inputs(paths: Paths, kind: Kind | Literal["mask"]) -> list[Path]:
     """List each input once, spelt as in `paths`: the files named, and those of `kind` below the folders.
 
     A DICOM series is one input. Files that are missing or damaged are listed, for a reader to report.
+    "mask" finds what "volume" does, and also DICOM SEG and .seg.nrrd. One warning names the scans left out.
     """
-    if kind not in SUFFIXES:
-        raise unknown_name("kind of input", kind, SUFFIXES)
+    if kind not in _SKIPPED_KINDS:
+        raise unknown_name("kind of input", kind, _SKIPPED_KINDS)
+    wanted = {kind, "damaged", "volume"} if kind == "mask" else {kind, "damaged"}
     inputs: dict[SeriesKey | Path, Path] = {}
+    skipped: dict[Path, str] = {}
     for path in as_paths(paths):
         if _is_folder(path):
             for files in walk(path):
-                for identity, found in _inputs_among(files, kind):
+                findings = _inspect_folder(files)
+                skipped |= {file: found.kind for file, found in findings.items() if found.kind not in wanted}
+                for identity, found in _inputs_among(findings, wanted):
                     inputs.setdefault(identity, found)
         else:
-            series = _inspect(path)[1] if kind == "volume" and looks_like_dicom(path) else None
-            inputs.setdefault(series or path.absolute(), path)
+            series = _inspect(path).series if "volume" in wanted and looks_like_dicom(path) else None
+            inputs.setdefault(series or header_for(path).absolute(), path)
     _warn_of_split_series(inputs)
+    _warn_of_skipped({file: reason for file, reason in skipped.items() if file.absolute() not in inputs})
     return list(inputs.values())
+
+
+def _warn_of_skipped(skipped: dict[Path, str]) -> None:
+    by_reason = defaultdict(list)
+    for file, reason in skipped.items():
+        by_reason[_SKIPPED_KINDS.get(reason, reason)].append(str(file))
+    parts = [f"{len(files):,} {reason} ({name_a_few(files)})" for reason, files in by_reason.items()]
+    if parts:
+        logger.warning("Skipping files: %s.", "; ".join(parts))
 
 
 def _warn_of_split_series(inputs: dict[SeriesKey | Path, Path]) -> None:
@@ -57,24 +109,58 @@ def _is_folder(path: Path) -> bool:
         return False
 
 
-def _inspect(file: Path) -> tuple[str | None, SeriesKey | None]:
-    """A DICOM file's kind, or "damaged", and its series if it is part of a volume."""
+def _inspect(file: Path) -> _Finding:
     try:
         with reading(file):
             header = dicom.read_header(file)
-            kind = dicom.kind_of(header)
-            return kind, series_key(file, header) if kind == "volume" else None
+            if (kind := dicom.kind_of(header)) == "volume":
+                return _Finding(kind, series_key(file, header), is_derived_still(header))
+            if dicom.is_segmentation(header):
+                return _Finding("mask")
+            if dicom.is_bystander(header):
+                return _Finding(_BYSTANDER)
+            return _Finding(kind or f"of other DICOM, modality {dicom.modality(header) or 'not stated'}")
     except InputError:
-        return "damaged", None
+        return _Finding("damaged")
 
 
-def _inputs_among(files: list[Path], kind: Kind) -> Iterator[tuple[SeriesKey | Path, Path]]:
-    """The inputs among one folder's files, each with a key that is the same however it is reached."""
-    inspected = {file: _inspect(file) for file in files if looks_like_dicom(file)}
-    all_series = {series for _, series in inspected.values() if series and kind == "volume"}
+def _inspect_folder(files: list[Path]) -> dict[Path, _Finding]:
+    """What each of one folder's files is, if it looks like a scan and is not the data of another."""
+    findings = {}
+    data_files = set(_data_files(files))
     for file in files:
-        found, series = inspected.get(file, (None, None))
-        if series and series in all_series:
-            yield series, file.parent if len(all_series) == 1 else file
-        elif found in (kind, "damaged") or file.name.lower().endswith(SUFFIXES[kind]):
-            yield file.absolute(), file
+        name = file.name.lower()
+        if file in data_files:
+            continue
+        if looks_like_dicom(file):
+            findings[file] = _inspect(file)
+        elif kind := kind_by_name(file):
+            findings[file] = _Finding("mask" if name.endswith((".seg.nrrd", ".seg.nhdr")) else kind)
+        elif _UNSUPPORTED.search(name):
+            findings[file] = _Finding(_NOT_READ)
+    sizes = Counter(found.series for found in findings.values())
+    return {
+        file: _Finding(_BYSTANDER) if found.is_derived_still and sizes[found.series] == 1 else found
+        for file, found in findings.items()
+    }
+
+
+def _data_files(files: list[Path]) -> Iterator[Path]:
+    for file in files:
+        if file.name.lower().endswith(_DETACHED_HEADERS):
+            with suppress(InputError), reading(file):
+                if data := data_file(file, detect_format(file)):
+                    yield data
+
+
+def _inputs_among(
+    findings: dict[Path, _Finding], wanted: set[str]
+) -> Iterator[tuple[SeriesKey | Path, Path]]:
+    """The inputs among one folder's files, each with a key that is the same however it is reached."""
+    all_series = {found.series for found in findings.values() if found.series}
+    for file, found in findings.items():
+        if found.kind in wanted:
+            yield (
+                found.series or file.absolute(),
+                file.parent if found.series and len(all_series) == 1 else file,
+            )

@@ -93,3 +93,22 @@ def test_series_split_over_folders_is_reported(caplog):
     write_series(Path("d/b"), VOLUME, SeriesInstanceUID="1.1", origin=(0, 0, 10))
     assert find("volume", "d") == ["d/a", "d/b"]
     assert "d/b: its series is also in d/a" in caplog.text
+
+
+def test_one_warning_names_all_that_looks_like_a_scan_and_is_left_out(caplog):
+    touch("d/a.nii", "d/notes.txt", "d/list.csv", "d/a.mnc", "d/b.WMV", "d/alone.img", "d/a.mp4")
+    touch(*(f"d/{index}/a.png" for index in range(50)))
+    write_cine(Path("d/still.dcm"), picture())
+    assert find("volume", "d") == ["d/a.nii"]
+    assert caplog.messages == [
+        "Skipping files: 3 in a format that is not read, so convert or unpack them (d/a.mnc, d/alone.img, "
+        "d/b.WMV); 1 of videos (d/a.mp4); 1 of other DICOM, modality US (d/still.dcm); "
+        "50 of radiographs or pictures (d/0/a.png, d/1/a.png, d/10/a.png, and more)."
+    ]
+
+
+def test_a_tidy_folder_gives_no_warning(caplog):
+    touch("d/a.nii", "d/notes.txt", "d/list.csv", "d/a.json")
+    write_series(Path("d/ct"), VOLUME)
+    assert find("volume", "d") == ["d/a.nii", "d/ct"]
+    assert not caplog.text
