@@ -7,6 +7,7 @@ import resource
 import struct
 import zlib
 
+import nibabel
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -22,6 +23,7 @@ from afpe_monai.files import load_tensors, save_tensors
 from tests.data.readers import builders as write
 
 PICTURE, VOLUME, MOVIE = write.picture(16, 16), write.numbered_volume(), write.movie(4, 16, 16)
+SEGMENTS = np.stack([VOLUME > 0, VOLUME % 2 == 0], axis=-1)
 MANIFEST = "image,split,label\n" + "".join(
     f"{row}.npy,{split},{'ab'[row % 2]}\n" for row, split in enumerate(["train", "val"] * 3)
 )
@@ -29,6 +31,12 @@ MANIFEST = "image,split,label\n" + "".join(
 
 def save_picture(path):
     Image.fromarray(PICTURE).save(path)
+
+
+def save_with_a_table(path):
+    table = write.item(LUTDescriptor=[4, 100, 12])
+    table.add_new("LUTData", "US", [0, 10, 900, 4095])
+    write.write_dicom(path, PICTURE, VOILUTSequence=[table], PatientOrientation=["R", "H"])
 
 
 def save_manifest(path):
@@ -63,6 +71,29 @@ FORMATS = {
     "a.avi": (lambda path: write.write_video(path, MOVIE), read_video),
     "a.mp4": (lambda path: write.write_video(path, MOVIE), read_video),
     "cine.dcm": (lambda path: write.write_cine(path, MOVIE), read_video),
+    "lossless.dcm": (
+        lambda path: write.compress_losslessly(write.write_dicom(path, PICTURE)),
+        read_radiograph,
+    ),
+    "jls.dcm": (lambda path: write.write_dicom(path, PICTURE, syntax=uid.JPEGLSLossless), read_radiograph),
+    "table.dcm": (save_with_a_table, read_radiograph),
+    **{
+        f"a.{suffix}": (lambda path: write.write_itk(path, VOLUME, compress=True), read_volume)
+        for suffix in ("nrrd", "nhdr", "mha", "mhd")
+    },
+    "a.seg.nrrd": (
+        lambda path: write.write_slicer_segments(path, SEGMENTS, [("a", 0, 1), ("b", 1, 1)]),
+        read_mask,
+    ),
+    "a.mgz": (lambda path: write.write_with_nibabel(path, VOLUME, nibabel.MGHImage), read_volume),
+    "a.mgh": (lambda path: write.write_with_nibabel(path, VOLUME, nibabel.MGHImage), read_volume),
+    "a.hdr": (lambda path: write.write_with_nibabel(path, VOLUME, nibabel.Nifti1Pair), read_volume),
+    "analyze.hdr": (lambda path: write.write_with_nibabel(path, VOLUME, nibabel.AnalyzeImage), read_volume),
+    "seg.dcm": (lambda path: write.write_seg(path, SEGMENTS, "ab"), read_mask),
+    "a.gif": (lambda path: write.write_gif(path, MOVIE), read_video),
+    "a.mpg": (lambda path: write.write_video(path, MOVIE, codec="mpeg2video"), read_video),
+    "a.ts": (lambda path: write.write_video(path, MOVIE), read_video),
+    "h264.dcm": (lambda path: write.write_mpeg_cine(path, MOVIE), read_video),
     "set.npz": (save_medmnist, lambda path: load_cohort("volume", path.parent, dataset="set")),
     "list.csv": (save_manifest, lambda path: load_cohort("volume", manifest=path)),
     "list.json": (save_manifest, lambda path: load_cohort("volume", manifest=path)),
@@ -93,7 +124,7 @@ def damage(content, seed):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", FORMATS)
-def test_damage_gives_a_result_or_our_error(name, tmp_path):
+def test_damage_gives_a_result_or_our_error(name, tmp_path, capfd):
     (save, read), path = FORMATS[name], tmp_path / name
     save(path)
     read(path)
@@ -114,6 +145,7 @@ def test_damage_gives_a_result_or_our_error(name, tmp_path):
 
     read_damaged()
     assert refused
+    assert not capfd.readouterr().err
 
 
 def huge_png(path):
@@ -140,7 +172,38 @@ def huge_deflated_dicom(path):
     path.write_bytes(file_meta + 600 * block + deflater.flush())
 
 
+def with_bytes(path, old, new):
+    assert old in path.read_bytes()
+    path.write_bytes(path.read_bytes().replace(old, new, 1))
+
+
+def huge_itk(path):
+    with_bytes(write.write_itk(path, VOLUME), b"6 5 4", b"2000 2000 2000")
+
+
+def huge_with_nibabel(kind, dtype):
+    sizes = (np.array(shape, dtype).tobytes() for shape in (VOLUME.shape, [2000] * 3))
+    return lambda path: with_bytes(write.write_with_nibabel(path, VOLUME, kind), *sizes)
+
+
+def huge_seg(path):
+    """Four small frames, of which one lies a hundred kilometres away."""
+    dataset = dcmread(write.write_seg(path, SEGMENTS[..., :1], "a"))
+    dataset.PerFrameFunctionalGroupsSequence[0].PlanePositionSequence[0].ImagePositionPatient = [0, 0, 10**8]
+    dataset.save_as(path)
+
+
 OVERSIZED = {
+    "a.nrrd": (huge_itk, read_volume),
+    "a.mhd": (huge_itk, read_volume),
+    "a.mgh": (huge_with_nibabel(nibabel.MGHImage, ">i4"), read_volume),
+    "a.hdr": (huge_with_nibabel(nibabel.AnalyzeImage, "i2"), read_volume),
+    "seg.dcm": (huge_seg, read_mask),
+    "a.gif": (
+        lambda path: with_bytes(write.write_gif(path, MOVIE), b"a\x10\0\x10\0", b"a\0\xf0\0\xf0"),
+        read_video,
+    ),
+    "h264.dcm": (lambda path: write.write_mpeg_cine(path, MOVIE, NumberOfFrames=10**8), read_video),
     "deflated.dcm": (huge_deflated_dicom, read_radiograph),
     "a.png": (huge_png, read_radiograph),
     "a.dcm": (lambda path: write.write_dicom(path, PICTURE, Rows=60_000, Columns=60_000), read_radiograph),
