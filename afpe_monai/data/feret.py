@@ -11,6 +11,7 @@ from afpe_monai.errors import InputError
 
 VOXEL_CORNERS = np.array(list(itertools.product((-0.5, 0.5), repeat=3)))
 RELATIVE_TOLERANCE = 1e-9
+DIRECTIONS_AT_ONCE = 64
 
 
 def feret_diameters(mask: np.ndarray, affine: np.ndarray, edges: bool = False) -> tuple[float, float]:
@@ -66,9 +67,17 @@ def _minimum_width(vertices: np.ndarray) -> float:
     while True:
         facets = ConvexHull(np.concatenate([chords, -chords])).equations
         normals = facets[-facets[:, 3] < narrowest * (1 - RELATIVE_TOLERANCE), :3]
-        heights = vertices @ normals.T
-        longest = vertices[heights.argmax(axis=0)] - vertices[heights.argmin(axis=0)]
-        narrowest = np.ptp(heights, axis=0).min(initial=narrowest)
+        longest = _longest_chords(vertices, normals)
+        narrowest = (longest * normals).sum(axis=1).min(initial=narrowest)
         known, chords = len(chords), np.unique(np.concatenate([chords, longest]), axis=0)
         if len(chords) == known:
             return float(narrowest)
+
+
+def _longest_chords(vertices: np.ndarray, directions: np.ndarray) -> np.ndarray:
+    """For each direction, from the lowest vertex to the highest. In parts that fit the processor's cache."""
+    chords = []
+    for part in np.array_split(directions, len(directions) // DIRECTIONS_AT_ONCE + 1):
+        heights = part @ vertices.T
+        chords.append(vertices[heights.argmax(axis=1)] - vertices[heights.argmin(axis=1)])
+    return np.concatenate(chords)
