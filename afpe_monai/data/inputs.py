@@ -8,15 +8,13 @@ from pathlib import Path
 from afpe_monai.data.cases import Case
 from afpe_monai.data.masks import LabelMap, PackedLabelMap
 from afpe_monai.data.readers import find_inputs
-from afpe_monai.data.readers.formats import SUFFIXES
+from afpe_monai.data.readers.notes import name_a_few
 from afpe_monai.data.readers.search import Paths, as_paths
 from afpe_monai.data.scans import ScanType, scan_type
 from afpe_monai.data.sources.medmnist import data_set_names, holds_splits, read_split
 from afpe_monai.errors import InputError
 
 logger = logging.getLogger(__name__)
-
-LISTED_FILES = 5
 
 
 def find_cases(
@@ -38,7 +36,7 @@ def find_cases(
     if not paths:
         return []  # MONAI builds a config's data set just to check that it has one
     named, scan = as_paths(paths), scan_type(kind)
-    files = find_inputs(named, scan.files)
+    files = find_inputs(named, "mask" if scan.is_label_map else scan.files)
     if not files:
         raise InputError(f"Found no {kind} in {', '.join(map(str, named))}.")
     if mask is not None:
@@ -56,7 +54,7 @@ def find_cases(
 
 def note_empty_masks(empty: Sequence[Path], total: int) -> None:
     """They are no error in a folder: a segmenter writes a file for each organ that it knows, seen or not."""
-    listed = ", ".join(map(str, empty[:LISTED_FILES])) + ", and more" * (len(empty) > LISTED_FILES)
+    listed = name_a_few(list(map(str, empty)))
     if len(empty) == total:
         raise InputError(f"Every mask is empty: {listed}.")
     if empty:
@@ -76,7 +74,7 @@ def _cases_in(file: Path, scan: ScanType, labels: Sequence[int] | None, may_be_e
 
 
 def _cases_of_mask(whole: Case, mask: Path, labels: Sequence[int] | None) -> list[Case]:
-    files = find_inputs(mask, "volume") if mask.is_dir() else [mask]
+    files = find_inputs(mask, "mask") if mask.is_dir() else [mask]
     if files == [mask]:  # A file, or a DICOM series.
         return _by_label(whole, mask, labels, may_be_empty=False, always_numbered=True)
     if labels:
@@ -124,8 +122,7 @@ def _skipping_empty(found: dict[Path, list[Case]]) -> list[Case]:
 
 
 def _stem(file: Path) -> str:
-    endings = [suffix for suffix in SUFFIXES["volume"] if file.name.lower().endswith(suffix)]
-    return file.name[: -max(map(len, endings))] if endings else file.stem
+    return Path(file.name.removesuffix(".gz")).stem.removesuffix(".seg")
 
 
 def _without_other_data_sets(files: list[Path], named: set[Path], trained_on: Sequence[str]) -> list[Path]:

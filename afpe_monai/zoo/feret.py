@@ -24,7 +24,7 @@ COLUMNS = ("id", "label", "min_mm", "max_mm", "label_name")
 def measure_feret(masks: Sequence[Path], output: Path, edges: bool = False, spacing: Any = None) -> None:
     """Print and write the exact diameters of each label of each mask, then raise if any was not readable."""
     _check_output(output, "min_mm")
-    files = find_inputs(masks, "volume")
+    files = find_inputs(masks, "mask")
     if not files:
         raise InputError(
             f"Found no mask in {', '.join(map(str, masks))}." if masks else "Name a mask to measure."
