@@ -7,7 +7,7 @@ import av
 import nibabel
 import numpy as np
 from PIL import Image
-from pydicom import Dataset, FileMetaDataset, uid
+from pydicom import Dataset, FileMetaDataset, dcmread, uid
 from pydicom.encaps import encapsulate
 
 SOP_CLASSES = {
@@ -45,7 +45,7 @@ def item(**tags):
 def write_dicom(path, pixels, modality="CR", photometric="MONOCHROME2", syntax=None, **tags):
     """Write ([frames,] rows, columns[, 3]) pixels. `tags` override the header; `None` removes one.
 
-    RLE, baseline JPEG and JPEG 2000 are really encoded, JPEG from RGB. Other compressions are only labelled.
+    RLE, JPEG-LS, baseline JPEG (from RGB) and JPEG 2000 are really encoded. Others are only labelled.
     """
     colour = photometric == "RGB" or photometric.startswith("YBR")
     frames = pixels.reshape(-1, *pixels.shape[-3 if colour else -2 :])
@@ -80,7 +80,7 @@ def write_dicom(path, pixels, modality="CR", photometric="MONOCHROME2", syntax=N
 
 
 def _store_pixels(dataset, frames, syntax):
-    if syntax == uid.RLELossless or not syntax.is_compressed:
+    if syntax in (uid.RLELossless, uid.JPEGLSLossless) or not syntax.is_compressed:
         dataset.file_meta.TransferSyntaxUID = uid.ExplicitVRLittleEndian if syntax.is_compressed else syntax
         dataset.PixelData = frames.tobytes()
         if syntax.is_compressed:
@@ -94,6 +94,33 @@ def _store_pixels(dataset, frames, syntax):
         Image.fromarray(frame).save(stream, **options)
     dataset.file_meta.TransferSyntaxUID = syntax
     dataset.PixelData = encapsulate([stream.getvalue() for stream in streams])
+
+
+def compress_losslessly(path):
+    """Turn an uncompressed DICOM file into lossless JPEG, which only GDCM encodes."""
+    import gdcm
+
+    reader, change, writer = gdcm.ImageReader(), gdcm.ImageChangeTransferSyntax(), gdcm.Writer()
+    reader.SetFileName(str(path))
+    assert reader.Read()
+    change.SetTransferSyntax(gdcm.TransferSyntax(gdcm.TransferSyntax.JPEGLosslessProcess14_1))
+    change.SetInput(reader.GetImage())
+    assert change.Change()
+    reader.GetFile().GetDataSet().Replace(change.GetOutput().GetDataElement())
+    reader.GetFile().GetHeader().SetDataSetTransferSyntax(change.GetTransferSyntax())
+    writer.SetFile(reader.GetFile())
+    writer.SetFileName(str(path))
+    assert writer.Write()
+    return path
+
+
+def replace_frames(path, streams, syntax):
+    """Put encoded `streams` in the place of a DICOM file's pixels."""
+    dataset = dcmread(path)
+    dataset.file_meta.TransferSyntaxUID = syntax
+    dataset.add_new("PixelData", "OB", encapsulate(streams))
+    dataset.save_as(path)
+    return path
 
 
 def write_series(folder, volume, spacing=(0.5, 0.8, 2.5), axes=None, origin=(0, 0, 0), names=None, **tags):
@@ -120,6 +147,18 @@ def write_cine(path, frames, **tags):
     return write_dicom(path, frames, **{"modality": "US", "FrameTime": 20} | tags)
 
 
+def write_mpeg_cine(path, frames, suffix=".mp4", codec="libx264", syntax=uid.MPEG4HP41, **tags):
+    """Write an ultrasound loop whose pixels are a video file of this suffix."""
+    video = write_video(path.with_name(f".stream{suffix}"), frames, codec=codec)
+    return replace_frames(write_cine(path, frames, **tags), [video.read_bytes()], syntax)
+
+
+def write_gif(path, frames, milliseconds=20):
+    first, *others = map(Image.fromarray, frames)
+    first.save(path, save_all=True, append_images=others, duration=milliseconds)
+    return path
+
+
 def write_nifti(path, volume, spacing=(0.5, 0.8, 2.5), affine=None, **fields):
     """Write `volume`, in LPS order unless a RAS `affine` is given. `fields` overwrite those of the header."""
     if affine is None:
@@ -130,6 +169,61 @@ def write_nifti(path, volume, spacing=(0.5, 0.8, 2.5), affine=None, **fields):
     path.parent.mkdir(parents=True, exist_ok=True)
     with nibabel.openers.Opener(str(path), "wb") as stream:
         stream.write(header.binaryblock + bytes(4) + volume.tobytes(order="F"))
+    return path
+
+
+def write_itk(path, volume, spacing=(0.5, 0.8, 2.5), axes=None, origin=(0, 0, 0), compress=False, **metadata):
+    """Write `volume[i, j, k[, component]]` as NRRD or MetaImage. `axes` is as in `write_series`."""
+    import SimpleITK
+
+    image = SimpleITK.GetImageFromArray(volume.swapaxes(0, 2), isVector=volume.ndim == 4)
+    image.SetSpacing(spacing)
+    image.SetOrigin(origin)
+    image.SetDirection(np.transpose(np.eye(3) if axes is None else axes).ravel().astype(float).tolist())
+    for key, value in metadata.items():
+        image.SetMetaData(key, str(value))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    SimpleITK.WriteImage(image, str(path), compress)
+    return path
+
+
+def write_slicer_segments(path, layers, segments):
+    """Write a .seg.nrrd from `layers[i, j, k[, layer]]` and a (name, layer, value) for each segment."""
+    metadata = {
+        f"Segment{index}_{key}": value
+        for index, segment in enumerate(segments)
+        for key, value in zip(("Name", "Layer", "LabelValue"), segment, strict=False)
+    }
+    return write_itk(path, layers.astype(np.uint8), compress=True, **metadata)
+
+
+def write_with_nibabel(path, volume, kind, affine=None):
+    """Write `volume` as one of nibabel's image classes, in LPS order unless a RAS `affine` is given."""
+    kind(volume, np.diag([-0.5, -0.8, 2.5, 1]) if affine is None else affine).to_filename(path)
+    return path
+
+
+def write_seg(path, segments, names, kind="BINARY", **series):
+    """Write `segments[column, row, slice, segment]` as DICOM SEG. `series` describes its CT."""
+    import highdicom
+    from pydicom.sr.codedict import codes
+
+    study = dict.fromkeys(
+        ["PatientID", "PatientName", "PatientBirthDate", "PatientSex", "AccessionNumber"], ""
+    )
+    study |= {"StudyID": "", "StudyDate": "", "StudyTime": "", "ReferringPhysicianName": ""}
+    study |= {"StudyInstanceUID": "1.2", "FrameOfReferenceUID": "1.3", "SliceThickness": 2.5}
+    scan = write_series(path.parent / ".scan", np.zeros(segments.shape[:3], np.int16), **study | series)
+    descriptions = [
+        highdicom.seg.SegmentDescription(number, name, codes.SCT.Tissue, codes.SCT.Tissue, "MANUAL")
+        for number, name in enumerate(names, 1)
+    ]
+    sources = [dcmread(file) for file in sorted(scan.iterdir())]
+    pixels = segments.swapaxes(0, 2).astype(np.float32 if kind == "FRACTIONAL" else np.uint8)
+    maker = dict.fromkeys(["manufacturer", "manufacturer_model_name", "software_versions"], "test")
+    highdicom.seg.Segmentation(
+        sources, pixels, kind, descriptions, "1.4", 1, "1.5", 1, device_serial_number="1", **maker
+    ).save_as(path)
     return path
 
 
@@ -154,7 +248,7 @@ def write_video(
     tick = 1 / Fraction(fps) if milliseconds is None else Fraction(1, 1000)
     path.parent.mkdir(parents=True, exist_ok=True)
     with av.open(str(path.absolute()), "w", container_options=options or {}) as container:
-        quality = {"qmin": "1", "qmax": "2"} if codec in ("mjpeg", "mpeg4") else {"crf": "10"}
+        quality = {"qmin": "1", "qmax": "2"} if "mpeg" in codec or codec == "mjpeg" else {"crf": "10"}
         stream = container.add_stream(codec, rate=Fraction(fps), options=quality)
         stream.height, stream.width = frames.shape[1:3]
         stream.pix_fmt = pixel_format or {"mjpeg": "yuvj420p", "ffv1": "gray"}.get(codec, "yuv420p")
