@@ -1,6 +1,7 @@
 """The interface that all encodings share."""
 
 from collections.abc import Sequence
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -29,6 +30,13 @@ class PositionEncoding(nn.Module):
         self.dim = dim
         self.axes = axes
         self.reads_indices = reads_indices
+
+    @classmethod
+    def from_settings(cls, dim: int, axes: int, *, scales: Any, seed: int) -> Self:
+        """How a network builds an encoding from outside the package. `scales` are numbers, or `None`."""
+        if scales is not None:
+            raise InputError(f"The encoding {cls.__name__} has no scales. Leave them out.")
+        return cls(dim, axes)
 
     def forward(self, coordinates: Tensor) -> Tensor:
         if coordinates.shape[-1] != self.axes:

@@ -7,10 +7,22 @@ from afpe_monai.encodings.fourier import AFPE, IFPE, LFPE
 from afpe_monai.encodings.learnable import LearnableEncoding
 from afpe_monai.encodings.scales import check_scales
 from afpe_monai.encodings.sinusoidal import SPE
-from afpe_monai.errors import InputError, unknown_name
+from afpe_monai.errors import InputError
+from afpe_monai.plugins import find_class
 
-ENCODINGS = ("afpe", "ifpe", "lfpe", "spe", "learnable", "none")
+ENCODINGS: dict[str, type[PositionEncoding]] = {
+    "afpe": AFPE,
+    "ifpe": IFPE,
+    "lfpe": LFPE,
+    "spe": SPE,
+    "learnable": LearnableEncoding,
+    "none": NoEncoding,
+}
 SCALED_ENCODINGS = ("afpe", "ifpe", "lfpe")
+
+
+def find_encoding(name: str) -> type[PositionEncoding]:
+    return ENCODINGS.get(str(name)) or find_class("encoding", name, PositionEncoding, ENCODINGS)
 
 
 def build_encoding(
@@ -25,9 +37,12 @@ def build_encoding(
     learn_scales: bool = False,
     tied_axes: Sequence[int] = (),
 ) -> PositionEncoding:
-    """Build one of `ENCODINGS`. Scales default to 1; only "learnable" needs `grid_size`."""
+    """Build one of `ENCODINGS`, or the class that `name` gives as `module.Class`.
+
+    Scales default to 1; only "learnable" needs `grid_size`.
+    """
     if name not in ENCODINGS:
-        raise unknown_name("encoding", name, ENCODINGS)
+        return find_encoding(name).from_settings(dim, axes, scales=scales, seed=seed)
     if scales is not None and name not in SCALED_ENCODINGS:
         raise InputError(f"The encoding {name!r} has no scales. Leave them out, or use 'afpe'.")
     if learn_scales and name not in ("afpe", "ifpe"):

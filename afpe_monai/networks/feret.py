@@ -8,12 +8,13 @@ from torch.nn import functional
 
 from afpe_monai.encodings.scales import Scales
 from afpe_monai.errors import InputError
+from afpe_monai.networks.base import Network
 from afpe_monai.networks.positions import Positions, name_axes
 
 LEARNABLE_NODES = 16
 
 
-class FeretMLP(nn.Module):
+class FeretMLP(Network):
     """Maps points `(batch, spatial_dims + point_features, count)`, in mm, to `(batch, num_classes)`.
 
     Neither the order of the points nor repeats matter, so pad a batch by repeating points.
@@ -99,6 +100,10 @@ class FeretMLP(nn.Module):
         if self.training and points.shape[1] > self.linear2.out_features:
             return self._pool_winners(points)
         return self.linear2(self._hidden(points)).max(dim=1).values.relu()
+
+    def example_inputs(self, shape: list[int], variant: int) -> dict[str, Tensor]:
+        points = super().example_inputs([self.in_channels, 20 * (variant + 1)], variant)["image"]
+        return {"image": 15 * points.abs()}
 
     def _hidden(self, points: Tensor) -> Tensor:
         features = self.positions(points[..., : self.spatial_dims] / self.unit)

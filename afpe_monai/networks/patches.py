@@ -1,6 +1,7 @@
 """Cutting images into patches."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -10,6 +11,14 @@ from afpe_monai.errors import InputError
 
 # Attention's time grows with the square: at this count, it is 4,096 times that of the paper's largest input.
 MAX_TOKENS = 2**18
+
+
+def per_axis(name: str, value: Sequence[int] | int, axes: int) -> list[int]:
+    """The setting `name` as one count for each axis."""
+    values = list(value) if isinstance(value, Sequence) else [value] * axes
+    if len(values) != axes or not all(isinstance(item, int) and item > 0 for item in values):
+        raise InputError(f"{name} must be one positive whole number, or {axes} of them; got {value!r}.")
+    return values
 
 
 def patch_grid(size: list[int], patch_size: list[int]) -> list[int]:

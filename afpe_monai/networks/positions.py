@@ -55,7 +55,7 @@ class Positions(nn.Module):
         labels = (
             [f"{axis} [{unit}]" for axis, unit in zip(axes, units, strict=True)] if self.physical else axes
         )
-        frame = f"{encoding} on {coordinates} {', '.join(labels)}".encode()[:FRAME_BYTES]
+        frame = f"{encoding.rpartition('.')[2]} on {coordinates} {', '.join(labels)}".encode()[:FRAME_BYTES]
         self.register_buffer("frame", torch.tensor(list(frame.ljust(FRAME_BYTES)), dtype=torch.uint8))
 
     def _numeric_scales(self, encoding: str, scales: Scales | None, units: Sequence[str]) -> Any:

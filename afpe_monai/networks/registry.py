@@ -9,7 +9,8 @@ from typing import Any
 from monai.networks import nets
 from torch import nn
 
-SHIM_MODULE = "monai.networks.nets.afpe_monai"
+# With an underscore, or `from monai.networks.nets import *` would rebind the name of our package.
+SHIM_MODULE = "monai.networks.nets._afpe_monai"
 
 
 def register_networks(*networks: type[nn.Module]) -> None:

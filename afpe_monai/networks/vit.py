@@ -5,17 +5,18 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from afpe_monai.encodings.coordinates import grid_indices
 from afpe_monai.encodings.scales import Scales
 from afpe_monai.errors import InputError
-from afpe_monai.networks.blocks import TransformerBlock
-from afpe_monai.networks.dropout import Dropout
-from afpe_monai.networks.patches import check_token_count, patch_grid, to_patches, zero_beyond
+from afpe_monai.networks.base import Tokens
+from afpe_monai.networks.encoder import Encoder
+from afpe_monai.networks.patches import check_token_count, patch_grid, per_axis, to_patches, zero_beyond
 from afpe_monai.networks.positions import Positions, name_axes
 
 
-class AFPEViT(nn.Module):
+class AFPEViT(Encoder):
     """A class-token ViT that computes its position encoding on each call, so no size is built in.
 
     Args:
@@ -75,85 +76,49 @@ class AFPEViT(nn.Module):
         train_tokens: int | None = None,
         seed: int = 0,
     ) -> None:
-        super().__init__()
         axes = name_axes(spatial_dims, axes)
-        if num_layers < 1:
-            raise InputError(f"num_layers must be at least 1, not {num_layers}.")
-        if dim_head is None and hidden_size % num_heads:
-            raise InputError(f"{num_heads} heads do not divide hidden_size {hidden_size}. Give dim_head.")
-        self.in_channels = in_channels
-        self.patch_size = _per_axis("patch_size", patch_size, spatial_dims)
-        size = None if img_size is None else _per_axis("img_size", img_size, spatial_dims)
+        patch = per_axis("patch_size", patch_size, spatial_dims)
+        size = None if img_size is None else per_axis("img_size", img_size, spatial_dims)
         if size is not None:
-            check_token_count(size, self.patch_size)
+            check_token_count(size, patch)
+        patch_values = in_channels * math.prod(patch)
+        super().__init__(
+            nn.Sequential(
+                nn.LayerNorm(patch_values) if patch_norm else nn.Identity(),
+                nn.Linear(patch_values, hidden_size),
+                nn.LayerNorm(hidden_size) if patch_norm else nn.Identity(),
+            ),
+            Positions(
+                hidden_size,
+                axes,
+                encoding,
+                coordinates,
+                scales,
+                seed=seed,
+                temperature=temperature,
+                grid_size=None if size is None else patch_grid(size, patch),
+                learn_scales=learn_scales,
+                tied_axes=tied_axes,
+            ),
+            mlp_dim,
+            num_layers,
+            num_heads,
+            num_classes,
+            dim_head=dim_head,
+            dropout_rate=dropout_rate,
+            qkv_bias=qkv_bias,
+            post_norm=post_norm,
+            final_norm_eps=final_norm_eps,
+        )
+        self.in_channels = in_channels
+        self.patch_size = patch
         self.train_tokens = train_tokens or 0
-        self.register_buffer("patch_voxels", torch.tensor(self.patch_size))
+        self.register_buffer("patch_voxels", torch.tensor(patch))
 
-        patch_values = in_channels * math.prod(self.patch_size)
-        self.patch_embedding = nn.Sequential(
-            nn.LayerNorm(patch_values) if patch_norm else nn.Identity(),
-            nn.Linear(patch_values, hidden_size),
-            nn.LayerNorm(hidden_size) if patch_norm else nn.Identity(),
-        )
-        self.positions = Positions(
-            hidden_size,
-            axes,
-            encoding,
-            coordinates,
-            scales,
-            seed=seed,
-            temperature=temperature,
-            grid_size=None if size is None else patch_grid(size, self.patch_size),
-            learn_scales=learn_scales,
-            tied_axes=tied_axes,
-        )
-        self.cls_token = nn.Parameter(0.02 * torch.randn(1, 1, hidden_size))
-        self.dropout = Dropout(dropout_rate)
-        dim_head = dim_head or hidden_size // num_heads
-        *blocks, last_block = (
-            TransformerBlock(hidden_size, mlp_dim, num_heads, dim_head, dropout_rate, qkv_bias, post_norm)
-            for _ in range(num_layers)
-        )
-        self.blocks = nn.ModuleList(blocks)
-        self.last_block = last_block
-        self.norm = nn.LayerNorm(hidden_size, eps=final_norm_eps)
-        self.head = nn.Linear(hidden_size, num_classes)
-
-    def forward(
-        self,
-        image: Tensor,
-        spacing: Tensor | None = None,
-        size: Tensor | None = None,
-        origin: Tensor | None = None,
-    ) -> Tensor:
-        """Return `(batch, num_classes)` for `image` `(batch, channels, *axes)`.
-
-        Args:
-            image: The images, padded at the far ends where their sizes differ.
-            spacing: mm or seconds per voxel, `(axes,)` or `(batch, axes)`. Physical coordinates need it.
-            size: Each image's voxel counts before padding, `(batch, axes)`.
-            origin: The physical position of each first voxel. By default each image is centred on zero.
-        """
-        return self.head(self.forward_features(image, spacing, size, origin)[0])
-
-    def forward_features(
-        self,
-        image: Tensor,
-        spacing: Tensor | None = None,
-        size: Tensor | None = None,
-        origin: Tensor | None = None,
-    ) -> tuple[Tensor, Tensor]:
-        """The class token's features, and its attention in the last block `(batch, heads, patches)`."""
-        tokens, valid = self.embed(image, spacing, size, origin)
-        for block in self.blocks:
-            tokens = block(tokens, valid)
-        features, attention = self.last_block.first_token(tokens, valid)
-        return self.norm(features), attention[..., 1:]
-
-    def embed(
+    def tokenize(
         self, image: Tensor, spacing: Tensor | None, size: Tensor | None, origin: Tensor | None
-    ) -> tuple[Tensor, Tensor | None]:
-        """The class token and the patch tokens, and with `size` which of them are more than padding."""
+    ) -> Tokens:
+        """A token for each patch; while training, perhaps for a random few."""
         if image.dim() != len(self.patch_size) + 2 or image.shape[1] != self.in_channels:
             raise InputError(
                 f"Expected a batch with {self.in_channels} channel(s) and {len(self.patch_size)} axes; "
@@ -172,15 +137,23 @@ class AFPEViT(nn.Module):
         patches = to_patches(image, self.patch_size)
         if self.training and 0 < self.train_tokens < patches.shape[1]:
             patches, indices, valid = _random_subset(patches, indices, valid, self.train_tokens)
+        coordinates = self.positions.locate_patches(indices, self.patch_voxels, size, spacing, origin)
+        return Tokens(self.patch_embedding(patches), coordinates, valid)
 
-        tokens = self.patch_embedding(patches)
-        tokens = tokens + self.positions(
-            self.positions.locate_patches(indices, self.patch_voxels, size, spacing, origin)
+    def spread(self, values: Tensor, size: list[int]) -> Tensor:
+        grid = values.unflatten(-1, patch_grid(size, self.patch_size)).unsqueeze(1)
+        mode = "bilinear" if len(size) == 2 else "trilinear"
+        smooth = functional.interpolate(
+            grid, scale_factor=[float(side) for side in self.patch_size], mode=mode
         )
-        tokens = torch.cat([self.cls_token.expand(image.shape[0], -1, -1), tokens], dim=1)
-        if valid is not None:
-            valid = torch.cat([torch.ones_like(valid[:, :1]), valid], dim=1)
-        return self.dropout(tokens.to(self.cls_token.dtype)), valid
+        return smooth[:, 0][(slice(None), *map(slice, size))]
+
+    def example_inputs(self, shape: list[int], variant: int) -> dict[str, Tensor]:
+        size = [patch * (2 + 2 * variant + axis) + 1 for axis, patch in enumerate(self.patch_size)]
+        inputs = super().example_inputs([self.in_channels, *size], variant)
+        if self.positions.physical:
+            inputs["spacing"] = 0.5 + inputs["image"].flatten(1)[:, : len(size)].abs()
+        return inputs
 
 
 def _random_subset(
@@ -191,10 +164,3 @@ def _random_subset(
     chosen = (priority if valid is None else priority + valid).topk(count, dim=1, sorted=False).indices
     images = torch.arange(patches.shape[0], device=patches.device).unsqueeze(1)
     return patches[images, chosen], indices[0][chosen], None if valid is None else valid[images, chosen]
-
-
-def _per_axis(name: str, value: Sequence[int] | int, axes: int) -> list[int]:
-    values = list(value) if isinstance(value, Sequence) else [value] * axes
-    if len(values) != axes or not all(isinstance(item, int) and item > 0 for item in values):
-        raise InputError(f"{name} must be one positive whole number, or {axes} of them; got {value!r}.")
-    return values

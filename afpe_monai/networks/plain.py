@@ -1,0 +1,86 @@
+"""The adapter that makes any `nn.Module` a `Network`."""
+
+import inspect
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from afpe_monai.networks.base import Network
+
+GEOMETRY = ("spacing", "size", "origin")
+
+
+def adapt(module: nn.Module) -> Network:
+    """`module` itself if it is one of our networks, and otherwise an adapter with the same state dict."""
+    return module if isinstance(module, Network) else PlainNetwork(module)
+
+
+class PlainNetwork(Network):
+    """Gives a module only the geometry that its `forward` names, and takes the first of several outputs."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
+        arguments = inspect.signature(module.forward).parameters
+        takes_any = any(argument.kind is argument.VAR_KEYWORD for argument in arguments.values())
+        self.geometry = [name for name in GEOMETRY if takes_any or name in arguments]
+        self._has_batch_norm = any(isinstance(part, _BatchNorm) for part in module.modules())
+        self.train(module.training)
+
+    def forward(self, image: Tensor, **geometry: Tensor) -> Tensor:
+        taken = {name: value for name, value in geometry.items() if name in self.geometry}
+        if "size" in geometry and "size" not in taken and not self.training:
+            # It cannot tell padding from image, and no case's result may depend on the others in its batch.
+            return torch.cat(
+                [self._alone(image, taken, *case) for case in enumerate(geometry["size"].tolist())]
+            )
+        if self.training and len(image) == 1 and self._has_batch_norm:
+            # As an epoch's last batch may be. BatchNorm refuses one value for a channel, but takes it twice.
+            return self(*_twice([image]), **dict(zip(taken, _twice(taken.values()), strict=True)))[:1]
+        output = self.module(image, **taken)
+        return output[0] if isinstance(output, tuple | list) else output
+
+    def _alone(self, image: Tensor, geometry: dict[str, Tensor], row: int, size: list[int]) -> Tensor:
+        own = {name: value[row : row + 1] for name, value in geometry.items()}
+        return self(image[(slice(row, row + 1), slice(None), *map(slice, size))], **own)
+
+    def get_classifier(self) -> nn.Linear | None:
+        return self._last_linear()[1]
+
+    def reset_classifier(self, num_classes: int) -> None:
+        name, head = self._last_linear()
+        if head is not None and head.out_features != num_classes:
+            self.module.set_submodule(name, nn.Linear(head.in_features, num_classes))
+
+    def _last_linear(self) -> tuple[str, nn.Linear | None]:
+        layers = {name: part for name, part in self.module.named_modules() if isinstance(part, nn.Linear)}
+        name = "head" if "head" in layers else next(reversed(layers), "")
+        return name, layers.get(name)
+
+    def example_inputs(self, shape: list[int], variant: int) -> dict[str, Tensor]:
+        inputs = super().example_inputs(shape, variant)
+        if "spacing" in self.geometry:
+            inputs["spacing"] = 1 + inputs["image"].flatten(1)[:, : len(shape) - 1].abs()
+        return inputs
+
+    # The module's own keys, so that MONAI loads and exports the weights without this adapter.
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module.state_dict(*args, **kwargs)
+
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module.load_state_dict(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name.startswith("_") or name == "module":
+                raise
+            return getattr(self.module, name)
+
+
+def _twice(batches: Iterable[Tensor]) -> list[Tensor]:
+    return [torch.cat([batch, batch]) for batch in batches]
