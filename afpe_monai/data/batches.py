@@ -1,14 +1,15 @@
 """Stacking samples of any size and spacing into one batch of plain tensors."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from monai.data import MetaTensor
 from torch import Tensor
 
+from afpe_monai.networks.plain import GEOMETRY
+
 Batch = dict[str, Any]
-GEOMETRY = ("spacing", "size", "origin")
 
 
 def collate(items: Sequence[Any]) -> Batch:
@@ -24,6 +25,20 @@ def collate(items: Sequence[Any]) -> Batch:
     if "label" in samples[0]:
         batch["label"] = torch.stack([sample["label"] for sample in samples])
     return batch
+
+
+def decollate(batch: Batch) -> Iterator[dict[str, Any]]:
+    """The samples of a batch, without padding and with their geometry in their affines."""
+    for row, image in enumerate(batch["image"]):
+        if "size" in batch:
+            image = image[(slice(None), *map(slice, batch["size"][row].tolist()))]
+        if "spacing" in batch:
+            affine, axes = torch.eye(4, dtype=torch.float64), range(image.dim() - 1)
+            affine[axes, axes], affine[axes, -1] = (
+                batch[key][row].cpu().double() for key in ("spacing", "origin")
+            )
+            image = MetaTensor(image, affine=affine)
+        yield {"image": image} | ({"label": batch["label"][row]} if "label" in batch else {})
 
 
 def geometry_of(batch: Mapping[str, Any]) -> dict[str, Tensor]:

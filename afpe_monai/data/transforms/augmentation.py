@@ -5,15 +5,29 @@ torch's global generator, with other parameters for each image.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
-from monai.transforms import RandomizableTrait, Transform
+from monai.transforms import Compose, MapTransform, Randomizable, RandomizableTrait, Transform
 from torch import Tensor
 from torch.nn import functional
 
-from afpe_monai.data.batches import Batch
+from afpe_monai.data.batches import Batch, collate, decollate
+
+
+def augment(batch: Batch, transform: Callable) -> Batch:
+    """Apply one transform of `train#augmentation`. MONAI's take one case at a time, and ours the batch."""
+    parts = transform.flatten().transforms if isinstance(transform, Compose) else [transform]
+    if not any(isinstance(part, MapTransform) for part in parts):
+        return transform(batch)
+    if isinstance(transform, Randomizable):
+        transform.set_random_state(int(torch.randint(2**31, ())))  # so that a resumed run repeats it
+    augmented = collate([transform(sample) for sample in decollate(batch)])
+    return {
+        key: value.to(batch["image"].device) for key, value in augmented.items() if isinstance(value, Tensor)
+    }
 
 
 class BatchAugmentation(Transform, RandomizableTrait):
@@ -21,12 +35,19 @@ class BatchAugmentation(Transform, RandomizableTrait):
 
     def __call__(self, data: Batch) -> Batch:
         if "size" not in data:
-            return {**data, "image": self.augment(data["image"])}
-        images = data["image"].clone()
-        for image, size in zip(images, data["size"].tolist(), strict=True):
-            region = (slice(None), *map(slice, size))
-            image[region] = self.augment(image[region][None])[0]
-        return {**data, "image": images}
+            return {**data, **self.change(data)}
+        keys: list[str] = [key for key in ("image", "spacing", "origin") if key in data]
+        batch: Batch = data | {key: data[key].clone() for key in keys}
+        for row, size in enumerate(data["size"].tolist()):
+            regions: dict[str, Any] = dict.fromkeys(keys, slice(row, row + 1))
+            regions["image"] = (regions["image"], slice(None), *map(slice, size))
+            for key, value in self.change({key: data[key][regions[key]] for key in keys}).items():
+                batch[key][regions[key]] = value
+        return batch
+
+    def change(self, data: Batch) -> Batch:
+        """The new images of a batch without padding, and their geometry if that changes."""
+        return {"image": self.augment(data["image"])}
 
     def augment(self, images: Tensor) -> Tensor:
         raise NotImplementedError
@@ -34,7 +55,7 @@ class BatchAugmentation(Transform, RandomizableTrait):
 
 @dataclass
 class RandBatchAffined(BatchAugmentation):
-    """Turn, zoom, shift, mirror and cut images in one resampling.
+    """Turn, zoom, shift, mirror and cut images in one resampling. Turns are in mm, and the spacing follows.
 
     Args:
         degrees: Greatest turn, in the plane of the first two spatial axes.
@@ -52,15 +73,32 @@ class RandBatchAffined(BatchAugmentation):
     partial: float = 0.0
     video: bool = False
 
+    def change(self, data: Batch) -> Batch:
+        images, first = data["image"], int(self.video)
+        counts = torch.tensor(images.shape[2:], device=images.device)
+        spacing = data["spacing"] if "spacing" in data else torch.ones_like(counts).expand(len(images), -1)
+        turn, lengths, offset = self._draw(images, len(counts) - first)
+        # The grid runs from −1 to 1 on each axis, so a turn in mm is a shear there.
+        extent = (spacing * counts)[:, first:]
+        linear = turn * (extent.unsqueeze(1) / extent.unsqueeze(2)) * lengths.unsqueeze(1)
+        changed = {"image": self._resample(images, linear, offset)}
+        if "spacing" in data:
+            changed["spacing"] = spacing * functional.pad(lengths.abs(), [first, 0], value=1)
+        if "spacing" in data and "origin" in data:
+            changed["origin"] = data["origin"] + (spacing - changed["spacing"]) * (counts - 1) / 2
+        return changed
+
     def augment(self, images: Tensor) -> Tensor:
-        linear, offset = self._draw(images, images.dim() - 2 - self.video)
+        return self.change({"image": images})["image"]
+
+    def _resample(self, images: Tensor, linear: Tensor, offset: Tensor) -> Tensor:
         if self.video or images.dim() == 4:
             return _warp_planes(images, linear, offset)
         # Slices turn only within their plane, so depth is resampled apart. 3D `grid_sample` is far slower.
         slices = _resample_depth(images, linear[:, 2, 2], offset[:, 2])
         return _warp_planes(slices, linear[:, :2, :2], offset[:, :2]).movedim(2, -1)
 
-    def _draw(self, images: Tensor, axes: int) -> tuple[Tensor, Tensor]:
+    def _draw(self, images: Tensor, axes: int) -> tuple[Tensor, Tensor, Tensor]:
         lengths = 1 + _uniform(images, self.zoom, axes)
         offset = _uniform(images, 2 * self.shift, axes)
         lengths[:, 1] *= 1 - 2 * _chance(images, self.flip)
@@ -70,7 +108,7 @@ class RandBatchAffined(BatchAugmentation):
         angle = _uniform(images, math.radians(self.degrees))
         turn = torch.eye(axes, device=images.device).repeat(len(images), 1, 1)
         turn[:, :2, :2] = torch.stack([angle.cos(), -angle.sin(), angle.sin(), angle.cos()], 1).view(-1, 2, 2)
-        return turn * lengths.unsqueeze(1), offset
+        return turn, lengths, offset
 
 
 @dataclass
