@@ -29,6 +29,20 @@ def unwrapped() -> Iterator[None]:
         raise InputError(str(cause)) from error
 
 
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """Torch reports it on the CPU as a plain `RuntimeError`, and `Compose` wraps that in another."""
+    if error is None:
+        return False
+    return (
+        isinstance(error, MemoryError)
+        or any(
+            words in str(error)
+            for words in ("can't allocate memory", "not enough memory", "out of memory", "bad_alloc")
+        )
+        or is_out_of_memory(error.__cause__)
+    )
+
+
 def unknown_name(what: str, name: object, options: Iterable[str]) -> InputError:
     """An error for a name that is not among `options`, with the nearest one or else all of them."""
     options = list(options)

@@ -1,10 +1,11 @@
 """Writing files so that a reader never sees half of one."""
 
+import hashlib
 import json
 import os
 import uuid
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -51,6 +52,14 @@ def claim(folder: Path, what: str) -> Iterator[None]:
         yield
 
 
+def check_replaceable(output: Path, is_own: Callable[[Path], bool]) -> None:
+    """Let a command replace an earlier result of its own, but no other file."""
+    if output.is_dir():
+        raise InputError(f"--output {output} is a folder. Name a file.")
+    if output.is_file() and output.stat().st_size and not is_own(output):
+        raise InputError(f"{output} exists and holds something else. Choose another --output.")
+
+
 def remove_scratch_files(folder: Path) -> None:
     """Remove what `atomic_path` left in `folder` when its process was killed."""
     for scratch in folder.glob(f".{'?' * 12}.partial*"):
@@ -75,10 +84,18 @@ def read_json(path: Path) -> Any:
         raise InputError(f"{path} is not valid JSON: {error}.") from error
 
 
+def file_sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
 def save_tensors(content: Any, path: Path) -> None:
     # Through a Python file, so that a full disk is an OSError and not torch's own RuntimeError.
     with atomic_path(path) as scratch, scratch.open("wb") as file:
-        torch.save(content, file)
+        try:
+            torch.save(content, file)
+        except RuntimeError as error:  # Closing the archive fails too, which hides why the write did.
+            raise error.__context__ if isinstance(error.__context__, OSError) else OSError(error) from None
 
 
 def load_tensors(path: Path, mmap: bool = False, verify: bool = True) -> Any:

@@ -38,7 +38,8 @@ _HeaderScore = Callable[[Sequence[str]], tuple[bool, ...]]
 
 def name_key(name: str) -> str:
     """What is left of a name when case, spaces and underscores do not count."""
-    return re.sub(r"[\s_]+", "", unicodedata.normalize("NFKC", name)).casefold()
+    # MONAI's parser writes each # of a config as ::.
+    return re.sub(r"[\s_]+", "", unicodedata.normalize("NFKC", name)).casefold().replace("::", "#")
 
 
 def is_missing(text: str) -> bool:

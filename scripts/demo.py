@@ -13,8 +13,8 @@ from afpe_monai import InputError
 from afpe_monai.cli import main as afpe_monai
 from afpe_monai.data import load_cohort
 from afpe_monai.files import read_json
+from afpe_monai.terminal import print_error, typed_text
 from afpe_monai.workflow import Bundle
-from afpe_monai.workflow.context import print_error, typed_text
 
 QUICK_RECIPE = ("--epochs", "12", "--val_interval", "3", "--train_tokens", "96")
 EXAMPLES = 4

@@ -25,14 +25,14 @@ from afpe_monai.analysis.report import SYNTHETIC_WARNING, TableSection
 from afpe_monai.analysis.study import Entry, Record, list_entries
 from afpe_monai.errors import InputError, unknown_name
 from afpe_monai.files import read_json, write_text
-from afpe_monai.workflow.bundle import check_format
+from afpe_monai.versioning import check_format
 
 ROOT = Path(__file__).resolve().parents[1]
 BLOCK = re.compile(r"^(<!-- results (.+?) -->\n).*?^(<!-- end results -->)", re.MULTILINE | re.DOTALL)
 
 
 def read_study(path: Path) -> Record:
-    return check_format(read_json(path), path)
+    return check_format("study", read_json(path), path)
 
 
 def copy_study(source: Path, target: Path) -> None:

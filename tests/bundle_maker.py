@@ -6,9 +6,10 @@ from pathlib import Path
 import torch
 from monai.bundle import ConfigParser
 
+from afpe_monai.bundle.derive import write_bundle
+from afpe_monai.bundle.folder import METADATA_KEY, Bundle, shipped_bundles
+from afpe_monai.bundle.metadata import derive_metadata
 from afpe_monai.files import read_json
-from afpe_monai.workflow.bundle import METADATA_KEY, Bundle, shipped_bundles
-from afpe_monai.workflow.derive import derive_metadata, write_bundle
 
 TINY_VIT = {
     "network_def#hidden_size": 24,

@@ -3,11 +3,11 @@
 import inspect
 from importlib import import_module
 
+from afpe_monai.bundle.folder import shipped_bundles
 from afpe_monai.cli.arguments import COMMANDS
 from afpe_monai.files import read_json
-from afpe_monai.workflow.bundle import shipped_bundles
 
-PACKAGES = ("", ".analysis", ".data", ".data.readers", ".data.transforms", ".workflow")
+PACKAGES = ("", ".analysis", ".data", ".data.readers", ".data.transforms", ".tasks", ".workflow")
 METHODS = {
     "AFPEViT": ("forward", "forward_features"),
     "FeretMLP": ("forward", "forward_features"),

@@ -30,8 +30,10 @@ def configs(bundle, *names):
     return [str(Bundle.find(bundle).config(name)) if isinstance(name, str) else str(name) for name in names]
 
 
-def tiny(name, **settings):
-    return {**TINY[name], "epochs": 2, "val_interval": 1, "batch_size": 16, "device": "cpu", **settings}
+def tiny(name, stock=False, **settings):
+    """With `stock`, for a network that is not ours."""
+    own = {key: value for key, value in TINY[name].items() if not (stock and key.startswith("network_def"))}
+    return {**own, "epochs": 2, "val_interval": 1, "batch_size": 16, "device": "cpu", **settings}
 
 
 def train(name, output, *overlays, **settings):

@@ -3,9 +3,6 @@ from pathlib import Path
 
 import pytest
 
-from afpe_monai.files import read_json
-from afpe_monai.workflow.bundle import shipped_bundles
-
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("bundles/*/docs/*.md"))]
 
@@ -24,10 +21,3 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings]
-
-
-@pytest.mark.parametrize("name", shipped_bundles())
-def test_every_setting_is_documented(name):
-    keys = list(read_json(shipped_bundles()[name].config("train")))
-    settings = set(keys[: keys.index("network_def")]) - {"imports", "bundle_root", "num_outputs"}
-    assert settings <= set(re.findall(r"`(\w+)`", (ROOT / "docs/training.md").read_text()))

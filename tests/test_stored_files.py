@@ -7,16 +7,18 @@ import numpy as np
 import pytest
 from monai.bundle import run
 
+from afpe_monai import Predictor
 from afpe_monai.analysis.predictions import read_predictions
+from afpe_monai.bundle.overlap import count_learned
 from afpe_monai.cli import main
 from afpe_monai.data.cases import Case, Cohort
 from afpe_monai.data.sources.splitting import apply_split
+from afpe_monai.experiments.recipe import Checker, Recipe
 from afpe_monai.files import read_json
 from afpe_monai.tasks import Regression
 from afpe_monai.workflow import Bundle
-from afpe_monai.workflow.overlap import count_learned
 from tests import interface
-from tests.runs import BUNDLES, evaluate
+from tests.runs import BUNDLES, configs, evaluate
 
 RELEASES = sorted(folder for folder in (Path(__file__).parent / "stored").iterdir() if folder.is_dir())
 INPUTS = {
@@ -72,6 +74,48 @@ def test_a_run_scores_as_it_did_and_resumes(stored):
     run("training", config_file=str(trained.config("train")), output_dir="run", resume=True, epochs=2)
     assert [row["epoch"] for row in trained.history()] == [1, 2]
     assert trained.history()[0] == first
+
+
+# What the stored run was begun with, beside the bundle's own train.json.
+TYPED = {
+    "phantoms": 88,
+    "image_size": 8,
+    "batch_size": 16,
+    "train_tokens": 16,
+    "val_interval": 1,
+    "device": "cpu",
+    **{
+        f"network_def#{name}": size
+        for name, size in {"hidden_size": 12, "mlp_dim": 12, "dim_head": 8}.items()
+    },
+    "network_def#num_layers": 1,
+    "network_def#num_heads": 2,
+}
+
+
+def test_repeating_a_runs_command_with_todays_bundle_resumes_it(stored):
+    run(
+        "training",
+        config_file=configs("organ3d_afpe", "train"),
+        output_dir="run",
+        resume=True,
+        epochs=2,
+        **TYPED,
+    )
+    assert [row["epoch"] for row in Bundle(stored / "run").history()] == [1, 2]
+
+
+def test_todays_bundle_has_the_digest_that_a_study_stored(stored):
+    (row,) = read_json(stored / "study" / "study.json")["runs"].values()
+    checker = Checker(Recipe.find("organ3d_afpe", [], {**TYPED, "epochs": 1}))
+    assert checker.check({"encoding": "afpe"}).digest == row["digest"]
+    assert checker.check({"intensity": "hu"}).digest != row["digest"]
+
+
+def test_a_stored_bundle_takes_a_stated_intensity(stored):
+    volume = [Case("ct", np.linspace(20, 80, 8**3).reshape(8, 8, 8))]
+    image = Predictor("run", intensity="hu").prepare(volume[0])["image"] * 64 + 127.5
+    assert [image.min().item(), image.max().item()] == [round((hu + 160) / 400 * 255) for hu in (20, 80)]
 
 
 def test_a_runs_lists_of_cases_still_apply(stored):

@@ -23,8 +23,9 @@ from afpe_monai.analysis.significance import ALPHA, TESTS, Pair, compare_pairs
 from afpe_monai.data.readers.search import Paths, as_paths
 from afpe_monai.errors import InputError, unknown_name
 from afpe_monai.files import write_json
-from afpe_monai.tasks import higher_is_better
+from afpe_monai.tasks.base import higher_is_better
 from afpe_monai.version import __version__
+from afpe_monai.versioning import stamp
 
 MAX_DRAWN_PAIRS = 66  # Twelve runs. The table holds any number.
 
@@ -60,7 +61,7 @@ def compare(
     write_json(
         output / "comparison.json",
         {
-            "format_version": 1,
+            **stamp("comparison"),
             **facts,
             "higher_is_better": higher_is_better(metric),
             "correction": "holm",

@@ -16,6 +16,7 @@ from afpe_monai.analysis.predictions import Predictions
 from afpe_monai.analysis.report import SYNTHETIC_WARNING, PlotSection, Section, TableSection, write_report
 from afpe_monai.files import write_json
 from afpe_monai.version import __version__
+from afpe_monai.versioning import stamp
 
 FEW_UNITS = 30
 
@@ -47,14 +48,14 @@ def write_evaluation(
     versions = {"afpe_monai": __version__, "python": platform.python_version()}
     versions |= {package: metadata.version(package) for package in ("monai", "torch", "numpy")}
     record = {
-        "format_version": 1,
+        **stamp("metrics"),
         **facts,
         "synthetic": predictions.synthetic,
         "unknown_labels": int(np.isnan(known_truth(predictions)).sum()),
         "left_out": _left_out(predictions),
         "versions": versions,
     }
-    chance = predictions.task.chance(known_truth(predictions))
+    chance = predictions.task.chance(known_truth(predictions)[:, scorable_outputs(predictions)])
     for name, value in chance.items():
         facts[f"prevalence_{name}"] = record[f"prevalence_{name}"] = finite_or_none(value)
     record["metrics"] = {name: estimate.to_json() for name, estimate in estimates.items()}
@@ -109,12 +110,21 @@ def list_cautions(predictions: Predictions) -> list[str]:
         cautions.append(f"No scores: the prediction is NaN or infinite for {broken:,} of the cases.")
     if unknown := int(np.isnan(known_truth(predictions)).sum()):
         cautions.append(f"Unknown labels, left out of the scores: {unknown:,}.")
-    if left_out := _left_out(predictions):
+    if predictions.unlearned:
+        cautions.append(unlearned_warning(predictions.unlearned))
+    if left_out := [name for name in _left_out(predictions) if name not in predictions.unlearned]:
         cautions.append(f"Left out of the mean ({predictions.task.unscorable}): {', '.join(left_out)}.")
     if (units := count_units(predictions)) < FEW_UNITS:
         noun = "groups" if predictions.groups else "cases"
         cautions.append(f"Too few {noun} ({units}) for intervals and p-values that can be trusted.")
     return cautions
+
+
+def unlearned_warning(outputs: Sequence[str]) -> str:
+    return (
+        f"Not learned, since the training labels were all alike or unknown: {', '.join(outputs)}. "
+        "These get no score, and their predictions mean nothing."
+    )
 
 
 def _left_out(predictions: Predictions) -> list[str]:

@@ -27,8 +27,9 @@ def read_runs(files: Sequence[Path]) -> dict[str, Predictions]:
     first = files[0]
     runs = {path: _align(run, path, runs[first], first) for path, run in runs.items()}
     groups = _merge_groups(runs)
+    unlearned = tuple(dict.fromkeys(name for run in runs.values() for name in run.unlearned))
     return {
-        name: replace(run, true=runs[first].true, groups=groups)
+        name: replace(run, true=runs[first].true, groups=groups, unlearned=unlearned)
         for name, run in zip(name_runs(files), runs.values(), strict=True)
     }
 
@@ -93,7 +94,11 @@ def _align(run: Predictions, path: Path, reference: Predictions, reference_path:
         )
     groups = [run.groups[row] for row in rows] if run.groups else None
     return replace(
-        reference, predicted=run.predicted[np.ix_(rows, columns)], groups=groups, synthetic=run.synthetic
+        reference,
+        predicted=run.predicted[np.ix_(rows, columns)],
+        groups=groups,
+        synthetic=run.synthetic,
+        unlearned=run.unlearned,
     )
 
 

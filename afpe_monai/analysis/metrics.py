@@ -15,7 +15,9 @@ def score(predictions: Predictions) -> dict[str, float]:
 
 
 def scorable_outputs(predictions: Predictions) -> np.ndarray:
-    return varying_outputs(known_truth(predictions))
+    return varying_outputs(known_truth(predictions)) & ~np.isin(
+        predictions.task.outputs, predictions.unlearned
+    )
 
 
 def known_truth(predictions: Predictions) -> np.ndarray:
@@ -30,7 +32,7 @@ def build_scorer(predictions: Predictions) -> Scorer:
     predicted = np.asarray(predictions.predicted, dtype=np.float64)
     if not np.isfinite(predicted).all():
         return lambda weights: {name: np.full(weights.shape[1], np.nan) for name in names}
-    scorer = predictions.task.scorer(predicted, true)
+    scorer = predictions.task.scorer(predicted, true, predictions.unlearned)
 
     def score_in_order(weights: np.ndarray) -> dict[str, np.ndarray]:
         scores = scorer(weights)

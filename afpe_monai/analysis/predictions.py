@@ -1,7 +1,8 @@
 """Predictions beside their true values, and the file predictions.csv."""
 
 import logging
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ from afpe_monai.errors import InputError
 from afpe_monai.tables import Row, Table, is_missing, name_key, read_table, write_table
 from afpe_monai.tasks import Task, build_task
 
+OWN_COLUMNS = ("group", "image", "mask_label", "label_name", "synthetic", "not_learned")
 logger = logging.getLogger(__name__)
 
 ROUNDING = 0.05  # How far from 1 the class probabilities of a case may sum, once rounded for a file.
@@ -29,6 +31,8 @@ class Predictions:
         true: The same shape, one-hot for multiclass and NaN where unknown. `None` without labels.
         groups: Each case's patient, where known. A case with an empty one stands alone.
         synthetic: Whether the cases, or those that the network learned from, are phantoms.
+        unlearned: The outputs that training could not learn, which get no score.
+        facts: Further columns of the file, such as each case's label in its mask.
     """
 
     task: Task
@@ -37,6 +41,8 @@ class Predictions:
     true: np.ndarray | None = None
     groups: list[str] | None = None
     synthetic: bool = False
+    unlearned: tuple[str, ...] = ()
+    facts: Mapping[str, Sequence[object]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         shape = (len(self.ids), len(self.task.outputs))
@@ -52,6 +58,7 @@ class Predictions:
         columns: dict[str, list | np.ndarray] = {"id": self.ids}
         if self.groups and any(self.groups):
             columns["group"] = self.groups
+        columns |= {name: list(values) for name, values in self.facts.items()}
         for index, name in enumerate(self.task.outputs):
             columns[f"pred_{name}"] = self.predicted[:, index]
         if self.true is not None:
@@ -59,7 +66,19 @@ class Predictions:
                 columns[f"true_{name}"] = [int(value) if value in (0, 1) else value for value in true]
         if self.synthetic:
             columns["synthetic"] = ["yes"] * len(self.ids)
+        if self.unlearned:
+            columns["not_learned"] = ["|".join(self.unlearned)] * len(self.ids)
         write_table(path, list(columns), zip(*columns.values(), strict=True))
+
+
+def holds_predictions(path: Path) -> bool:
+    """Whether `path` has only the columns of `Predictions.write`, and so holds nothing of a user's."""
+    try:
+        first, *others = read_table(path, ["id"]).columns
+    except InputError:
+        return False
+    unknown = [name for name in others if name not in OWN_COLUMNS and not name.startswith(("pred_", "true_"))]
+    return first == "id" and not unknown and any(name.startswith("pred_") for name in others)
 
 
 def read_predictions(path: Path) -> Predictions:
@@ -90,6 +109,11 @@ def read_predictions(path: Path) -> Predictions:
         true,
         groups if any(groups) else None,
         any(mark.lower() in ("yes", "true", "1") for mark in _texts(table, "synthetic")),
+        tuple(
+            name
+            for name in outputs
+            if any(f"|{name}|" in f"|{cell}|" for cell in _texts(table, "not_learned")[:1])
+        ),
     )
 
 

@@ -17,6 +17,7 @@ from matplotlib.figure import Figure
 from afpe_monai.errors import InputError
 from afpe_monai.files import write_text
 from afpe_monai.tables import write_table
+from afpe_monai.terminal import format_table
 from afpe_monai.version import __version__
 
 SYNTHETIC_WARNING = "SYNTHETIC: these numbers rest on generated phantoms and say nothing about real patients."
@@ -44,12 +45,7 @@ class TableSection:
         return [not any(isinstance(row[i], str) for row in self.rows) for i in range(len(self.columns))]
 
     def to_text(self) -> str:
-        lines = [list(self.columns), *self.shown_rows]
-        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-        layout = [
-            f"{'>' if right else '<'}{width}" for right, width in zip(self.numeric, widths, strict=True)
-        ]
-        return "\n".join("  ".join(map(format, line, layout)).rstrip() for line in lines)
+        return format_table(self.columns, self.shown_rows, self.numeric)
 
     def to_markdown(self) -> str:
         header, *body = (map(_escape_markdown, line) for line in [self.columns, *self.shown_rows])

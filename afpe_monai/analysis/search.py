@@ -17,7 +17,7 @@ from scipy import stats
 from afpe_monai.analysis.canvas import BLUE, GREY, ORANGE, PAGE_WIDTH, new_panels, plain
 from afpe_monai.errors import InputError
 from afpe_monai.tables import name_key, read_table
-from afpe_monai.tasks import higher_is_better
+from afpe_monai.tasks.base import higher_is_better
 
 RATIO_LABEL = "Row scale ÷ column scale of the best trial"
 

@@ -14,7 +14,7 @@ from matplotlib.ticker import MaxNLocator
 
 from afpe_monai.analysis.canvas import BLUE, GREY, PAGE_WIDTH, new_panels, plain
 from afpe_monai.analysis.report import SYNTHETIC_WARNING, PlotSection, Section, TableSection, write_report
-from afpe_monai.tasks import higher_is_better
+from afpe_monai.tasks.base import higher_is_better
 
 Record = Mapping[str, Any]
 

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from afpe_monai.cli import bundles, experiments, predicting, serving  # noqa: F401 (they register their commands)
 from afpe_monai.cli.arguments import COMMANDS, run_command, summary
 from afpe_monai.errors import InputError
+from afpe_monai.terminal import print_error
 from afpe_monai.version import __version__
-from afpe_monai.workflow.context import print_error
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

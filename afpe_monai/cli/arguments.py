@@ -11,8 +11,8 @@ from typing import Any, NoReturn, get_args
 from fire import docstrings
 from fire.parser import DefaultParseValue
 
+from afpe_monai.bundle.settings import check_as
 from afpe_monai.errors import InputError, unknown_name
-from afpe_monai.workflow.settings import FLAG
 
 Command = Callable[..., None]
 COMMANDS: dict[str, Command] = {}
@@ -41,6 +41,11 @@ def given(**settings: Any) -> dict[str, Any]:
     return {name: value for name, value in settings.items() if value is not None}
 
 
+def words(text: str) -> list[str]:
+    """The items of `a,b` or `[a,b]`."""
+    return [word for part in text.strip("[]").split(",") if (word := part.strip(" '\""))]
+
+
 class _Parser(argparse.ArgumentParser):
     def __init__(self, name: str, function: Command) -> None:
         super().__init__(f"afpe-monai {name}", description=summary(function), allow_abbrev=False)
@@ -60,7 +65,7 @@ class _Parser(argparse.ArgumentParser):
         for parameter in self.positionals:
             value = values.pop(parameter.name)
             positional += value if parameter.kind is Parameter.VAR_POSITIONAL else [value]
-        FLAG.check(**{name: values[name] for name in values if self._is_flag(name)})
+        check_as("flag", **{name: values[name] for name in values if self._is_flag(name)})
         self.function(*positional, **values)
 
     def _add(self, parameter: Parameter, meaning: str) -> None:

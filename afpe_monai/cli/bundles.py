@@ -2,14 +2,14 @@
 
 from pathlib import Path
 
+from afpe_monai.bundle.folder import shipped_bundles
+from afpe_monai.bundle.settings import check_as
 from afpe_monai.cli.arguments import command
-from afpe_monai.workflow.bundle import shipped_bundles
-from afpe_monai.workflow.settings import COUNT
+from afpe_monai.terminal import format_table
 from afpe_monai.zoo import authors
 from afpe_monai.zoo import export as exporting
 from afpe_monai.zoo import get as getting
 from afpe_monai.zoo import pack as packing
-from afpe_monai.zoo import predict as prediction
 
 
 @command("list")
@@ -24,7 +24,7 @@ def list_bundles() -> None:
         )
         for name, bundle in shipped_bundles().items()
     ]
-    prediction.print_table(("name", "version", "weights", "task"), rows)
+    print(format_table(("name", "version", "weights", "task"), rows))
 
 
 @command("get")
@@ -88,5 +88,5 @@ def import_checkpoint(
         heads: The number of attention heads, for a size that the authors' code does not build.
     """
     if heads is not None:
-        COUNT.check(heads=heads)
+        check_as("count", heads=heads)
     authors.import_checkpoint(file, name, output, heads)

@@ -7,21 +7,22 @@ from typing import Any
 from fire.parser import DefaultParseValue
 
 from afpe_monai.analysis import comparison
-from afpe_monai.cli.arguments import command
+from afpe_monai.bundle.resolve import find_overlay
+from afpe_monai.bundle.settings import COLUMNS, check_as, check_values
+from afpe_monai.cli.arguments import command, words
 from afpe_monai.errors import missing_extra
 from afpe_monai.experiments import plan as planning
 from afpe_monai.experiments import study as studies
 from afpe_monai.experiments.grid import list_variants
 from afpe_monai.experiments.recipe import PATH_SETTINGS, Recipe
-from afpe_monai.workflow.settings import COUNT, check_values
 
 
 @command("plan")
-def plan(bundle: str, *, output: Path = Path("plan.json"), **settings: str) -> None:
-    """Measure a data set, and propose coordinates, a patch size and starting scales.
+def plan(bundle: str | None = None, *, output: Path = Path("plan.json"), **settings: str) -> None:
+    """Measure a data set, write a recipe for it, and print the command that trains it.
 
     Args:
-        bundle: A shipped bundle's name, or a bundle's folder.
+        bundle: A shipped bundle's name, or a bundle's folder. By default the one for such scans.
         output: The config overlay to write.
         settings: The data, as --dataset_dir or --manifest, and any other setting of the bundle.
     """
@@ -36,7 +37,7 @@ def study(
     encodings: str = "",
     temperatures: str = "",
     ifpe_scales: str = "",
-    variants: Path | None = None,
+    variants: str = "",
     datasets: str = "",
     anisotropies: str = "",
     seeds: str = "0,1,2",
@@ -53,7 +54,7 @@ def study(
         encodings: As in spe,ifpe,afpe. All six, if no option names a row of the table.
         temperatures: Gives SPE a row for each, as in 100,10000.
         ifpe_scales: Gives IFPE a row for each, as in 0.5,1.
-        variants: A JSON file of further rows, which maps each one's name to its settings.
+        variants: Further rows: overlays such as baseline, or a JSON file that maps names to settings.
         datasets: Repeats the study on each of these, as in adrenalmnist3d,vesselmnist3d.
         anisotropies: Repeats the study at each of these slice steps, as in 1,4,7.
         seeds: One run for each.
@@ -62,14 +63,18 @@ def study(
         resamples: The number of bootstrap resamples of each run's test cases.
         settings: Any setting of the bundle, such as --dataset_dir or --epochs.
     """
-    COUNT.check(jobs=jobs)
-    recipe = Recipe.find(bundle, _words(overlay), _parse(settings))
-    rows = list_variants(recipe, _words(encodings), _numbers(temperatures), _numbers(ifpe_scales), variants)
+    check_as("count", jobs=jobs)
+    recipe = Recipe.find(bundle, words(overlay), _parse(settings))
+    files = [
+        find_overlay(recipe.bundle, name)
+        for name in ([variants] if Path(variants).is_file() else words(variants))
+    ]
+    rows = list_variants(recipe, words(encodings), _numbers(temperatures), _numbers(ifpe_scales), files)
     summary = studies.study(
         recipe,
         output,
         rows,
-        datasets=_words(datasets),
+        datasets=words(datasets),
         anisotropies=_numbers(anisotropies),
         seeds=_numbers(seeds) or [0],
         jobs=jobs,
@@ -114,9 +119,9 @@ def tune(
         from afpe_monai.experiments import tune as tuning
     except ModuleNotFoundError as error:
         raise missing_extra("Optuna", "tune") from error
-    COUNT.check(trials=trials, jobs=jobs)
+    check_as("count", trials=trials, jobs=jobs)
     summary = tuning.tune(
-        Recipe.find(bundle, _words(overlay), _parse(settings)),
+        Recipe.find(bundle, words(overlay), _parse(settings)),
         output,
         trials=trials,
         sampler=sampler,
@@ -156,14 +161,15 @@ def compare(
 def _parse(settings: Mapping[str, str]) -> dict[str, Any]:
     """Read values as `python -m monai.bundle` does, but leave paths as they were typed."""
     return {
-        name: text if name in PATH_SETTINGS else DefaultParseValue(text) for name, text in settings.items()
+        name: text if _is_text(name, text) else DefaultParseValue(text) for name, text in settings.items()
     }
 
 
-def _words(text: str) -> list[str]:
-    """The items of `a,b` or `[a,b]`."""
-    return [word for part in text.strip("[]").split(",") if (word := part.strip(" '\""))]
+def _is_text(name: str, text: str) -> bool:
+    """Fire would cut `lesion #2` at the comment."""
+    is_one_name = name in (*COLUMNS, "key_metric") and "#" in text and not text.startswith(("[", "'", '"'))
+    return name in PATH_SETTINGS or is_one_name
 
 
 def _numbers(text: str) -> list[Any]:
-    return [DefaultParseValue(word) for word in _words(text)]
+    return [DefaultParseValue(word) for word in words(text)]

@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from afpe_monai.cli.arguments import command, given
-from afpe_monai.workflow.settings import check_values
+from afpe_monai.bundle.settings import check_values
+from afpe_monai.cli.arguments import command, given, words
 from afpe_monai.zoo import predict as prediction
 from afpe_monai.zoo.feret import measure_feret
 
@@ -20,6 +20,10 @@ def predict(
     spacing: Any = None,
     anisotropy: int | None = None,
     device: str | None = None,
+    manifest: Path | None = None,
+    channels: str = "",
+    intensity: Any = None,
+    window: Any = None,
 ) -> None:
     """Predict files and folders with a trained bundle.
 
@@ -28,11 +32,16 @@ def predict(
         inputs: Files, and folders to search.
         output: The CSV to write.
         heatmaps: A folder for pictures of the network's attention.
-        mask: A label map of the one input volume. Each label is cut out and predicted.
+        mask: A label map of the one input volume. Each label is cut out and predicted. Or a folder
+            with a file for each.
         labels: Predict only these labels of a label map, as in 1,2,5.
         spacing: mm per voxel, as 0.7 or [0.7,0.7,3], for inputs that state none.
         anisotropy: Keep every n-th slice. By default as in training.
         device: Such as cpu or cuda:1. By default a GPU if there is one.
+        manifest: Instead of inputs, a table of cases, as for training. It needs no labels.
+        channels: The manifest's columns of images, as in t1,t2. By default those of training.
+        intensity: How to scale a volume's values: hu, percentile, as_is or unit. By default as in training.
+        window: The CT window, as in [-160,240]. By default as in training.
     """
     check_values({"labels": labels})
     prediction.predict(
@@ -42,7 +51,9 @@ def predict(
         heatmaps=heatmaps,
         mask=mask,
         labels=[labels] if isinstance(labels, int) else labels,
-        **given(spacing=spacing, anisotropy=anisotropy, device=device),
+        manifest=manifest,
+        channels=words(channels),
+        **given(spacing=spacing, anisotropy=anisotropy, device=device, intensity=intensity, window=window),
     )
 
 

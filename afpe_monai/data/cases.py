@@ -2,12 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
 
 from afpe_monai.data.masks import PackedLabelMap
 from afpe_monai.tasks import Task
+from afpe_monai.tasks.base import varying_outputs
 
 SPLITS = ("train", "val", "test")
 
@@ -45,7 +48,8 @@ class Case:
 class Cohort:
     """A labelled data set, with a list of cases (perhaps empty) under each name in `SPLITS`.
 
-    `generated_split` says that the source drew some of the split itself, so it is worth saving.
+    `generated_split` says that the source drew some of the split itself, so it is worth saving. `tables` are
+    the files that the labels were read from.
     """
 
     name: str
@@ -53,6 +57,13 @@ class Cohort:
     splits: dict[str, list[Case]]
     synthetic: bool = False
     generated_split: bool = False
+    tables: tuple[Path, ...] = ()
+
+    @cached_property
+    def unlearned(self) -> tuple[str, ...]:
+        """The outputs whose training targets never vary, as for a class without a case."""
+        targets = np.array([case.target for case in self.splits["train"] if case.target], dtype=float)
+        return tuple(compress(self.task.outputs, ~varying_outputs(targets))) if targets.size else ()
 
     def map(self, change: Callable[[Case], Case]) -> "Cohort":
         return replace(self, splits={split: list(map(change, cases)) for split, cases in self.splits.items()})

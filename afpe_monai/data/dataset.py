@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 from afpe_monai.data import cache
 from afpe_monai.data.cases import Case
-from afpe_monai.errors import InputError, list_problems, unwrapped
+from afpe_monai.errors import InputError, is_out_of_memory, list_problems, unwrapped
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ class Preprocessor:
             with unwrapped():
                 return self.transform(sample)
         except (MemoryError, RuntimeError) as error:
-            if not _is_out_of_memory(error):
+            if not is_out_of_memory(error):
                 raise
         # Outside the handler, so that the traceback does not keep the scan in memory.
         self._opened.clear()
@@ -102,6 +102,10 @@ class CachedCases(Dataset):
     def labels(self) -> Tensor:
         """Every case's target, `(cases, outputs)`."""
         return torch.stack([self._label(index) for index in range(len(self))])
+
+    def cached_image(self, index: int) -> Tensor:
+        """A case's pixels as `reading` leaves them."""
+        return self._entry(index)["image"]
 
     def find_problems(self, workers: int = 0) -> list[str]:
         """Fill the cache, and say what is wrong with each case that cannot be used."""
@@ -209,14 +213,3 @@ def _odd_channel_counts(datasets: Sequence[CachedCases]) -> list[str]:
 def _scan_key(case: Case) -> Hashable:
     image = id(case.image) if isinstance(case.image, np.ndarray) else case.image
     return image, tuple(case.channels), repr(case.spacing)
-
-
-def _is_out_of_memory(error: BaseException | None) -> bool:
-    """Torch reports it on the CPU as a plain `RuntimeError`, and `Compose` wraps that in another."""
-    if error is None:
-        return False
-    return (
-        isinstance(error, MemoryError | torch.cuda.OutOfMemoryError)
-        or any(words in str(error) for words in ("can't allocate memory", "not enough memory", "bad_alloc"))
-        or _is_out_of_memory(error.__cause__)
-    )

@@ -31,33 +31,34 @@ def choose_intensity(intensity: str | Sequence[str], cohort: Cohort) -> str | Se
     stated: Sequence[Any] = intensity if isinstance(intensity, list | tuple) else [intensity]
     if "auto" not in stated:
         return intensity
-    decided = _decide(cohort.splits["train"])
+    decision, reason = decide_intensity(cohort.splits["train"])
+    logger.info("Intensity: %s, since %s.", decision, reason)
+    decided = [decision] if isinstance(decision, str) else decision
     if len(stated) > 1:  # Another count of channels is reported when the cases are read.
         padded = decided + decided[-1:] * len(stated)
         decided = [found if given == "auto" else given for given, found in zip(stated, padded, strict=False)]
     return decided[0] if len(set(decided)) == 1 else decided
 
 
-def _decide(cases: Sequence[Case]) -> list[str]:
+def decide_intensity(cases: Sequence[Case]) -> tuple[str | list[str], str]:
+    """The scaling for all channels or for each, and the reason."""
     if all(isinstance(case.image, np.ndarray) for case in cases):
-        return ["by_file"]
+        return "by_file", "the volumes are windowed to 8 bits already"
     scans = list({(str(case.image), case.channels): case for case in cases}.values())
     sample = random.Random(0).sample(scans, min(len(scans), SAMPLED_SCANS))
     examined = [evidence for case in sample if (evidence := _examine(case))]
     if not examined:
-        return ["by_file"]
+        return "by_file", "none of the sampled scans can be read"
     count = Counter(map(len, examined)).most_common(1)[0][0]
     channels = zip(*(evidence for evidence in examined if len(evidence) == count), strict=True)
     choices = [_choose(channel) for channel in channels]
-    outcome = "; ".join(
-        f"{f'channel {place} is ' * (count > 1)}{choice}, since {reason}"
-        for place, (choice, reason, _) in enumerate(choices, start=1)
+    reason = "; ".join(
+        f"{f'in channel {place} ' * (count > 1)}{why}" for place, (_, why, _) in enumerate(choices, start=1)
     )
     if any(is_mixed for *_, is_mixed in choices):
-        logger.warning("Intensity: %s. Convert them to one kind, or state --intensity.", outcome)
-    else:
-        logger.info("Intensity: %s.", outcome)
-    return [choice for choice, *_ in choices]
+        logger.warning("The training scans are of mixed kinds. Convert them to one, or state --intensity.")
+    decided = [choice for choice, *_ in choices]
+    return decided[0] if len(set(decided)) == 1 else decided, reason
 
 
 def _examine(case: Case) -> list[_Evidence]:

@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from afpe_monai.bundle.references import is_computed, reachable
+from afpe_monai.bundle.resolve import resolve
+from afpe_monai.bundle.settings import check_as, check_values
 from afpe_monai.encodings import ENCODINGS
-from afpe_monai.errors import InputError, unknown_name
+from afpe_monai.errors import InputError
 from afpe_monai.experiments.recipe import Recipe, refuse_reserved
 from afpe_monai.files import read_json
-from afpe_monai.workflow.settings import POSITIVE, check_values, is_computed
 
 Variants = dict[str, dict[str, Any]]
 
@@ -39,29 +41,41 @@ def list_variants(
     encodings: Sequence[str] = (),
     temperatures: Sequence[float] = (),
     ifpe_scales: Sequence[float] = (),
-    file: Path | None = None,
+    files: Sequence[Path] = (),
 ) -> Variants:
     """The rows of a study, each with its overrides. If nothing is asked for, they are the six encodings."""
     swept = {"spe": ("temperature", temperatures), "ifpe": ("scales", ifpe_scales)}
     asked = [*encodings, *(encoding for encoding, (_, values) in swept.items() if values)]
-    if asked or not file:
+    config = recipe.resolve({}).config
+    if "encoding" not in reachable(config, ["network_def"]):
+        name = str(config["network_def"].get("_target_", "network")).rpartition(".")[2]
+        if asked:
+            raise InputError(
+                f"{name} has no encoding. For a row of it beside the encodings, give it as --variants."
+            )
+        if not files:
+            return {name: {}}
+    # An overlay is there to be compared with something: the recipe as it stands.
+    if not asked and files and all(map(_is_overlay, map(read_json, files))):
+        variants: Variants = {"afpe" if config["encoding"] == "afpe" else "recipe": {}}
+    else:
+        variants = {}
+    if asked or not files:
         refuse_reserved(recipe.settings, ["encoding"])
-    variants: Variants = {}
-    for encoding in asked if asked or file else ENCODINGS:
-        if encoding not in ENCODINGS:
-            raise unknown_name("encoding", encoding, ENCODINGS)
+    for encoding in asked if asked or files else ENCODINGS:
+        check_values({"encoding": encoding})
         overrides = {"encoding": encoding} | _own_scales(recipe, encoding)
         setting, values = swept.get(encoding, ("", ()))
         for value in values:
-            if not POSITIVE.accepts(value):
-                raise InputError(f"The {setting} of {encoding} must be {POSITIVE.expects}; got {value!r}.")
+            check_as("positive", **{f"The {setting} of {encoding}": value})
             variants[f"{encoding} {value:g}"] = overrides | {setting: value}
         if not values:
             variants[encoding] = overrides
-    for name, overrides in (_read_variants(file) if file else {}).items():
-        if name in variants:
-            raise InputError(f"{file} names a variant {name!r}, as the other options do. Rename it.")
-        variants[name] = overrides
+    for file in files:
+        for name, overrides in _read_variants(file).items():
+            if name in variants:
+                raise InputError(f"{file} names a variant {name!r}, as the other options do. Rename it.")
+            variants[name] = overrides
     return variants
 
 
@@ -80,14 +94,21 @@ def list_cells(
 
 def _own_scales(recipe: Recipe, encoding: str) -> dict[str, Any]:
     """Scales that a recipe states are AFPE's. The other encodings keep the bundle's default."""
-    default = read_json(recipe.bundle.config("train"))["scales"]
+    default = resolve(recipe.bundle).config["scales"]
     if encoding == "afpe" or is_computed(recipe.changes.get("scales", default)):
         return {}
     return {"scales": default if is_computed(default) else None}
 
 
+def _is_overlay(content: Any) -> bool:
+    """Whether a file holds settings and parts of a config, and not named sets of them."""
+    return isinstance(content, dict) and any(
+        not isinstance(value, dict) or "_target_" in value for value in content.values()
+    )
+
+
 def _read_variants(file: Path) -> Variants:
-    variants = read_json(file)
+    variants = {file.stem: content} if _is_overlay(content := read_json(file)) else content
     if not (isinstance(variants, dict) and variants and all(isinstance(v, dict) for v in variants.values())):
         raise InputError(f'{file} must map names to settings, as in {{"learned": {{"learn_scales": true}}}}.')
     for overrides in variants.values():

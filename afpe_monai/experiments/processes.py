@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from afpe_monai.errors import InputError, find_input_error
-from afpe_monai.workflow.context import print_error
+from afpe_monai.terminal import print_error
 
 # Imported once, by the server that the children are forked from. Every optimiser imports the last.
 PRELOADED = ["afpe_monai.experiments.study", "afpe_monai.experiments.tune", "torch._dynamo"]

@@ -1,23 +1,24 @@
 """What all runs of an experiment share: a bundle, its overlays and settings."""
 
-import copy
 import hashlib
 import json
-import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from ignite.engine import Engine, Events
-from monai.bundle import ConfigParser, ConfigWorkflow
+from monai.bundle import ConfigWorkflow
 
+from afpe_monai.bundle.folder import Bundle
+from afpe_monai.bundle.migration import NEW_SETTINGS, in_first_form
+from afpe_monai.bundle.resolve import Resolved, find_overlay, resolve
+from afpe_monai.bundle.settings import INCIDENTAL, PATHS
 from afpe_monai.data.cases import Cohort
 from afpe_monai.encodings import AFPE
-from afpe_monai.errors import InputError, unknown_name, unwrapped
+from afpe_monai.errors import InputError
 from afpe_monai.files import read_json
-from afpe_monai.workflow.bundle import Bundle
-from afpe_monai.workflow.settings import INCIDENTAL, PATHS
+from afpe_monai.networks.base import find_positions
 
 PATH_SETTINGS = (*PATHS, "finetune_from")
 SET_FOR_EACH_RUN = ("bundle_root", "output_dir", "overwrite", "resume", "seed")
@@ -28,12 +29,8 @@ DIGEST = "data_and_config"
 class Workflow(ConfigWorkflow):
     """A config that is initialised, and so checked, but not yet run."""
 
-    def __init__(self, files: Sequence[Path], settings: Mapping[str, Any]) -> None:
-        logging.getLogger("monai.bundle.workflows").setLevel(logging.ERROR)  # warns of outside overlays
-        try:
-            super().__init__(list(map(str, files)), workflow_type=None, **copy.deepcopy(dict(settings)))
-        except (KeyError, IndexError, ValueError) as error:
-            raise InputError(f"A setting with # names a part that the config lacks: {error}.") from error
+    def __init__(self, bundle: Bundle, resolved: Resolved) -> None:
+        super().__init__(str(bundle.config("train")), workflow_type=None, **resolved.config)
         self.initialize()
 
     def call_after_epochs(self, handler: Callable[[Engine], None]) -> None:
@@ -51,6 +48,7 @@ class Setup:
     Attributes:
         scales: The starting scale of each axis, as a number, for AFPE and IFPE.
         digest: Sums up the config and the cases' ids and labels, wherever the files lie.
+        idle: Why each setting that has no effect has none.
     """
 
     config: Mapping[str, Any]
@@ -58,6 +56,7 @@ class Setup:
     metric: str
     scales: list[float] | None
     digest: str
+    idle: Mapping[str, str]
 
     def trains_like(self, other: "Setup") -> bool:
         same_files = all(self.config.get(name) == other.config.get(name) for name in PATH_SETTINGS)
@@ -77,15 +76,9 @@ class Recipe:
     def find(cls, bundle: str, overlays: Sequence[str], settings: Mapping[str, Any]) -> "Recipe":
         """Each overlay is a file, or the name of one in the bundle's configs."""
         source = Bundle.find(bundle)
-        files = [Path(name) if Path(name).is_file() else source.config(name) for name in overlays]
-        for name, file in zip(overlays, files, strict=True):
-            if not file.is_file():
-                own = {path.stem for path in source.config("train").parent.glob("*.json")}
-                own -= {"train", "evaluate", "inference", "metadata", "multi_gpu_train"}
-                raise unknown_name("overlay or file", name, sorted(own))
-            if file.suffix != ".json" or not isinstance(read_json(file), dict):
-                raise InputError(f"The overlay {file} must be a .json file that maps settings to values.")
-        return cls(source, files, settings)
+        recipe = cls(source, [find_overlay(source, name) for name in overlays], settings)
+        resolve(source, recipe.overlays)
+        return recipe
 
     @property
     def changes(self) -> dict[str, Any]:
@@ -93,10 +86,8 @@ class Recipe:
         overlaid = {name: value for file in self.overlays for name, value in read_json(file).items()}
         return overlaid | dict(self.settings)
 
-    def workflow(self, overrides: Mapping[str, Any], **options: Any) -> Workflow:
-        return Workflow(
-            [self.bundle.config("train"), *self.overlays], {**self.settings, **overrides, **options}
-        )
+    def resolve(self, overrides: Mapping[str, Any]) -> Resolved:
+        return resolve(self.bundle, self.overlays, {**self.settings, **overrides})
 
     def train(
         self,
@@ -105,7 +96,9 @@ class Recipe:
         after_epoch: Callable[[Engine], None] | None = None,
     ) -> None:
         """Train into `output`, going on from what it holds."""
-        workflow = self.workflow(overrides, output_dir=str(output.root), resume=True)
+        workflow = Workflow(
+            self.bundle, self.resolve({**overrides, "output_dir": output.root, "resume": True})
+        )
         if after_epoch:
             workflow.call_after_epochs(after_epoch)
         workflow.run()
@@ -120,7 +113,7 @@ def evaluate(trained: Bundle, split: str, output: Path, resamples: int) -> dict[
         "report": False,
         "resamples": resamples,
     }
-    Workflow([trained.config("train"), trained.config("evaluate")], settings).run()
+    Workflow(trained, resolve(trained, [trained.config("evaluate")], settings)).run()
     return read_json(output / "metrics.json")
 
 
@@ -132,17 +125,30 @@ class Checker:
     _cohorts: dict[str, Cohort] = field(default_factory=dict)
 
     def check(self, overrides: Mapping[str, Any]) -> Setup:
-        with unwrapped():
-            parser = self.recipe.workflow(overrides, logging_file=False).parser
-            config = dict(parser.get())
-            encoding = _build_network(parser).positions.encoding
-            source = repr([parser.get_parsed_content(f"cohort#{name}") for name in config["cohort"]])
-            if source not in self._cohorts:
-                self._cohorts[source] = parser.get_parsed_content("cohort")
+        resolved = self.recipe.resolve(overrides)
+        config, positions = resolved.config, find_positions(_build_network(resolved))
+        source = repr([resolved.build(f"cohort#{name}") for name in config["cohort"]])
+        if source not in self._cohorts:
+            self._cohorts[source] = resolved.build("cohort")
         cohort = self._cohorts[source]
         metric = cohort.task.choose_metric(config["key_metric"])
-        scales = encoding.scales.tolist() if isinstance(encoding, AFPE) else None
-        return Setup(config, cohort, metric, scales, _digest(config | _plain_encoding(parser), cohort))
+        scales = (
+            positions.encoding.scales.tolist() if positions and isinstance(positions.encoding, AFPE) else None
+        )
+        return Setup(config, cohort, metric, scales, self._digest(resolved, cohort), resolved.idle)
+
+    def _digest(self, resolved: Resolved, cohort: Cohort) -> str:
+        """For what release 0.1.0 could do, the digest that it stored: of its form of the config, parsed."""
+        defaults = resolve(self.recipe.bundle).config
+        unchanged = [name for name in NEW_SETTINGS if resolved.config.get(name) == defaults.get(name)]
+        config = in_first_form(resolved.config) | _plain_encoding(resolved)
+        kept = portable(
+            {name: config[name] for name in config.keys() - {*SET_FOR_EACH_RUN, *PATHS, *unchanged}}
+        )
+        settings = json.dumps(kept, sort_keys=True).replace("#", "::")
+        cases = {split: [(case.id, case.target) for case in cases] for split, cases in cohort.splits.items()}
+        text = f"[{settings}, {json.dumps(cases, sort_keys=True, default=float)}]"
+        return hashlib.sha256(text.encode()).hexdigest()[:12]
 
 
 def refuse_reserved(settings: Mapping[str, Any], reserved: Sequence[str] = SET_FOR_EACH_RUN) -> None:
@@ -171,32 +177,24 @@ def refuse_changes(before: Mapping[str, Any], now: Mapping[str, Any], where: obj
             )
 
 
-def _build_network(parser: ConfigParser) -> Any:
+def _build_network(resolved: Resolved) -> Any:
     try:
-        return parser.get_parsed_content("network_def")
+        return resolved.build("network_def")
     except RuntimeError as error:
         if isinstance(error.__cause__, TypeError):
             raise InputError(f"Cannot build the network: {error.__cause__}.") from error
         raise
 
 
-def _plain_encoding(parser: ConfigParser) -> dict[str, Any]:
+def _plain_encoding(resolved: Resolved) -> dict[str, Any]:
     """One spelling for equal encodings: a rule stands as its scales, and fixed IFPE as the AFPE it is."""
-    encoding, scales = parser["encoding"], parser.get_parsed_content("network_def#scales")
+    if "scales" not in resolved.config["network_def"]:
+        return {}
+    encoding, scales = resolved.config["encoding"], resolved.build("network_def#scales")
     if isinstance(scales, list | tuple) and len(set(scales)) == 1:
         scales = scales[0]
-    if encoding == "ifpe" and parser["learn_scales"] is False:
+    if encoding == "ifpe" and resolved.config["learn_scales"] is False:
         encoding = "afpe"
     if encoding == "afpe" and isinstance(scales, int | None):
         scales = float(scales or 1)
     return {"encoding": encoding, "scales": scales}
-
-
-def _digest(config: Mapping[str, Any], cohort: Cohort) -> str:
-    settings = portable(
-        {name: config[name] for name in config.keys() - {"_meta_", *SET_FOR_EACH_RUN, *PATHS}}
-    )
-    cases = {split: [(case.id, case.target) for case in cases] for split, cases in cohort.splits.items()}
-    return hashlib.sha256(json.dumps([settings, cases], sort_keys=True, default=float).encode()).hexdigest()[
-        :12
-    ]

@@ -17,8 +17,8 @@ from optuna.trial import TrialState
 from afpe_monai.analysis.report import check_report_folder
 from afpe_monai.experiments.recipe import refuse_changes
 from afpe_monai.files import writing
-from afpe_monai.tasks import higher_is_better
-from afpe_monai.workflow.bundle import FORMAT_VERSION, check_format
+from afpe_monai.tasks.base import higher_is_better
+from afpe_monai.versioning import check_format, stamp
 
 STUDY_NAME = "scales"
 JOURNAL = "optuna.log"
@@ -39,12 +39,12 @@ class Storage:
     def open(self, metric: str, settings: Mapping[str, Any]) -> None:
         """Begin the search, or check that it was begun with the same settings."""
         direction = StudyDirection.MAXIMIZE if higher_is_better(metric) else StudyDirection.MINIMIZE
-        now = {"format_version": FORMAT_VERSION, "metric": metric, **settings}
+        now = {**stamp("search"), "metric": metric, **settings}
         with self.lock:
             study = optuna.create_study(
                 storage=self._journal, study_name=STUDY_NAME, direction=direction, load_if_exists=True
             )
-            before = check_format(study.user_attrs.get("settings", now), self.folder / JOURNAL)
+            before = check_format("search", study.user_attrs.get("settings", now), self.folder / JOURNAL)
             # While all trials have failed, the setting that made them fail can be mended.
             if self.count() or before["metric"] != metric:
                 refuse_changes(before, now, f"The search in {self.folder}")

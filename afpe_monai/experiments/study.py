@@ -12,6 +12,9 @@ from typing import Any
 from afpe_monai.analysis.bootstrap import check_resamples
 from afpe_monai.analysis.report import check_report_folder, format_cell
 from afpe_monai.analysis.study import write_study_report
+from afpe_monai.bundle.folder import METADATA_KEY, Bundle
+from afpe_monai.bundle.resolve import warn_of_idle
+from afpe_monai.bundle.settings import check_values
 from afpe_monai.errors import InputError, list_problems
 from afpe_monai.experiments.grid import Cell, Variants, list_cells
 from afpe_monai.experiments.processes import Job, run_jobs
@@ -26,8 +29,7 @@ from afpe_monai.experiments.recipe import (
     refuse_reserved,
 )
 from afpe_monai.files import claim, read_json, write_json
-from afpe_monai.workflow.bundle import FORMAT_VERSION, METADATA_KEY, Bundle, check_format
-from afpe_monai.workflow.settings import check_values
+from afpe_monai.versioning import check_format, stamp
 
 logger = logging.getLogger(__name__)
 
@@ -97,6 +99,8 @@ def _list_runs(recipe: Recipe, variants: Variants, cells: Sequence[Cell], seeds:
         setups[cell] = setup = checker.check(variants[cell.variant] | cell.condition)
         if not setup.cohort.splits["test"]:
             raise InputError(f"{setup.cohort.name} has no test cases. Add some, or change the split.")
+    idle = [setup.idle for setup in setups.values()]
+    warn_of_idle({name: idle[0][name] for name in recipe.settings if all(name in each for each in idle)})
     if len(metrics := {setup.metric for setup in setups.values()}) > 1:
         raise InputError(f"A study has one metric, not {', '.join(sorted(metrics))}. Make a study for each.")
     runs = []
@@ -115,7 +119,7 @@ def _open_record(
 ) -> dict[str, Any]:
     """The content of study.json: the runs of earlier calls that have begun, and those asked for now."""
     record: dict[str, Any] = {
-        "format_version": FORMAT_VERSION,
+        **stamp("study"),
         "bundle": recipe.bundle.name,
         "overlays": [file.name for file in recipe.overlays],
         "settings": portable(recipe.changes),
@@ -128,7 +132,7 @@ def _open_record(
     path = output / "study.json"
     check_report_folder(output, "study", path.name, "runs")
     if path.is_file():
-        earlier = check_format(read_json(path), path)
+        earlier = check_format("study", read_json(path), path)
         record["runs"] = {name: row for name, row in earlier["runs"].items() if _has_begun(output, name, row)}
         if record["runs"]:
             refuse_changes(_shared(earlier), _shared(record), f"The study in {output}")
@@ -174,7 +178,7 @@ def _update(output: Path, record: dict[str, Any]) -> str:
     for name, row in record["runs"].items():
         path = _result_file(output, row.get("same_as", name))
         if path.is_file():
-            result = check_format(read_json(path), path)
+            result = check_format("result", read_json(path), path)
             record["versions"] = result["versions"]
             row |= {key: value for key, value in result.items() if key not in ("format_version", "versions")}
     write_json(output / "study.json", record)
@@ -195,7 +199,7 @@ def _train_and_score(recipe: Recipe, overrides: Mapping[str, Any], path: Path, r
     best_epoch, validation = trained.metadata[METADATA_KEY]["best_epoch"], trained.metadata["eval_metrics"]
     kept = [*trained.task.headline, *(name.removeprefix("val_") for name in validation)]
     result = {
-        "format_version": FORMAT_VERSION,
+        **stamp("result"),
         "versions": scored["versions"],
         "data": Path(scored["data"]).name,
         "cases": scored["cases"],

@@ -16,6 +16,9 @@ from optuna.trial import TrialState
 from afpe_monai.analysis.report import format_cell
 from afpe_monai.analysis.search import read_box_shapes
 from afpe_monai.analysis.tuning import write_search_report
+from afpe_monai.bundle.folder import Bundle
+from afpe_monai.bundle.resolve import warn_of_idle
+from afpe_monai.bundle.settings import check_values
 from afpe_monai.errors import InputError, list_problems, unknown_name
 from afpe_monai.experiments.processes import Job, run_jobs
 from afpe_monai.experiments.progress import Progress, resumable
@@ -23,8 +26,7 @@ from afpe_monai.experiments.recipe import DIGEST, Checker, Recipe, Setup, evalua
 from afpe_monai.experiments.space import Space, find_space, tidy
 from afpe_monai.experiments.storage import Storage
 from afpe_monai.files import write_json
-from afpe_monai.workflow.bundle import FORMAT_VERSION, Bundle
-from afpe_monai.workflow.settings import check_values
+from afpe_monai.versioning import stamp
 
 logger = logging.getLogger(__name__)
 
@@ -81,6 +83,7 @@ def tune(
     refuse_reserved(recipe.settings, ["scales"])
     box_shapes = read_box_shapes(boxes) if boxes else None
     space, setup = find_space(Checker(recipe), low, high, log)
+    warn_of_idle({name: why for name, why in setup.idle.items() if name != "tied_axes"})
     if boxes and list(space.ranges) != ["row", "column"]:
         raise InputError("--boxes needs a search of a row and a column scale, as chestx_afpe has.")
     search = Search(recipe, space, setup.metric, sampler, seed)
@@ -171,7 +174,7 @@ def _write_results(
         study = storage.study()
         best = study.best_trial if storage.count(TrialState.COMPLETE) else None
         record = {
-            "format_version": FORMAT_VERSION,
+            **stamp("search"),
             **method,
             "overlays": [file.name for file in search.recipe.overlays],
             "settings": portable(search.recipe.changes),

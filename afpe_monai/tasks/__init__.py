@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 
 from afpe_monai.plugins import find_class
-from afpe_monai.tasks.base import Task, higher_is_better
+from afpe_monai.tasks.base import Task
 from afpe_monai.tasks.classification import Multiclass, Multilabel
 from afpe_monai.tasks.regression import Regression
 
-__all__ = ["Multiclass", "Multilabel", "Regression", "Task", "build_task", "find_task", "higher_is_better"]
+__all__ = ["Multiclass", "Multilabel", "Regression", "Task"]
 
 TASKS: dict[str, type[Task]] = {task.kind: task for task in (Multiclass, Multilabel, Regression)}
 

@@ -107,8 +107,9 @@ class Task(ABC):
     def output_scorer(self, predicted: np.ndarray, true: np.ndarray) -> Scorer:
         """The scorer of one output."""
 
-    def scorer(self, predicted: np.ndarray, true: np.ndarray) -> Scorer:
+    def scorer(self, predicted: np.ndarray, true: np.ndarray, left_out: Sequence[str] = ()) -> Scorer:
         """The scorer of all `metric_names`. An overall score is the mean of the outputs that have one."""
+        true = np.where(np.isin(self.outputs, left_out), np.nan, true)
         scorers = [self.output_scorer(*columns) for columns in zip(predicted.T, true.T, strict=True)]
 
         def score(weights: np.ndarray) -> dict[str, np.ndarray]:

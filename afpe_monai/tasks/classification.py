@@ -11,7 +11,7 @@ from torch.nn import functional
 from afpe_monai.errors import InputError
 from afpe_monai.tables import Row, Table, is_missing, name_key
 from afpe_monai.tasks import findings
-from afpe_monai.tasks.base import Direction, Task, varying_outputs
+from afpe_monai.tasks.base import Direction, Task
 from afpe_monai.tasks.cells import Meanings, as_flag, class_key, find_classes, known_cells, read_flag
 from afpe_monai.tasks.scorers import Scorer, divide, ranking_scorer
 
@@ -74,8 +74,8 @@ class Multiclass(Classification):
     def activate(self, output: Tensor) -> Tensor:
         return output.softmax(dim=-1)
 
-    def scorer(self, predicted: np.ndarray, true: np.ndarray) -> Scorer:
-        by_class, labelled = super().scorer(predicted, true), ~np.isnan(true).any(axis=1)
+    def scorer(self, predicted: np.ndarray, true: np.ndarray, left_out: Sequence[str] = ()) -> Scorer:
+        by_class, labelled = super().scorer(predicted, true, left_out), ~np.isnan(true).any(axis=1)
         correct = labelled & (predicted.argmax(axis=1) == true.argmax(axis=1))
         return lambda weights: by_class(weights) | {"accuracy": divide(correct @ weights, labelled @ weights)}
 
@@ -144,5 +144,4 @@ class Multilabel(Classification):
         return [f"{(column == 1).sum():,} of {(~np.isnan(column)).sum():,}" for column in targets.T]
 
     def chance(self, true: np.ndarray) -> dict[str, float]:
-        scored = true[:, varying_outputs(true)]
-        return {"auprc": float(np.nanmean(scored, axis=0).mean()) if scored.size else np.nan}
+        return {"auprc": float(np.nanmean(true, axis=0).mean()) if true.size else np.nan}

@@ -1,9 +1,13 @@
 """What the bundles' JSON configs name."""
 
-from afpe_monai.workflow.bundle import Bundle
-from afpe_monai.workflow.checkpoint import Checkpoint
+from afpe_monai.bundle.folder import Bundle
+from afpe_monai.bundle.weights import load_weights
+from afpe_monai.networks.patches import per_axis
+from afpe_monai.networks.plain import adapt
+from afpe_monai.workflow.checkpoint import Checkpoint, WeightsLoader
 from afpe_monai.workflow.configure import configure
 from afpe_monai.workflow.distributed import join_processes, leave_processes, parallel, shard, shuffled_shard
+from afpe_monai.workflow.fitting import fit_to_data
 from afpe_monai.workflow.history import BestModel, History
 from afpe_monai.workflow.optimization import (
     AverageWeights,
@@ -14,11 +18,11 @@ from afpe_monai.workflow.optimization import (
     split_batch,
 )
 from afpe_monai.workflow.results import EvaluationWriter, PredictionWriter
+from afpe_monai.workflow.resuming import saved_split
 from afpe_monai.workflow.run import TrainingRun
 from afpe_monai.workflow.scales import apply_scale_rule, default_scales
 from afpe_monai.workflow.scoring import CollectPredictions
 from afpe_monai.workflow.steps import AutocastInferer, PrepareBatch, TaskLoss, ToPredictiond
-from afpe_monai.workflow.weights import WeightsLoader, fit_to_data, load_weights
 
 __all__ = [
     "AutocastInferer",
@@ -38,6 +42,7 @@ __all__ = [
     "ToPredictiond",
     "TrainingRun",
     "WeightsLoader",
+    "adapt",
     "apply_scale_rule",
     "configure",
     "default_scales",
@@ -47,6 +52,8 @@ __all__ = [
     "load_weights",
     "parallel",
     "parameter_groups",
+    "per_axis",
+    "saved_split",
     "shard",
     "shuffled_shard",
     "split_batch",

@@ -9,6 +9,8 @@ from torch import distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DistributedSampler
 
+from afpe_monai.networks.plain import PlainNetwork
+
 
 def join_processes() -> None:
     if "LOCAL_RANK" not in os.environ or distributed.is_initialized():
@@ -45,11 +47,14 @@ def gather(item: Any) -> list[Any]:
 
 
 def parallel(network: nn.Module) -> nn.Module:
-    return DistributedDataParallel(network) if distributed.is_initialized() else network
+    if not distributed.is_initialized():
+        return network
+    # MONAI's ViT, for one, holds layers that it never runs.
+    return DistributedDataParallel(network, find_unused_parameters=isinstance(network, PlainNetwork))
 
 
 def shuffled_shard(dataset: Any, seed: int) -> DistributedSampler:
-    """This process's share of the cases to train on, dealt afresh in each epoch."""
+    """This process's share of the cases to train on, drawn afresh in each epoch."""
     return DistributedSampler(dataset, world_size(), rank(), seed=seed)
 
 

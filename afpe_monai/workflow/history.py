@@ -13,9 +13,9 @@ from torch.utils.tensorboard import SummaryWriter
 
 from afpe_monai.encodings import AFPE
 from afpe_monai.errors import InputError
-from afpe_monai.files import save_tensors, write_json, writing
-from afpe_monai.tasks import higher_is_better
-from afpe_monai.workflow.bundle import FORMAT_VERSION
+from afpe_monai.files import write_json, writing
+from afpe_monai.tasks.base import higher_is_better
+from afpe_monai.versioning import stamp
 from afpe_monai.workflow.distributed import rank
 from afpe_monai.workflow.run import TrainingRun
 
@@ -39,7 +39,7 @@ class History:
         engine.state.history = []
         if rank() == 0:
             ProgressBar(disable=None).attach(
-                engine, output_transform=lambda output: {"loss": output["loss"].item()}
+                engine, output_transform=lambda output: {"loss": _loss_in(output)}
             )
         engine.add_event_handler(Events.EPOCH_STARTED, self._start)
         engine.add_event_handler(Events.ITERATION_COMPLETED, self._add_loss)
@@ -54,7 +54,7 @@ class History:
         self._losses, self._started = [], time.perf_counter()
 
     def _add_loss(self, engine: Any) -> None:
-        self._losses.append(engine.state.output["loss"].item())
+        self._losses.append(_loss_in(engine.state.output))
 
     def _record(self, engine: Any) -> None:
         state = engine.state
@@ -78,10 +78,11 @@ class History:
         rows = [
             {name: value if math.isfinite(value) else None for name, value in row.items()} for row in history
         ]
-        write_json(self.run.output.history_file, {"format_version": FORMAT_VERSION, "epochs": rows})
+        write_json(self.run.output.history_file, {**stamp("history"), "epochs": rows})
         *_, row = history
         with writing(self.run.log_folder):
-            if self._board is None:
+            if self._board is None or self._board.log_dir != str(self.run.log_folder):
+                self._close()
                 self._board = SummaryWriter(str(self.run.log_folder), purge_step=int(row["epoch"]))
             for name in row.keys() - {"epoch"}:
                 self._board.add_scalar(name, row[name], row["epoch"])
@@ -103,9 +104,7 @@ class BestModel:
     def _save(self, engine: Any) -> None:
         best = best_epoch(engine.state.history, self.run.key_metric)
         if best is engine.state.history[-1]:
-            weights = {name: tensor.cpu() for name, tensor in self.network.state_dict().items()}
-            save_tensors(weights, self.run.output.weights)
-            self.run.record_best(best)
+            self.run.keep(self.network, best)
 
     def _announce(self, engine: Any) -> None:
         metric = self.run.key_metric
@@ -123,3 +122,8 @@ def best_epoch(history: Sequence[Mapping[str, float]], metric: str) -> Mapping[s
     key, sign = f"val_{metric}", 1 if higher_is_better(metric) else -1
     scored = [row for row in history if math.isfinite(row.get(key, math.nan))]
     return max(reversed(scored), key=lambda row: sign * row[key], default=None)
+
+
+def _loss_in(output: Any) -> float:
+    """With `decollate`, each case of the batch holds a copy."""
+    return output[0]["loss"] if isinstance(output, list) else output["loss"].item()

@@ -1,16 +1,18 @@
 """Handlers that steer training. Each goes by the step count, so that a resumed run repeats exactly."""
 
-import copy
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from ignite.engine import Engine, Events
+from ignite.handlers import ParamScheduler
 from monai.transforms import Randomizable
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.optim.swa_utils import AveragedModel
 
 from afpe_monai.workflow.distributed import rank
 
@@ -31,7 +33,7 @@ def split_batch(batch_size: int, samples_at_once: int) -> tuple[int, int]:
     return math.ceil(batch_size / passes), passes
 
 
-class Schedule:
+class Schedule(ParamScheduler):
     """Raise the learning rates linearly for `warmup_epochs`, then lower them.
 
     Args:
@@ -39,13 +41,14 @@ class Schedule:
     """
 
     def __init__(self, optimizer: Optimizer, warmup_epochs: float, decay: float | str) -> None:
-        self.optimizer = optimizer
+        super().__init__(optimizer, "lr")
         self.peaks = [group["lr"] for group in optimizer.param_groups]
         self.warmup_epochs = warmup_epochs
         self.decay = decay
+        self._factor = 1.0
 
-    def attach(self, engine: Engine) -> None:
-        engine.add_event_handler(Events.ITERATION_STARTED, self._set_rates)
+    def attach(self, engine: Engine, event: Any = Events.ITERATION_STARTED) -> None:
+        engine.add_event_handler(event, self._set_rates)
 
     def factor(self, epochs_done: float, epochs: int) -> float:
         if epochs_done < self.warmup_epochs:
@@ -55,12 +58,13 @@ class Schedule:
             return (1 + math.cos(math.pi * after / (epochs - self.warmup_epochs))) / 2
         return float(self.decay) ** math.floor(after)
 
+    def get_param(self) -> list[float]:
+        return [peak * self._factor for peak in self.peaks]
+
     def _set_rates(self, engine: Any) -> None:
-        factor = self.factor(
-            (engine.state.iteration - 0.5) / engine.state.epoch_length, engine.state.max_epochs
-        )
-        for group, peak in zip(self.optimizer.param_groups, self.peaks, strict=True):
-            group["lr"] = peak * factor
+        state = engine.state
+        self._factor = self.factor((state.iteration - 0.5) / state.epoch_length, state.max_epochs)
+        self(engine)
 
 
 @dataclass
@@ -83,24 +87,31 @@ class ClipGradients:
 class AverageWeights:
     """Keep in `network` an exponential moving average of the trained weights, over about `epochs` epochs.
 
-    At a constant learning rate, scores swing widely from step to step; those of the average do not. With
-    `epochs` 0, `network` is the trained network itself.
+    At a constant learning rate, scores swing widely from step to step; those of the average do not. Buffers,
+    such as BatchNorm's, are averaged too. With `epochs` 0, `network` is the trained network itself.
     """
 
     def __init__(self, trained: nn.Module, epochs: float) -> None:
         self.trained = trained
         self.epochs = epochs
-        self.network = copy.deepcopy(trained) if epochs else trained
+        self.network = trained
+        self._share = 1.0
+        if epochs:
+            self._averaged = AveragedModel(trained, multi_avg_fn=self._blend, use_buffers=True)
+            self._averaged.n_averaged.fill_(1)  # or its first update would discard a resumed average
+            self.network = self._averaged.module
 
     def attach(self, engine: Engine) -> None:
         if self.epochs:
             engine.add_event_handler(Events.ITERATION_COMPLETED, self._update)
 
-    @torch.no_grad()
     def _update(self, engine: Any) -> None:
-        steps = min(engine.state.iteration, max(self.epochs * engine.state.epoch_length, 1))
-        for average, weight in zip(self.network.parameters(), self.trained.parameters(), strict=True):
-            average.lerp_(weight, 1 / steps)
+        self._share = 1 / min(engine.state.iteration, max(self.epochs * engine.state.epoch_length, 1))
+        self._averaged.update_parameters(self.trained)
+
+    def _blend(self, averages: Sequence[Tensor], weights: Sequence[Tensor], _: Any) -> None:
+        for average, weight in zip(averages, weights, strict=True):
+            average.lerp_(weight, self._share) if average.is_floating_point() else average.copy_(weight)
 
 
 @dataclass

@@ -1,20 +1,21 @@
 """What `run evaluation` and `run inference` leave in their `output_dir`."""
 
 import logging
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from afpe_monai.analysis.evaluation import write_evaluation
-from afpe_monai.analysis.predictions import Predictions
+from afpe_monai.analysis.evaluation import unlearned_warning, write_evaluation
+from afpe_monai.analysis.predictions import Predictions, holds_predictions
 from afpe_monai.analysis.report import check_report_folder
-from afpe_monai.data.cases import Cohort
+from afpe_monai.bundle.folder import Bundle
+from afpe_monai.bundle.overlap import count_learned, leak_warning
+from afpe_monai.data.cases import Case, Cohort
 from afpe_monai.data.dataset import CachedCases, ReadableCases, check_cases
+from afpe_monai.data.identity import table_digests
 from afpe_monai.errors import InputError
-from afpe_monai.workflow.bundle import Bundle
 from afpe_monai.workflow.distributed import rank
-from afpe_monai.workflow.overlap import count_learned, leak_warning
 from afpe_monai.workflow.scoring import CollectPredictions
 
 logger = logging.getLogger(__name__)
@@ -41,24 +42,25 @@ class EvaluationWriter:
 
     def __post_init__(self) -> None:
         _refuse_to_replace(Path(self.output_dir), self.overwrite)
+        self._dataset: CachedCases | None = None
         check_report_folder(Path(self.output_dir), "evaluation", "metrics.json")
 
     def check_data(self, cohort: Cohort, dataset: CachedCases, workers: int = 0) -> None:
         if not len(dataset):
             raise InputError(f"{cohort.name} has no {self.split} cases. Choose another --split.")
         check_cases(dataset, workers=workers)
+        self._dataset = dataset
 
     def write(self, cohort: Cohort, collector: CollectPredictions) -> None:
         if rank() != 0:
             return
-        scored = [
-            case for split, cases in cohort.splits.items() if self.split in (split, "all") for case in cases
-        ]
+        scored = self._dataset or cohort.cases(self.split)
         learned = count_learned(self.bundle, scored)
         context = {
             "bundle": self.bundle.name,
             "model": self.bundle.root.resolve().name,
             "data": cohort.name,
+            "label_tables": table_digests(cohort) or None,
             "split": self.split,
             "settings": self.settings,
             "seen_in_training": learned,
@@ -91,19 +93,37 @@ class PredictionWriter:
             raise InputError("Name the files to predict: give --dataset_dir a file or a folder.")
         start()
         predictions, path = collector.predictions(), Path(self.output_dir) / "predictions.csv"
-        write_predictions(predictions, path)
+        write_predictions(predictions, dataset.cases, path)
         dataset.raise_problems()
 
 
-def write_predictions(predictions: Predictions, path: Path) -> None:
+def write_predictions(predictions: Predictions, cases: Sequence[Case], path: Path) -> None:
     if predictions.ids:
-        predictions.write(path)
+        replace(predictions, facts=_mask_columns(predictions.ids, cases)).write(path)
         logger.info("Wrote %d prediction(s) to %s.", len(predictions.ids), path)
         if predictions.synthetic:
             logger.warning(SYNTHETIC_WARNING)
+        if predictions.unlearned:
+            logger.warning("%s", unlearned_warning(predictions.unlearned))
+
+
+def _mask_columns(ids: Sequence[str], cases: Sequence[Case]) -> dict[str, list[Any]]:
+    """For cases cut out of label maps, the columns that join them to other tables, such as `feret`'s."""
+    by_id = {case.id: case for case in cases}
+    rows = [by_id[name] for name in ids]
+    if all(case.label is None for case in rows):
+        return {}
+    columns: dict[str, list[Any]] = {
+        "image": [case.id.removesuffix(f"#{case.label}") for case in rows],
+        "mask_label": [case.label for case in rows],
+        "label_name": [case.label_name for case in rows],
+    }
+    return {name: values for name, values in columns.items() if any(values)}
 
 
 def _refuse_to_replace(folder: Path, overwrite: bool) -> None:
+    if (table := folder / "predictions.csv").is_file() and not holds_predictions(table):
+        raise InputError(f"{table} holds more than predictions. Move it, or choose another --output_dir.")
     if not overwrite and any((folder / name).exists() for name in ("predictions.csv", "metrics.json")):
         raise InputError(
             f"{folder} already holds results. Choose another --output_dir, or add --overwrite True."

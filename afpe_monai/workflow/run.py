@@ -2,31 +2,31 @@
 
 import logging
 import math
-import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
+from typing import Any
 
-from afpe_monai.analysis.metrics import score
-from afpe_monai.analysis.predictions import Predictions
+from torch import nn
+
+from afpe_monai.bundle.derive import write_bundle
+from afpe_monai.bundle.fingerprint import write_fingerprint
+from afpe_monai.bundle.folder import METADATA_KEY, Bundle
+from afpe_monai.bundle.metadata import describe_run
+from afpe_monai.bundle.overlap import record_learned
+from afpe_monai.bundle.references import is_computed
+from afpe_monai.bundle.resolve import Resolved
 from afpe_monai.data.cases import Cohort
-from afpe_monai.data.dataset import CachedCases, check_cases
+from afpe_monai.data.dataset import CachedCases, Preprocessor, check_cases
 from afpe_monai.data.sources.splitting import write_split
 from afpe_monai.errors import InputError
-from afpe_monai.files import claim, read_json, remove_scratch_files, write_json
-from afpe_monai.workflow.bundle import METADATA_KEY, Bundle, bundle_command, shipped_bundles
-from afpe_monai.workflow.configure import effective_config
-from afpe_monai.workflow.context import current_workflow
-from afpe_monai.workflow.derive import describe_run, write_bundle
+from afpe_monai.files import claim, read_json, save_tensors, write_json
+from afpe_monai.terminal import bundle_command
+from afpe_monai.workflow import output, preflight
 from afpe_monai.workflow.distributed import rank, wait_for_all
-from afpe_monai.workflow.overlap import count_learned, leak_warning, record_learned
-from afpe_monai.workflow.settings import INCIDENTAL
-from afpe_monai.workflow.weights import find_parent
+from afpe_monai.workflow.resuming import check_resumable
 
 logger = logging.getLogger(__name__)
-
-RUN_PARTS = ("configs", "models", "checkpoint.pt", "history.json", "split.csv", "learned.csv", "logs")
-RESULT_FILES = ("predictions.csv", "metrics.json", "report.html")
 
 
 class TrainingRun:
@@ -39,6 +39,11 @@ class TrainingRun:
         key_metric: The validation score that selects the best epoch; by default the task's usual one.
         overwrite: Replace a run that is already in `output_dir`.
         resume: Go on with the run that is in `output_dir`.
+        decided: The outcome of each setting that the data decides, which is saved in its place.
+        config: Gives the running config. `configure` supplies it.
+
+    Attributes:
+        output: Where files go now. That is beside the weights of a replaced run until there are new ones.
     """
 
     def __init__(
@@ -49,15 +54,18 @@ class TrainingRun:
         key_metric: str | None,
         overwrite: bool,
         resume: bool,
+        decided: Mapping[str, Any] | None = None,
+        config: Callable[[], dict[str, Any]] | None = None,
     ) -> None:
+        if config is None:
+            raise InputError("This config needs $afpe_monai.workflow.configure() under `initialize`.")
         self.source = source
-        self.output = Bundle(output_dir)
-        self.log_folder = self.output.root / "logs"
+        self.output = self.destination = Bundle(output_dir)
         self.cohort = cohort
         self.key_metric = cohort.task.choose_metric(key_metric)
         self.overwrite = overwrite
         self.resume = resume
-        self.config = effective_config()
+        self._stated = config()
         # What belongs to this call alone must not become the new bundle's default.
         defaults = {
             "bundle_root": ".",
@@ -65,8 +73,21 @@ class TrainingRun:
             "overwrite": False,
             "resume": False,
         }
-        self.config.update(defaults, num_outputs=len(cohort.task.outputs))
+        self.config = {**self._stated, **defaults, **(decided or {}), "num_outputs": len(cohort.task.outputs)}
         self._check_output()
+
+    @property
+    def log_folder(self) -> Path:
+        return self.output.root / "logs"
+
+    def size_network(self, network: nn.Module, dataset: CachedCases) -> nn.Module:
+        """`network`, or if the data has other numbers of channels or outputs, one that is built for those."""
+        if "num_channels" in self.config and len(dataset):
+            load, *_ = dataset.reading.transforms
+            self.config["num_channels"] = len(Preprocessor(load)(dataset.cases[0])["image"])
+        if all(self.config.get(name) == self._stated.get(name) for name in ("num_channels", "num_outputs")):
+            return network
+        return Resolved(self.config | {"bundle_root": self.source.root}, {}).build("network_def")
 
     def check_data(self, train: CachedCases, val: CachedCases, workers: int = 0) -> None:
         """Read all cases, test cases too, so that every problem is known before any time is spent."""
@@ -75,26 +96,23 @@ class TrainingRun:
                 raise InputError(f"{self.cohort.name} has no {split} cases. Add some, or change the split.")
         test = CachedCases(self.cohort.splits["test"], val.reading.transforms, [], memory_budget=0)
         check_cases(train, val, test, workers=workers)
-        true = val.labels().numpy()
-        perfect = Predictions(
-            self.cohort.task, [case.id for case in val.cases], val.labels().nan_to_num().numpy(), true
-        )
-        if math.isnan(score(perfect)[self.key_metric]):
-            raise InputError(
-                f"The {len(val)} validation case(s) give no {self.key_metric}. They need differing labels."
-            )
-        counts = ", ".join(f"{len(cases)} {split}" for split, cases in self.cohort.splits.items())
-        logger.info("Data: %s, with %s cases.", self.cohort.name, counts)
-        if (parent := self._parent()) and (count := count_learned(parent, [*val.cases, *test.cases])):
-            logger.warning(leak_warning(count, "validation and test cases", parent.root.name))
+        preflight.describe_data(self.cohort, {"train": train, "val": val, "test": test})
+        preflight.check_validation(self.cohort, val, self.key_metric)
+        if parent := self._parent():
+            preflight.check_parent(parent, self.config, val, test)
 
-    def train(self, start: Callable[[], None], dataset: CachedCases) -> None:
-        """Write the new bundle's configs, and call `start`, which runs the trainer."""
+    def train(self, start: Callable[[], None], dataset: CachedCases, setup: Sequence[Any] = ()) -> None:
+        """Write the new bundle's configs, and call `start`, which runs the trainer.
+
+        Args:
+            setup: Unused. By naming `train#setup` here, a config has it evaluated once the trainer exists.
+        """
         wait_for_all()
         with self._claim() if rank() == 0 else nullcontext():
             if rank() == 0:
                 self._write(dataset)
             wait_for_all()
+            self.output = self.destination.in_progress()
             try:
                 start()
             except KeyboardInterrupt as interrupt:
@@ -102,97 +120,68 @@ class TrainingRun:
                 raise
         if rank() == 0:
             configs = [self.output.config("train"), self.output.config("evaluate")]
-            logger.info("Wrote the bundle %s. To score it on the test split:", self.output.root)
+            command = bundle_command(
+                "evaluation", configs, "--output_dir", str(self.output.root / "evaluation")
+            )
             logger.info(
-                "  %s",
-                bundle_command("evaluation", configs, "--output_dir", str(self.output.root / "evaluation")),
+                "Wrote the bundle %s. To score it on the test split:\n  %s", self.output.root, command
             )
 
-    def record_best(self, row: Mapping[str, float]) -> None:
+    def keep(self, network: nn.Module, row: Mapping[str, float]) -> None:
+        """Make the weights of `network`, with the epoch's `row` of the history, the bundle's."""
+        output.remove_results(self.output)
+        save_tensors(
+            {name: tensor.cpu() for name, tensor in network.state_dict().items()}, self.output.weights
+        )
         metadata = read_json(self.output.config("metadata"))
-        scores = {
+        metadata["eval_metrics"] = {
             name: value for name, value in row.items() if name.startswith("val_") and math.isfinite(value)
         }
-        metadata["eval_metrics"] = scores
         metadata[METADATA_KEY]["best_epoch"] = row["epoch"]
         write_json(self.output.config("metadata"), metadata)
+        if self.output != self.destination:
+            output.promote(self.destination)
+            self.output = self.destination
 
     def _parent(self) -> Bundle | None:
-        return find_parent(current_workflow().parser.get_parsed_content("finetune_from"))
+        name = self.config["finetune_from"]
+        name = Resolved(self.config, {}).build("finetune_from") if is_computed(name) else name
+        return None if name is None else Bundle.find(name)
 
     def _check_output(self) -> None:
-        root = self.output.root
+        root = self.destination.root
         if self.resume and self.overwrite:
             raise InputError("resume goes on with a run and overwrite discards it. Set only one.")
         if root.resolve() == self.source.root.resolve() and not (
-            self.resume and self.output.checkpoint.exists()
+            self.resume and self.source.checkpoint.exists()
         ):
             raise InputError(f"output_dir {root} is the bundle that is being run. Choose another folder.")
-        if root.is_file():
-            raise InputError(f"output_dir {root} is a file. Name a folder.")
-        taken = [part for part in (*RUN_PARTS, "docs", "LICENSE") if (root / part).exists()]
-        if not taken:
+        if not output.is_taken(self.destination) or self.overwrite:
             return
-        if not self._holds_run():
-            raise InputError(
-                f"{root} already has {', '.join(taken)}, which no run wrote. Choose another folder."
-            )
-        if self.resume:
-            self._check_same_settings()
-        elif not self.overwrite:
+        if not self.resume:
             raise InputError(
                 f"{root} already holds a run. Choose another --output_dir, "
                 "or add --resume True or --overwrite True."
             )
-
-    def _holds_run(self) -> bool:
-        """Whether the folder's contents are ours to replace: a bundle of ours, or the start of one."""
-        metadata = self.output.config("metadata")
-        if metadata.is_file():
-            return (
-                METADATA_KEY in read_json(metadata)
-                and Bundle(self.output.root.resolve()) not in shipped_bundles().values()
-            )
-        return not any(
-            path.is_file() and not path.name.startswith(".") for path in self.output.root.rglob("*")
-        )
-
-    def _check_same_settings(self) -> None:
-        if not self.output.checkpoint.is_file():
-            if len(self.output.history()) > 1:
-                raise InputError(
-                    f"{self.output.root} has no checkpoint.pt to resume from. Use --finetune_from."
-                )
-            return
-        saved = read_json(self.output.config("train"))
-        for name in sorted((saved.keys() | self.config.keys()) - {"epochs", *INCIDENTAL}):
-            before, now = saved.get(name), self.config.get(name)
-            if before != now:
-                change = "differs" if isinstance(now, dict) else f"was {before!r}, and is now {now!r}"
-                raise InputError(f"Cannot resume: {name} {change}. Repeat the run's settings.")
-        if isinstance(saved["epochs"], int) and self.config["epochs"] < saved["epochs"]:
-            raise InputError(f"Cannot resume with fewer epochs than the run's {saved['epochs']}.")
+        check_resumable(self.destination.in_progress(), self.config, self.cohort)
 
     @contextmanager
     def _claim(self) -> Iterator[None]:
-        with claim(self.output.root, "run"):
+        with claim(self.destination.root, "run"):
             self._check_output()  # another run may have come and gone while the data was being read
-            for folder in ("", "configs", "docs", "models"):
-                remove_scratch_files(self.output.root / folder)
+            output.recover(self.destination)
             yield
 
     def _write(self, dataset: CachedCases) -> None:
-        if self.resume and self.output.checkpoint.is_file():
-            write_json(self.output.config("train"), self.config)
+        if self.resume and (run := self.destination.in_progress()).checkpoint.is_file():
+            write_json(run.config("train"), self.config)
             return
-        stale = [self.output.checkpoint, self.output.history_file, self.output.split_file]
-        if self.overwrite:
-            stale += [self.output.root / name for name in RESULT_FILES]
-        for path in [*stale, *self.log_folder.glob("events.out.*")]:
-            path.unlink(missing_ok=True)
-        shutil.rmtree(self.output.weights.parent, ignore_errors=True)
-        write_bundle(self.source, self.output, self.config, describe_run(self.source, self.cohort, dataset))
-        learned = [] if self.cohort.synthetic else self.cohort.splits["train"]
-        record_learned(self.output, learned, self._parent())
+        run = output.start_afresh(self.destination)
+        write_bundle(
+            self.source, run, self.config, describe_run(self.source, self.cohort, dataset, self.config)
+        )
+        record_learned(run, None if self.cohort.synthetic else dataset, self._parent())
+        if not self.cohort.synthetic:
+            write_fingerprint(run, self.cohort)
         if self.cohort.generated_split:
-            write_split(self.output.split_file, self.cohort)
+            write_split(run.split_file, self.cohort)

@@ -1,6 +1,6 @@
 """Gathering an evaluator's outputs into one prediction for each case."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -26,10 +26,13 @@ class CaseOutputs:
 class CollectPredictions:
     """An evaluator's handler that averages each case's samples and, where `scored`, fills `state.metrics`."""
 
-    def __init__(self, task: Task, synthetic: bool = False, scored: bool = True) -> None:
+    def __init__(
+        self, task: Task, synthetic: bool = False, scored: bool = True, unlearned: Sequence[str] = ()
+    ) -> None:
         self.task = task
         self.synthetic = synthetic
         self.scored = scored
+        self.unlearned = tuple(unlearned)
         self._cases: dict[str, CaseOutputs] = {}
 
     def attach(self, engine: Engine) -> None:
@@ -56,6 +59,7 @@ class CollectPredictions:
             np.array([case.true for case in cases]) if self.scored else None,
             [case.group or "" for case in cases] if any(case.group for case in cases) else None,
             self.synthetic,
+            self.unlearned,
         )
 
     def _collect(self, engine: Any) -> None:

@@ -11,6 +11,7 @@ from monai.transforms import Transform
 from torch import Tensor, nn
 
 from afpe_monai.data.batches import geometry_of
+from afpe_monai.data.transforms.augmentation import augment
 from afpe_monai.errors import InputError
 from afpe_monai.tasks import Task
 
@@ -30,7 +31,7 @@ class PrepareBatch(monai.engines.PrepareBatch):
             if isinstance(value, Tensor)
         }
         for transform in self.augmentation:
-            batch = transform(batch)
+            batch = augment(batch, transform)
         return batch["image"], batch.get("label"), (), geometry_of(batch)
 
 
@@ -47,19 +48,40 @@ class AutocastInferer(Inferer):
 
 
 class TaskLoss(nn.Module):
-    """Cross-entropy, binary cross-entropy or squared error, as the task needs, over the known targets."""
+    """The mean loss over the known targets. It stops a run whose loss is no longer finite.
 
-    def __init__(self, task: Task) -> None:
+    Args:
+        task: What the network predicts.
+        loss: Replaces the task's own. It gets one-hot targets, or class numbers if it has `to_onehot_y`.
+    """
+
+    def __init__(self, task: Task, loss: Callable[[Tensor, Tensor], Tensor] | None = None) -> None:
         super().__init__()
         self.task = task
+        self.loss: Any = loss.loss if type(loss) is TaskLoss else loss
 
     def forward(self, output: Tensor, target: Tensor) -> Tensor:
-        known, losses = ~target.isnan(), self.task.losses(output, target.nan_to_num())
-        known = known if losses.shape == known.shape else known.all(dim=1)
-        loss = (losses * known).sum() / known.sum().clamp(min=1)
-        if not loss.isfinite():
+        known = ~target.isnan()
+        if self.loss is None:
+            losses = self.task.losses(output, target.nan_to_num())
+        elif getattr(self.loss, "to_onehot_y", False):
+            losses = self.loss(output, target.argmax(dim=1, keepdim=True))
+        else:
+            is_elementwise = getattr(self.loss, "reduction", None) == "none"
+            losses = self.loss(output, target.nan_to_num() if is_elementwise else target)
+        if losses.dim():
+            losses = losses.reshape(len(target), -1)
+            counted = (
+                known if losses.shape == known.shape else known.all(dim=1, keepdim=True).expand_as(losses)
+            )
+            losses = (losses * counted).sum() / counted.sum().clamp(min=1)
+        if not losses.isfinite():
+            if self.loss is not None and not known.all():
+                raise InputError(
+                    'Some labels are unknown. To leave them out, give the loss "reduction": "none".'
+                )
             raise InputError("The loss is no longer finite, so training stops. Lower --learning_rate.")
-        return loss
+        return losses
 
 
 @dataclass

@@ -11,13 +11,14 @@ import torch
 from monai.bundle import ConfigParser
 from torch import Tensor
 
+from afpe_monai.bundle.derive import write_bundle
+from afpe_monai.bundle.folder import Bundle, shipped_bundles
+from afpe_monai.bundle.metadata import derive_metadata
+from afpe_monai.bundle.weights import load_strictly
 from afpe_monai.encodings.fourier import fourier_features
 from afpe_monai.errors import InputError
 from afpe_monai.files import read_json, save_tensors
 from afpe_monai.networks import AFPEViT
-from afpe_monai.workflow.bundle import Bundle, shipped_bundles
-from afpe_monai.workflow.derive import derive_metadata, write_bundle
-from afpe_monai.workflow.weights import load_strictly
 from afpe_monai.zoo.folders import atomic_folder, files_in
 from afpe_monai.zoo.lightning import download_checkpoint, read_checkpoint
 

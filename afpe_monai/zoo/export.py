@@ -14,10 +14,12 @@ import torch
 from monai.bundle import ckpt_export, onnx_export
 from torch import Tensor
 
+from afpe_monai.bundle.folder import Bundle
+from afpe_monai.data.batches import geometry_of
 from afpe_monai.errors import InputError, missing_extra
-from afpe_monai.files import atomic_path, read_json
-from afpe_monai.networks import FeretMLP
-from afpe_monai.workflow.bundle import Bundle
+from afpe_monai.files import atomic_path
+from afpe_monai.networks.encoder import Encoder
+from afpe_monai.networks.plain import PlainNetwork
 from afpe_monai.workflow.results import SYNTHETIC_WARNING
 from afpe_monai.zoo.predictor import Predictor
 
@@ -35,11 +37,17 @@ def export(bundle: str, output: Path, overwrite: bool = False) -> None:
     if output.exists() and not overwrite:
         raise InputError(f"{output} exists. Choose another --output, or add --overwrite.")
     predictor = Predictor(bundle, device="cpu")
-    trial = _random_inputs(predictor, batch=3, patches=4)
+    trial = _example_inputs(predictor, variant=1)
     with tempfile.TemporaryDirectory() as folder, _quiet():
         # TorchScript stores its own file name, and MONAI Deploy finds the configs only under that name.
         file = Path(folder, output.name)
-        exported = (_to_torchscript if output.suffix == ".ts" else _to_onnx)(predictor, file, trial)
+        try:
+            exported = (_to_torchscript if output.suffix == ".ts" else _to_onnx)(predictor, file, trial)
+        except Exception as error:
+            if isinstance(error, InputError) or not isinstance(predictor.network, PlainNetwork):
+                raise
+            name, cause = type(predictor.network.module).__name__, str(error).strip().partition("\n")[0]
+            raise InputError(f"PyTorch cannot export {name} as {output.suffix}: {cause}") from error
         with torch.no_grad():
             expected = predictor.network(**trial)
         difference = float((exported - expected).abs().max())
@@ -56,8 +64,16 @@ def export(bundle: str, output: Path, overwrite: bool = False) -> None:
 
 def _to_torchscript(predictor: Predictor, file: Path, trial: Inputs) -> Tensor:
     """Write `file`, and return its outputs for `trial`."""
-    ckpt_export(**_arguments(predictor.bundle, file))
-    return torch.jit.load(file)(**trial).detach()
+    try:
+        ckpt_export(**_arguments(predictor.bundle, file))
+    except Exception:  # TorchScript raises many kinds for Python that it cannot compile
+        if not isinstance(predictor.network, PlainNetwork):
+            raise
+        shape = list(_example_inputs(predictor, variant=0)["image"].shape)
+        ckpt_export(**_arguments(predictor.bundle, file), use_trace=True, input_shape=shape)
+    image, geometry = trial["image"], geometry_of(trial)
+    output = torch.jit.load(file)(image, **geometry)
+    return (output[0] if isinstance(output, tuple | list) else output).detach()
 
 
 def _to_onnx(predictor: Predictor, file: Path, trial: Inputs) -> Tensor:
@@ -67,9 +83,10 @@ def _to_onnx(predictor: Predictor, file: Path, trial: Inputs) -> Tensor:
             raise missing_extra(package, "onnx")
     import onnxruntime
 
-    example = _random_inputs(predictor, batch=2, patches=2)
+    example = _example_inputs(predictor, variant=0)
     image = example.pop("image")
-    free = {"image": {0: "batch"} | {axis: f"size_{axis - 2}" for axis in range(2, image.dim())}}
+    sizes = [axis for axis in range(2, image.dim()) if image.shape[axis] != trial["image"].shape[axis]]
+    free = ({0: "batch"} | {axis: f"size_{axis - 2}" for axis in sizes}, *({0: "batch"} for _ in example))
     onnx_export(
         **_arguments(predictor.bundle, file),
         input_shape=list(image.shape),
@@ -78,7 +95,7 @@ def _to_onnx(predictor: Predictor, file: Path, trial: Inputs) -> Tensor:
             "input_names": list(trial),
             "output_names": ["pred"],
             "kwargs": example,
-            "dynamic_shapes": free | {name: {0: "batch"} for name in example},
+            "dynamic_shapes": free,
             "dynamo": True,
             "external_data": False,
             "verbose": False,
@@ -112,18 +129,16 @@ def _describe_onnx(file: Path, bundle: Bundle) -> None:
     ir.save(model, file)
 
 
-def _random_inputs(predictor: Predictor, batch: int, patches: int) -> Inputs:
-    """What the network needs, with no size of 1 and no two sizes alike, which ONNX would take as fixed."""
-    network, generator = predictor.network, torch.Generator().manual_seed(batch)
-    if isinstance(network, FeretMLP):
-        return {"image": 50 * torch.rand(batch, network.in_channels, 10 * patches, generator=generator)}
-    size = [patch * (patches + axis) + 1 for axis, patch in enumerate(network.patch_size)]
-    inputs = {"image": torch.randn(batch, network.in_channels, *size, generator=generator)}
-    if network.positions.physical:
-        inputs["spacing"] = 0.5 + torch.rand(batch, len(size), generator=generator)
-        # Other images are centred on zero, which is the network's default. Dropping slices shifts them.
-        if read_json(predictor.bundle.config("inference")).get("anisotropy", 1) > 1:
-            inputs["origin"] = -20 * torch.rand(batch, len(size), generator=generator)
+def _example_inputs(predictor: Predictor, variant: int) -> Inputs:
+    sample = predictor.bundle.metadata["network_data_format"]["inputs"]["image"]
+    inputs = predictor.network.example_inputs([sample["num_channels"], *sample["spatial_shape"]], variant)
+    # Other images are centred on zero, which is the network's default. Dropping slices shifts them.
+    if (
+        "spacing" in inputs
+        and isinstance(predictor.network, Encoder)
+        and predictor.resolved.config.get("anisotropy", 1) > 1
+    ):
+        inputs["origin"] = -8 * inputs["spacing"].flip(0)
     return inputs
 
 

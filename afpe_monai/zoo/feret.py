@@ -13,8 +13,9 @@ from afpe_monai.data.masks import separate_parts
 from afpe_monai.data.readers import find_inputs
 from afpe_monai.data.transforms.loading import LoadScand, label_map_of
 from afpe_monai.errors import InputError
+from afpe_monai.files import check_replaceable
 from afpe_monai.tables import write_table
-from afpe_monai.zoo.predict import _check_output, print_table
+from afpe_monai.terminal import print_rows
 
 logger = logging.getLogger(__name__)
 
@@ -23,7 +24,7 @@ COLUMNS = ("id", "label", "min_mm", "max_mm", "label_name")
 
 def measure_feret(masks: Sequence[Path], output: Path, edges: bool = False, spacing: Any = None) -> None:
     """Print and write the exact diameters of each label of each mask, then raise if any was not readable."""
-    _check_output(output, "min_mm")
+    check_replaceable(output, _holds_diameters)
     files = find_inputs(masks, "mask")
     if not files:
         raise InputError(
@@ -53,7 +54,15 @@ def measure_feret(masks: Sequence[Path], output: Path, edges: bool = False, spac
         printed = [
             (file, str(label), f"{low:.2f}", f"{high:.2f}", name) for file, label, low, high, name in rows
         ]
-        print_table(COLUMNS[:width], [row[:width] for row in printed])
+        print_rows(COLUMNS[:width], [row[:width] for row in printed])
         write_table(output, COLUMNS[:width], [row[:width] for row in rows])
         logger.info("Wrote %d row(s) to %s.", len(rows), output)
     cases.raise_problems()
+
+
+def _holds_diameters(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.readline(100).strip().decode(errors="replace") in (
+            ",".join(COLUMNS),
+            ",".join(COLUMNS[:-1]),
+        )

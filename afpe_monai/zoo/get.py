@@ -10,8 +10,8 @@ from urllib.error import HTTPError
 from urllib.parse import unquote, urljoin, urlsplit
 from urllib.request import urlopen
 
+from afpe_monai.bundle.folder import Bundle, shipped_bundles
 from afpe_monai.errors import InputError, unknown_name
-from afpe_monai.workflow.bundle import Bundle, shipped_bundles
 from afpe_monai.zoo.archive import CHECKSUM_SUFFIX, INDEX_NAME, check_size, checksum, read_archive
 from afpe_monai.zoo.folders import check_nothing_is_lost, files_in, holds, write_folder
 from afpe_monai.zoo.pack import public_contents

@@ -2,20 +2,20 @@
 
 import math
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 import torch
 from matplotlib.figure import Figure
 from torch import Tensor
-from torch.nn import functional
 
 from afpe_monai.data.batches import Batch
 from afpe_monai.data.scans import ScanType
+from afpe_monai.data.transforms.base import Sample, source_indices
 from afpe_monai.errors import InputError
 from afpe_monai.files import atomic_path
-from afpe_monai.networks import AFPEViT
-from afpe_monai.networks.patches import patch_grid
+from afpe_monai.networks.encoder import Encoder
 from afpe_monai.workflow.steps import PrepareBatch
 from afpe_monai.zoo.predictor import Predictor
 
@@ -28,17 +28,18 @@ class HeatmapWriter:
     """Writes one PNG for each case: the network's input, under the last block's attention."""
 
     def __init__(self, predictor: Predictor, folder: Path) -> None:
-        if not isinstance(predictor.network, AFPEViT):
-            raise InputError(f"{predictor.bundle.name} has no attention to show. Leave out --heatmaps.")
+        if not isinstance(predictor.network, Encoder):
+            raise InputError(f"{predictor.bundle.root.name} has no attention to show. Leave out --heatmaps.")
         self.predictor = predictor
         self.folder = folder
         self._names: set[str] = set()
 
-    def write(self, batch: Batch, caption: str) -> None:
+    def write(self, batch: Batch, caption: str, samples: Sample | Sequence[Sample]) -> None:
         image, _, _, geometry = PrepareBatch()(batch, self.predictor.device)
         middle = len(image) // 2  # of a video's clips
         heat = attention_map(self.predictor.network, image, geometry)[middle].cpu().numpy()
-        panels = _panels(image[middle, 0].cpu().numpy(), heat, self.predictor.scan)
+        source = source_indices((samples[middle] if isinstance(samples, Sequence) else samples)["image"])
+        panels = _panels(image[middle, 0].cpu().numpy(), heat, self.predictor.scan, source)
         name = Path(batch["id"][0]).name
         figure = _draw(panels, f"{'SYNTHETIC  ' * self.predictor.bundle.synthetic}{name[-60:]}\n{caption}")
         with atomic_path(self.folder / self._unused_name(name)) as scratch:
@@ -55,27 +56,26 @@ class HeatmapWriter:
 
 
 @torch.no_grad()
-def attention_map(network: AFPEViT, image: Tensor, geometry: dict[str, Tensor]) -> Tensor:
+def attention_map(network: Encoder, image: Tensor, geometry: dict[str, Tensor]) -> Tensor:
     """The class token's attention, averaged over heads, at each voxel. 1 means an even share."""
-    size = list(image.shape[2:])
-    attention = network.forward_features(image, **geometry)[1].mean(dim=1, keepdim=True)
-    grid = (attention / attention.mean(dim=-1, keepdim=True)).unflatten(
-        -1, patch_grid(size, network.patch_size)
-    )
-    mode = "bilinear" if len(size) == 2 else "trilinear"
-    smooth = functional.interpolate(
-        grid, scale_factor=[float(side) for side in network.patch_size], mode=mode
-    )
-    return smooth[:, 0][(slice(None), *map(slice, size))]
+    attention = network.forward_features(image, **geometry)[1].mean(dim=1)
+    return network.spread(attention / attention.mean(dim=-1, keepdim=True), list(image.shape[2:]))
 
 
-def _panels(image: np.ndarray, heat: np.ndarray, scan: ScanType) -> list[tuple[str, np.ndarray, np.ndarray]]:
+def _panels(
+    image: np.ndarray, heat: np.ndarray, scan: ScanType, source: np.ndarray
+) -> list[tuple[str, np.ndarray, np.ndarray]]:
+    """Some planes, each titled with its number in the file, into which `source` maps the voxels' indices."""
     if image.ndim == 2:
         return [("input", image, np.zeros_like(heat)), ("attention", image, heat)]
+    axis, word = (2, "slice") if scan.has_slices else (0, "frame")
+    row = source[np.abs(source[:3, axis]).argmax()]
+    middle = (np.array(image.shape) - 1) / 2
+    first = row[:3] @ middle - row[axis] * middle[axis] + row[3]
     if scan.has_slices:  # axial slices as radiologists see them: front up, the patient's left on the right
         image, heat = image.T, heat.T
     chosen = np.unique(np.linspace(0, len(image) - 1, MAX_PANELS).round().astype(int))
-    return [(f"{'slice' if scan.has_slices else 'frame'} {i}", image[i], heat[i]) for i in chosen]
+    return [(f"{word} {max(round(first + row[axis] * i), 0)}", image[i], heat[i]) for i in chosen]
 
 
 def _draw(panels: list[tuple[str, np.ndarray, np.ndarray]], title: str) -> Figure:

@@ -10,11 +10,13 @@ from typing import Any
 
 from monai.bundle import ConfigParser
 
+from afpe_monai.bundle.folder import Bundle, shipped_bundles
+from afpe_monai.bundle.references import is_computed
+from afpe_monai.bundle.settings import settings_with
 from afpe_monai.errors import InputError, list_problems
 from afpe_monai.files import atomic_path, read_json, write_json, write_text
-from afpe_monai.workflow.bundle import FORMAT_VERSION, Bundle, check_format, shipped_bundles
+from afpe_monai.versioning import check_format, stamp
 from afpe_monai.workflow.results import SYNTHETIC_WARNING
-from afpe_monai.workflow.settings import is_computed
 from afpe_monai.zoo.archive import CHECKSUM_SUFFIX, INDEX_NAME, checksum, write_archive
 from afpe_monai.zoo.folders import check_nothing_is_lost, files_in, holds, write_folder
 from afpe_monai.zoo.predictor import load_bundle
@@ -35,11 +37,7 @@ PUBLIC_FILES = (
     "scripts/*.py",
     "LICENSE",
 )
-PRIVATE_SETTINGS = {
-    **dict.fromkeys(("dataset_dir", "manifest", "mask", "finetune_from", "download_url")),
-    "download": False,
-    "bundle_root": ".",
-}
+PRIVATE_SETTINGS = dict.fromkeys(settings_with("x-private")) | {"download": False, "bundle_root": "."}
 ABSOLUTE_PATH = re.compile(r"/\w|~/|\\\\|[A-Za-z]:[\\/]|file:")
 # MONAI cuts a file's name at the first dot, and an index entry at the first "_v".
 NAME = re.compile(r"(?!.*_v)[A-Za-z0-9][A-Za-z0-9_-]*")
@@ -85,7 +83,7 @@ def pack(
     digest = checksum(archive)
     write_text(output / (file.name + CHECKSUM_SUFFIX), f"{digest}  {file.name}\n")
     address = f"{url.rstrip('/')}/{file.name}" if url else file.name
-    index[release] = {"format_version": FORMAT_VERSION, "source": address, "sha256": digest}
+    index[release] = {**stamp("index"), "source": address, "sha256": digest}
     write_json(output / INDEX_NAME, dict(sorted(index.items())))
 
     if left_out := [path for path in files_in(source.root) if path not in contents and path != ".lock"]:
@@ -147,7 +145,7 @@ def _read_index(path: Path) -> dict[str, Any]:
     index = read_json(path) if path.exists() else {}
     if not isinstance(index, dict):
         raise InputError(f"{path} is not an index of bundles. Choose another --output.")
-    return {release: check_format(entry, path) for release, entry in index.items()}
+    return {release: check_format("index", entry, path) for release, entry in index.items()}
 
 
 def _dump(config: Any) -> bytes:

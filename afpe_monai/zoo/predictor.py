@@ -1,37 +1,43 @@
 """A trained bundle, loaded once and ready to predict."""
 
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from monai.bundle import ConfigParser
 from torch import nn
 
 from afpe_monai.analysis.predictions import Predictions
+from afpe_monai.bundle.folder import Bundle
+from afpe_monai.bundle.resolve import resolve, warn_of_idle
+from afpe_monai.bundle.settings import settings_with
+from afpe_monai.bundle.weights import load_weights
 from afpe_monai.data.batches import Batch, collate
 from afpe_monai.data.cases import Case
+from afpe_monai.data.cohorts import read_cases
 from afpe_monai.data.dataset import Preprocessor
 from afpe_monai.data.inputs import find_cases
 from afpe_monai.data.readers.search import Paths
 from afpe_monai.data.scans import scan_type
-from afpe_monai.errors import InputError, unwrapped
+from afpe_monai.errors import InputError
 from afpe_monai.files import read_json
-from afpe_monai.workflow.bundle import Bundle
+from afpe_monai.networks.plain import PlainNetwork
 from afpe_monai.workflow.scoring import CollectPredictions
-from afpe_monai.workflow.settings import check_values
 from afpe_monai.workflow.steps import PrepareBatch
-from afpe_monai.workflow.weights import load_weights
+
+logger = logging.getLogger(__name__)
 
 
 def load_bundle(bundle: str | Path, device: str | torch.device = "cpu") -> nn.Module:
     """The network of a shipped bundle or a bundle's folder, with exactly its weights, in evaluation mode."""
-    return Predictor(bundle, device=str(device)).network
+    network = Predictor(bundle, device=str(device)).network
+    return network.module if isinstance(network, PlainNetwork) else network
 
 
 class Predictor:
-    """The network, preprocessing and postprocessing of a bundle's inference.json.
+    """The network, preprocessing, inferer and postprocessing of a bundle's inference.json.
 
     Like every MONAI config, that file can run code. Load only bundles that you trust.
 
@@ -43,16 +49,19 @@ class Predictor:
     def __init__(self, bundle: str | Path, **settings: Any) -> None:
         self.bundle = Bundle.find(bundle)
         self.task = self.bundle.task
-        config = read_json(self.bundle.config("inference"))
-        if unknown := settings.keys() - config.keys():
-            raise InputError(f"{self.bundle.name} has no setting {', '.join(sorted(unknown))}.")
-        check_values(settings)
-        parser = ConfigParser({**config, **settings, "bundle_root": self.bundle.root})
-        with unwrapped():
-            self.network, self.preprocessing, self.postprocessing, self.device, self.kind = map(
-                parser.get_parsed_content,
-                ("network", "preprocessing", "postprocessing", "device", "cases#kind"),
-            )
+        for name in settings_with("x-weights", "hold"):
+            if name in settings and settings.pop(name) != read_json(self.bundle.config("inference")).get(
+                name
+            ):
+                logger.warning("%s has no effect: the trained weights fix it.", name)
+        self.resolved = resolve(
+            self.bundle, overrides=settings | {"bundle_root": self.bundle.root}, config="inference"
+        )
+        warn_of_idle(self.resolved.idle)
+        parts = ("network", "preprocessing", "inferer", "postprocessing", "device", "cases#kind")
+        self.network, self.preprocessing, self.inferer, self.postprocessing, self.device, self.kind = map(
+            self.resolved.build, parts
+        )
         self.scan = scan_type(self.kind)
         load_weights(self.network, self.bundle, self.device)
 
@@ -63,6 +72,10 @@ class Predictor:
         if not paths:
             raise InputError("Name the files or folders to predict.")
         return find_cases(paths, self.kind, mask, labels, self.bundle.trained_on)
+
+    def read_manifest(self, path: Path | str, channels: Sequence[str] | None = None) -> list[Case]:
+        """The cases of a manifest. By default `channels` are the columns that training read."""
+        return read_cases(path, self.kind, channels or self.resolved.config.get("channels"))
 
     def prepare(self, case: Case) -> Batch:
         """The network's inputs for one case: one sample, or a video's clips."""
@@ -77,10 +90,14 @@ class Predictor:
         return collector.predictions()
 
     def collector(self) -> CollectPredictions:
-        return CollectPredictions(self.task, self.bundle.synthetic, scored=False)
+        return CollectPredictions(
+            self.task, self.bundle.synthetic, scored=False, unlearned=self.bundle.unlearned
+        )
 
     @torch.no_grad()
     def run(self, batch: Batch) -> np.ndarray:
         """The probabilities or values `(samples, outputs)` for a batch."""
         image, _, _, geometry = PrepareBatch()(batch, self.device)
-        return self.postprocessing({"pred": self.network(image, **geometry)})["pred"].cpu().numpy()
+        return (
+            self.postprocessing({"pred": self.inferer(image, self.network, **geometry)})["pred"].cpu().numpy()
+        )

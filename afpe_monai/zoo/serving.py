@@ -5,6 +5,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from afpe_monai.analysis.evaluation import unlearned_warning
 from afpe_monai.analysis.predictions import Predictions
 from afpe_monai.data.cases import Case
 from afpe_monai.workflow.results import SYNTHETIC_WARNING
@@ -17,6 +18,7 @@ def predict_with_warnings(predictor: Predictor, cases: Sequence[Case]) -> tuple[
     """Predict, and return what `afpe-monai predict` would warn of. An app's users never see its log."""
     with _collected_warnings() as warnings:
         predictions = predictor.predict(cases)
+    warnings += [unlearned_warning(predictions.unlearned)] if predictions.unlearned else []
     return predictions, [SYNTHETIC_WARNING] * predictions.synthetic + list(dict.fromkeys(warnings))
 
 

@@ -6,10 +6,15 @@ import pytest
 
 from afpe_monai import InputError, load_bundle
 from afpe_monai.cli import main
+from afpe_monai.data.scans import VOLUME
+from afpe_monai.experiments.measurements import Measurements
 from afpe_monai.experiments.plan import plan
+from afpe_monai.experiments.proposal import Proposal, propose_geometry
 from afpe_monai.files import read_json
 from tests.data.readers.builders import movie, write_nifti, write_video
-from tests.runs import train
+from tests.runs import bundle_command, train
+from tests.workflow import test_own_data
+from tests.workflow.test_channels import write_pairs
 
 
 def write_manifest(folder, write):
@@ -19,7 +24,7 @@ def write_manifest(folder, write):
 
 
 def volumes(folder, spacing):
-    values = np.zeros((28, 28, 7), np.uint8)
+    values = np.random.default_rng(0).integers(0, 200, (28, 28, 7), dtype=np.uint8)
     return write_manifest(
         folder, lambda folder, row: write_nifti(folder / f"{row}.nii", values, spacing(row))
     )
@@ -46,6 +51,48 @@ def test_mixed_fields_of_view_get_millimetres_and_the_overlay_trains(tmp_path):
     assert read_json(tmp_path / "plan.json")["scales"] == f"{28 / math.pi:.3g} mm"
     plan(str(trained.root), tmp_path / "again.json", manifest=manifest, image_size=28)
     assert read_json(tmp_path / "again.json") == read_json(tmp_path / "plan.json") | {"image_size": 28}
+
+
+def test_a_manifest_alone_gives_a_command_that_trains_two_channels(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    write_pairs(tmp_path)
+    main(["plan", "--manifest", "list.csv", "--epochs", "1"])
+    *reasons, command = capsys.readouterr().out.splitlines()
+    overlay = read_json(tmp_path / "plan.json")
+    assert overlay.items() >= {"channels": ["ct", "mr"], "intensity": ["hu", "percentile"]}.items()
+    assert (overlay["image_size"], overlay["patch_size"]) == ([16, 12, 6], [4, 4, 1])
+    for name in (
+        "bundle",
+        "intensity",
+        "image_size",
+        "patch_size",
+        "coordinates",
+        "scales",
+        "batch_size",
+        "epochs",
+    ):
+        assert any(line.startswith(f"{name} ") for line in reasons)
+    done = bundle_command(*shlex.split(command)[3:])
+    assert done.returncode == 0, done.stderr
+    assert load_bundle("runs/plan").in_channels == 2
+
+
+def test_large_scans_lose_their_fine_axes_and_keep_their_thick_slices():
+    measured = Measurements(np.array([[512, 512, 32]]), np.array([[0.5, 0.5, 5]]), True, 1, 0)
+    propose_geometry(proposal := Proposal({}), measured, VOLUME)
+    assert proposal.settings["image_size"] == [64, 64, 32]  # 2¹⁷ voxels of 4 × 4 × 5 mm
+    assert proposal.settings["patch_size"] == [8, 8, 6]  # 32 mm; at 28 mm there would be 600 patches
+
+
+@pytest.mark.parametrize(("kind", "bundle"), [("radiograph", "chestx_afpe"), ("video", "echonet_afpe")])
+def test_the_scans_choose_the_bundle_and_few_of_them_a_small_network(kind, bundle, tmp_path):
+    manifest = test_own_data.write_manifest(tmp_path, kind)
+    assert f"bundle {bundle}:" in plan(None, tmp_path / "plan.json", manifest=manifest)
+    trained = train(bundle, tmp_path / "run", tmp_path / "plan.json", manifest=manifest, epochs=1)
+    assert (read_json(tmp_path / "plan.json")["network_def#num_layers"], trained.weights.is_file()) == (
+        3,
+        True,
+    )
 
 
 def test_the_printed_command_names_the_data(tmp_path):
@@ -76,7 +123,7 @@ def test_a_video_keeps_the_bundles_scale_in_time(tmp_path):
     )
     plan("echonet_afpe", tmp_path / "plan.json", manifest=manifest)
     overlay = read_json(tmp_path / "plan.json")
-    assert (overlay["patch_size"], overlay["scales"]) == ([2, 8, 8], [0.785, 0.5, 0.5])
+    assert (overlay["patch_size"], overlay["scales"]) == ([2, 4, 4], [0.785, 0.5, 0.5])
 
 
 def test_a_plan_needs_data_and_patches(tmp_path):

@@ -12,7 +12,6 @@ from afpe_monai.cli import main
 from afpe_monai.data import load_cohort
 from afpe_monai.files import read_json
 from afpe_monai.workflow import Bundle
-from afpe_monai.workflow.derive import SHARED_PARTS
 from tests.data.readers.builders import write_nifti
 from tests.runs import BUNDLES, TINY, configs, evaluate, infer, train
 
@@ -103,16 +102,6 @@ def test_configs_have_the_properties_that_monai_requires(trained, name, kind):
         workflow = ConfigWorkflow(str(bundle.config(kind)), workflow_type=kind, **few)
         workflow.initialize()
         assert workflow.check_properties() == []
-
-
-def test_shipped_training_and_inference_share_their_preprocessing(name):
-    training, inference = (read_json(Bundle.find(name).config(kind)) for kind in ("train", "inference"))
-    assert {part: inference[part] for part in SHARED_PARTS} == {part: training[part] for part in SHARED_PARTS}
-    own = {"output_dir", "dataset", "network", "output", "run"}
-    parsers = ConfigParser(training), ConfigParser(inference)
-    for setting in (training.keys() & inference.keys()) - own - {*SHARED_PARTS, "initialize", "imports"}:
-        first, second = (parser.get_parsed_content(setting) for parser in parsers)
-        assert first == second, setting
 
 
 def test_the_papers_recipe_trains(name, tmp_path):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from afpe_monai.workflow.bundle import shipped_bundles
+from afpe_monai.bundle.folder import shipped_bundles
 from afpe_monai.zoo import archive
 from tests.bundle_maker import make_bundle
 from tests.zoo.commands import refusal, run, snapshot

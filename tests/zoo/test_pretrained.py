@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from afpe_monai.analysis.predictions import read_predictions
+from afpe_monai.bundle.folder import shipped_bundles
 from afpe_monai.cli import main
 from afpe_monai.workflow import Bundle
-from afpe_monai.workflow.bundle import shipped_bundles
 from tests.data.readers.builders import write_nifti
 from tests.runs import evaluate
 

@@ -117,9 +117,10 @@ def _write_avi(path: Path, frames: np.ndarray, fps: int) -> None:
             "mjpeg", rate=fps, options={"qmin": "4", "qmax": "4", "huffman": "default"}
         )
         assert isinstance(stream, av.VideoStream)
-        stream.width = stream.height = FRAME_SIZE
-        stream.pix_fmt = "yuvj420p"
-        stream.codec_context.thread_count = 1
+        codec = stream.codec_context
+        codec.width = codec.height = FRAME_SIZE
+        codec.pix_fmt = "yuvj420p"
+        codec.thread_count = 1
         for picture in planes:
             container.mux(stream.encode(av.VideoFrame.from_ndarray(picture, format="yuvj420p")))
         container.mux(stream.encode())

@@ -52,7 +52,7 @@ def read_echonet(folder: Path) -> Cohort:
         raise InputError(list_problems(f"{table.path} cannot be used:", problems))
     if left_out:
         logger.warning("Left out %d of %d rows:\n  %s", len(left_out), len(table.rows), "\n  ".join(left_out))
-    return Cohort("echonet", Regression(("ef",)), splits)
+    return Cohort("echonet", Regression(("ef",)), splits, tables=(table.path,))
 
 
 def _key(name: str) -> str:

@@ -91,7 +91,7 @@ def read_manifest(
         logger.warning(
             "%s has no column patient_id, so each row is split as a patient of its own.", path.name
         )
-    return make_cohort(path.stem, found_task, listed, seed)
+    return replace(make_cohort(path.stem, found_task, listed, seed), tables=(path,))
 
 
 def read_unlabelled(path: Path, channels: Sequence[str] | None, *, label_is_value: bool) -> list[Case]:

@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from afpe_monai.data.cases import SPLITS, Case, Cohort
@@ -64,7 +65,12 @@ def read_nih(folder: Path, *, seed: int, labels: str | None = None) -> Cohort:
         logger.warning(
             "%s: %d label cells are empty: unknown, unless --blank says otherwise.", labels, unknown
         )
-    return make_cohort(labels, Multilabel(outputs), listed, seed)
+    tables = (
+        [folder / name for name in LT_FILES.values()]
+        if labels == "nih-cxr-lt"
+        else [max(folder.glob(_NIH_FILES))]
+    )
+    return replace(make_cohort(labels, Multilabel(outputs), listed, seed), tables=tuple(tables))
 
 
 class _Images:

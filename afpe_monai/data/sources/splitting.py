@@ -3,7 +3,7 @@
 import hashlib
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
@@ -11,6 +11,7 @@ import numpy as np
 from scipy.cluster.hierarchy import DisjointSet
 
 from afpe_monai.data.cases import SPLITS, Case, Cohort
+from afpe_monai.data.identity import case_digest
 from afpe_monai.data.sources.problems import Problems
 from afpe_monai.errors import InputError, list_problems
 from afpe_monai.tables import Row, Table, name_key, read_table, write_table
@@ -99,21 +100,32 @@ def _warn_of_leaks(name: str, splits: dict[str, list[Case]]) -> None:
 
 
 def write_split(path: Path, cohort: Cohort) -> None:
-    rows = [(case.id, split, case.group) for split, cases in cohort.splits.items() for case in cases]
-    write_table(path, ("id", "split", "group"), rows)
+    rows = [
+        (case.id, split, case.group, "" if cohort.synthetic else case_digest(case))
+        for split, cases in cohort.splits.items()
+        for case in cases
+    ]
+    write_table(path, ("id", "split", "group", "content"), rows)
 
 
 def apply_split(cohort: Cohort, path: Path) -> Cohort:
     """Split the cases as a file from `write_split` says. Cases that it does not know go to test."""
     table = read_table(path, required=("id", "split"))
-    id_column, split_column = table.column("id"), table.column("split")
-    saved = defaultdict(list)
+    id_column, split_column, content_column = table.column("id"), table.column("split"), table.find("content")
+    by_name, by_content = defaultdict(list), defaultdict(list)
     problems = Problems()
     for row in table.rows:
         with problems.collect():
-            saved[row[id_column]].append(read_split_name(table, row, split_column))
+            name, split = row[id_column], read_split_name(table, row, split_column)
+            by_name[name].append(split)
+            if content_column and row[content_column]:
+                by_content[row[content_column]].append((name, split))
     problems.raise_if_any(path)
-    _check_unknown_cases(cohort, saved, path)
+    saved: Mapping[str, list[str]] = by_name
+    if by_content:
+        saved = _match_contents(cohort, by_content, by_name.keys(), path)
+    else:  # as release 0.1.0 wrote it
+        _check_unknown_cases(cohort, saved, path)
 
     splits: dict[str, list[Case]] = {split: [] for split in SPLITS}
     for split, cases in cohort.splits.items():
@@ -126,6 +138,21 @@ def apply_split(cohort: Cohort, path: Path) -> Cohort:
     )
     _warn_of_leaks(cohort.name, restored.splits)
     return restored
+
+
+def _match_contents(
+    cohort: Cohort, saved: Mapping[str, Sequence[tuple[str, str]]], names: Set[str], path: Path
+) -> dict[str, list[str]]:
+    """The saved splits of each case whose files hold what those of a saved case held, by today's id."""
+    matched, listed = {}, [case for cases in cohort.splits.values() for case in cases]
+    for case in listed:
+        if rows := saved.get(case_digest(case)):
+            matched[case.id] = [split for name, split in rows if name == case.id] or [rows[0][1]]
+    if new := [case.id for case in listed if case.id not in matched]:
+        alike = sum(name in names for name in new)
+        remark = f" {alike} of them have the name of a case there, but other contents." if alike else ""
+        logger.info("%d of %d cases are not in %s, and count as test.%s", len(new), len(listed), path, remark)
+    return matched
 
 
 def _check_unknown_cases(cohort: Cohort, saved: Mapping[str, Sequence[str]], path: Path) -> None:
@@ -146,7 +173,9 @@ def _check_unknown_cases(cohort: Cohort, saved: Mapping[str, Sequence[str]], pat
 def _ties(case: Case) -> list[tuple[str, str]]:
     """What a case must not share with one in another split."""
     patient = [("patient", case.group.casefold())] if case.group else []
-    return patient + ([("image", str(case.image))] if isinstance(case.image, Path) else [])
+    return patient + [
+        ("image", str(image)) for image in (case.image, *case.channels) if isinstance(image, Path)
+    ]
 
 
 def _groups(cases: Sequence[Case]) -> list[list[int]]:

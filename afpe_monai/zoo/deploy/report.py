@@ -14,8 +14,8 @@ from monai.deploy.core.domain.dicom_series import DICOMSeries
 from monai.deploy.operators.dicom_utils import EquipmentInfo, write_common_modules
 from pydicom import Dataset, uid
 
+from afpe_monai.bundle.folder import Bundle
 from afpe_monai.version import __version__
-from afpe_monai.workflow.bundle import Bundle
 from afpe_monai.zoo.serving import RESEARCH_ONLY
 
 FORMAT_VERSION = 1

@@ -7,10 +7,10 @@ from typing import Any
 
 from monailabel.interfaces.tasks.infer_v2 import InferTask, InferType
 
+from afpe_monai.bundle.settings import check_value
 from afpe_monai.data.cases import Case
 from afpe_monai.errors import InputError
 from afpe_monai.workflow.results import SYNTHETIC_WARNING
-from afpe_monai.workflow.settings import RULES
 from afpe_monai.zoo.predictor import Predictor
 from afpe_monai.zoo.serving import RESEARCH_ONLY, predict_with_warnings
 
@@ -63,7 +63,7 @@ class BundleTask(InferTask):
         if not request["image"]:
             raise InputError("There is no such image or session. Upload a file, or name one of the studies.")
         for name in ("labels", "spacing"):
-            RULES[name].check(**{name: request.get(name)})
+            check_value(name, request.get(name))
         image, mask, labels = Path(str(request["image"])), request.get("label"), request.get("labels")
         cases = self.predictor.find_cases(
             [image], Path(str(mask)) if mask else None, [labels] if isinstance(labels, int) else labels

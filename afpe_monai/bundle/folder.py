@@ -1,7 +1,5 @@
 """A bundle's folder, and what its metadata says about its weights."""
 
-import shlex
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -10,8 +8,8 @@ from typing import Any
 from afpe_monai.errors import InputError, unknown_name
 from afpe_monai.files import read_json
 from afpe_monai.tasks import Task, build_task
+from afpe_monai.versioning import check_format
 
-FORMAT_VERSION = 1
 METADATA_KEY = "afpe_monai"
 
 
@@ -37,6 +35,20 @@ class Bundle:
     def config(self, name: str) -> Path:
         return self.root / "configs" / f"{name}.json"
 
+    def overlays(self) -> list[str]:
+        """The names of the recipes beside train.json."""
+        own = {path.stem for path in self.config("train").parent.glob("*.json")}
+        return sorted(own - {"train", "evaluate", "inference", "metadata", "multi_gpu_train"})
+
+    @property
+    def successor(self) -> "Bundle":
+        """Where a run that replaces this one stays until it has weights."""
+        return Bundle(self.root / ".next")
+
+    def in_progress(self) -> "Bundle":
+        """The run that `resume` goes on with."""
+        return self.successor if self.successor.root.is_dir() else self
+
     @property
     def weights(self) -> Path:
         return self.root / "models" / "model.pt"
@@ -54,6 +66,10 @@ class Bundle:
         return self.root / "learned.csv"
 
     @property
+    def fingerprint_file(self) -> Path:
+        return self.root / "fingerprint.json"
+
+    @property
     def history_file(self) -> Path:
         return self.root / "history.json"
 
@@ -63,7 +79,7 @@ class Bundle:
         metadata = read_json(path)
         if not isinstance(metadata, dict) or METADATA_KEY not in metadata:
             raise InputError(f"{path} does not describe an afpe-monai bundle.")
-        check_format(metadata[METADATA_KEY], path)
+        check_format("metadata", metadata[METADATA_KEY], path)
         return metadata
 
     @property
@@ -88,6 +104,16 @@ class Bundle:
         return self.metadata[METADATA_KEY].get("synthetic", False)
 
     @property
+    def unlearned(self) -> tuple[str, ...]:
+        """The outputs whose training targets never varied."""
+        return tuple(name.strip() for name in self.metadata[METADATA_KEY].get("unlearned", ()))
+
+    @property
+    def intensity(self) -> str | list[str]:
+        """How the weights' training volumes were scaled."""
+        return read_json(self.config("inference")).get("intensity", "by_file")
+
+    @property
     def target_range(self) -> list[list[float]] | None:
         """For a regression, the least and greatest training target of each output."""
         return self.metadata[METADATA_KEY].get("target_range")
@@ -95,7 +121,7 @@ class Bundle:
     def history(self) -> list[dict[str, float]]:
         if not self.history_file.is_file():
             return []
-        rows = check_format(read_json(self.history_file), self.history_file)["epochs"]
+        rows = check_format("history", read_json(self.history_file), self.history_file)["epochs"]
         return [{key: float("nan") if value is None else value for key, value in row.items()} for row in rows]
 
 
@@ -107,28 +133,3 @@ def shipped_bundles() -> dict[str, Bundle]:
         path.parents[1].name: Bundle(path.parents[1])
         for path in sorted(folder.glob("*/configs/metadata.json"))
     }
-
-
-def bundle_command(workflow: str, configs: Sequence[Path], *options: str) -> str:
-    """A command that runs `configs`, to be pasted into a shell."""
-    files = str([str(path) for path in configs])
-    quoted = shlex.quote(files) if set(files) & set('"$`\\!') else f'"{files}"'
-    return " ".join(
-        [f"python -m monai.bundle run {workflow} --config_file {quoted}", *map(shlex.quote, options)]
-    )
-
-
-def check_format(content: Any, path: Path) -> dict[str, Any]:
-    version = content.get("format_version") if isinstance(content, dict) else None
-    if type(version) is not int:
-        raise InputError(f"{path} states no format version, so afpe-monai did not write it.")
-    if version != FORMAT_VERSION:
-        raise InputError(
-            f"{path} has format version {version}; this afpe-monai reads {FORMAT_VERSION}. Upgrade it."
-        )
-    return content
-
-
-def as_plain_text(text: str) -> str:
-    """Shield a user's text from MONAI's parser, to which a leading $, @ or % is an instruction."""
-    return f" {text}" if text.startswith(("$", "@", "%")) else text

@@ -1,0 +1,85 @@
+"""A bundle's other configs follow from its train.json, in a trained bundle as in a shipped one."""
+
+import copy
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from monai.bundle import ConfigParser
+
+from afpe_monai.bundle.folder import Bundle
+from afpe_monai.bundle.metadata import model_card
+from afpe_monai.bundle.migration import upgrade
+from afpe_monai.bundle.references import as_json, is_computed, reachable, referred_to
+from afpe_monai.bundle.settings import SETTINGS, settings_with
+from afpe_monai.data.scans import scan_type
+from afpe_monai.files import atomic_path, read_json, write_json, write_text
+
+TEMPLATES = Path(__file__).with_name("templates")
+# What inference.json takes from train.json, with all that these refer to.
+SHARED_PARTS = ("network_def", "reading", "range_check", "sampling", "postprocessing_limits")
+# The settings that metrics.json records, where the network or its input depends on them.
+RECORDED_SETTINGS = ("encoding", "coordinates", "anisotropy", "stride", "clips")
+
+
+def derive_configs(name: str, train: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """The content of inference.json, evaluate.json and multi_gpu_train.json, by the file's stem."""
+    inference = inference_config(name, train)
+    evaluate = read_json(TEMPLATES / "evaluate.json") | {"output_dir": f"runs/{name}_evaluation"}
+    evaluate["output"]["settings"] = {each: f"@{each}" for each in RECORDED_SETTINGS if each in inference}
+    parallel = read_json(TEMPLATES / "multi_gpu_train.json")
+    return {"inference": inference, "evaluate": evaluate, "multi_gpu_train": parallel}
+
+
+def inference_config(name: str, train: Mapping[str, Any]) -> dict[str, Any]:
+    """A config with the network, preprocessing and inferer of `train`, which needs no labelled data."""
+    template, train = read_json(TEMPLATES / "inference.json"), upgrade(train)
+    template |= {"imports": train["imports"], "output_dir": f"runs/{name}_inference"}
+    template["cases"]["kind"] = train["cohort"]["kind"]
+    if not scan_type(train["cohort"]["kind"]).takes_mask:
+        del template["mask"], template["cases"]["mask"]
+    if "range_check" in train:
+        template["preprocessing"]["transforms"] = "$[*@reading, @range_check, *@sampling]"
+    if not {"train", "validate", "cohort"} & set(reachable(train, referred_to(train["validate"]["inferer"]))):
+        template["inferer"] = train["validate"]["inferer"]
+
+    # Weights that state no scaling were trained on CT that was windowed already.
+    scaling = {"scaling": "@intensity", "intensity": "by_file"} if "scaling" in train else {}
+    if train.get("intensity", "auto") != "auto":
+        scaling["intensity"] = train["intensity"]
+    shared = {key: value for key, value in (train | scaling).items() if key not in template}
+    shared |= {"inferer": template["inferer"]}
+    parser = ConfigParser(copy.deepcopy(train))
+    for key in reachable(shared, [*SHARED_PARTS, "inferer"]):
+        # A computed setting is frozen, or an override such as `anisotropy` could change the network.
+        is_free = not set(referred_to(shared[key])) <= set(settings_with("x-weights"))
+        if key in SETTINGS and is_computed(shared[key]) and is_free:
+            shared[key] = as_json(parser.get_parsed_content(key))
+    needed = reachable(shared, [*SHARED_PARTS, "inferer", "channels"])
+    head = list(template)[: list(template).index("bundle")]
+    taken = {key: value for key, value in shared.items() if key in needed and key != "inferer"}
+    return upgrade({key: template[key] for key in head} | taken | template)
+
+
+def write_bundle(
+    source: Bundle, output: Bundle, train: Mapping[str, Any], metadata: Mapping[str, Any]
+) -> None:
+    """Write all of a bundle but its weights. What was edited by hand in the configs of `source` is kept."""
+    write_json(output.config("metadata"), metadata)
+    write_json(output.config("train"), train)
+    unedited = derive_configs(source.name, read_json(source.config("train")))
+    for stem, config in derive_configs(source.name, train).items():
+        own = read_json(source.config(stem)) if source.config(stem).is_file() else {}
+        own = upgrade(own) if stem == "inference" else own
+        edits = {key: value for key, value in own.items() if value != unedited[stem].get(key, ...)}
+        if stem == "inference":  # whose network and preprocessing must be those of the new weights
+            parts = read_json(TEMPLATES / "inference.json")
+            edits = {key: value for key, value in edits.items() if key in parts or key not in config}
+            edits["imports"] = list(dict.fromkeys([*edits.get("imports", ()), *config["imports"]]))
+        write_json(output.config(stem), config | edits)
+    write_text(output.root / "docs" / "README.md", model_card(metadata))
+    for name in ("LICENSE", "configs/logging.conf"):
+        if (source.root / name).is_file():
+            with atomic_path(output.root / name) as scratch:
+                shutil.copyfile(source.root / name, scratch)

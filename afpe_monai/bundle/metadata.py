@@ -1,0 +1,88 @@
+"""The metadata and the model card of a trained bundle."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import monai
+import numpy as np
+import torch
+
+from afpe_monai.bundle.folder import METADATA_KEY, Bundle
+from afpe_monai.bundle.references import as_plain_text
+from afpe_monai.data.batches import collate
+from afpe_monai.data.cases import Cohort
+from afpe_monai.data.dataset import CachedCases
+from afpe_monai.data.identity import table_digests
+from afpe_monai.tasks import Task
+from afpe_monai.version import __version__
+from afpe_monai.versioning import stamp
+
+
+def describe_run(
+    source: Bundle, cohort: Cohort, dataset: CachedCases, config: Mapping[str, Any]
+) -> dict[str, Any]:
+    """The metadata of weights that are about to be trained on `cohort`."""
+    data = "generated phantoms (SYNTHETIC)" if cohort.synthetic else cohort.name
+    metadata = derive_metadata(source, cohort.task, cohort.name, f"Trained on {data}.")
+    channels = config.get("channels")
+    _describe_input(
+        metadata, collate([dataset[0]])["image"].shape[1:], channels if isinstance(channels, list) else ()
+    )
+    facts = {
+        "target_range": cohort.task.target_range(dataset.labels().numpy()),
+        "unlearned": list(map(as_plain_text, cohort.unlearned)),
+        "intensity": config.get("intensity"),
+        "label_tables": table_digests(cohort),
+    }
+    metadata[METADATA_KEY] |= {"synthetic": cohort.synthetic} | {
+        name: fact for name, fact in facts.items() if fact
+    }
+    return metadata
+
+
+def derive_metadata(source: Bundle, task: Task, trained_on: str, provenance: str) -> dict[str, Any]:
+    """The source's metadata, without what it claims about its own weights."""
+    metadata = copy.deepcopy(source.metadata)
+    metadata.update(
+        description=f"A {task.kind} model derived from {source.name}. {provenance}",
+        data_source=provenance,
+        changelog={metadata["version"]: provenance},
+        eval_metrics={},
+        monai_version=monai.__version__,
+        pytorch_version=torch.__version__.split("+")[0],
+        numpy_version=np.__version__,
+    )
+    metadata["required_packages_version"]["afpe-monai"] = __version__
+    if task != source.task:
+        metadata["task"] = f"Custom {task.kind} task"
+    metadata["network_data_format"]["outputs"]["pred"].update(
+        format="classification" if task.gives_probabilities else "regression",
+        num_channels=len(task.outputs),
+        channel_def={str(index): as_plain_text(name) for index, name in enumerate(task.outputs)},
+    )
+    metadata[METADATA_KEY] = {
+        **stamp("metadata"),
+        "task": task.kind,
+        "trained_on": as_plain_text(trained_on),
+    }
+    return metadata
+
+
+def _describe_input(metadata: dict[str, Any], shape: Sequence[int], channels: Sequence[str]) -> None:
+    """Record the `shape` of one sample, and the names of its `channels` if it has several scans."""
+    image = metadata["network_data_format"]["inputs"]["image"]
+    names = list(channels or image["channel_def"].values())
+    names += [f"channel {index}" for index in range(len(names), shape[0])]
+    named = {str(index): as_plain_text(name) for index, name in enumerate(names[: shape[0]])}
+    image.update(num_channels=shape[0], spatial_shape=list(shape[1:]), channel_def=named)
+
+
+def model_card(metadata: Mapping[str, Any]) -> str:
+    outputs = metadata["network_data_format"]["outputs"]["pred"]["channel_def"].values()
+    facts = "\n".join(f"    {line}" for line in [metadata["description"], f"Outputs: {', '.join(outputs)}"])
+    return (
+        f"# A model derived from {metadata['name']}\n\n{facts}\n\n"
+        "The settings are in `configs/train.json`, and any validation scores in `configs/metadata.json`.\n\n"
+        "This model is for research, not for diagnosis.\n"
+    )

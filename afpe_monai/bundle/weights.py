@@ -1,0 +1,59 @@
+"""Loading weights strictly."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from afpe_monai.bundle.folder import Bundle
+from afpe_monai.errors import InputError
+from afpe_monai.files import load_tensors
+from afpe_monai.networks.base import Network
+from afpe_monai.networks.plain import adapt
+
+
+def load_weights(network: nn.Module, bundle: Bundle, device: torch.device | str = "cpu") -> Network:
+    """Give `network` exactly the weights of `bundle`, and return it on `device` in evaluation mode."""
+    load_strictly(network, read_weights(bundle), bundle.weights)
+    return adapt(network).to(device).eval()
+
+
+def load_strictly(network: nn.Module, weights: Mapping[str, Tensor], source: Path) -> None:
+    wanted = network.state_dict()
+    differences = [f"it lacks {name}" for name in wanted if name not in weights]
+    differences += [f"it has an unknown {name}" for name in weights if name not in wanted]
+    differences += [
+        f"its {name} is {list(weights[name].shape)}, not {list(tensor.shape)}"
+        for name, tensor in wanted.items()
+        if name in weights and weights[name].shape != tensor.shape
+    ]
+    mend = "Use the settings that it was trained with."
+    if differences:
+        more = f", and {len(differences) - 1} more differences" if len(differences) > 1 else ""
+        raise InputError(f"{source} does not fit the network: {differences[0]}{more}. {mend}")
+    if "patch_voxels" in wanted and weights["patch_voxels"].tolist() != wanted["patch_voxels"].tolist():
+        raise InputError(f"{source} is for patches of {weights['patch_voxels'].tolist()}. {mend}")
+    try:
+        network.load_state_dict(weights)
+    except InputError as error:
+        raise InputError(f"{source}: {error} {mend}") from error
+
+
+def read_weights(bundle: Bundle) -> Mapping[str, Tensor]:
+    if not bundle.weights.is_file():
+        imports = (
+            ", or use `afpe-monai import-checkpoint`"
+            if bundle.name in ("chestx_afpe", "echonet_afpe")
+            else ""
+        )
+        raise InputError(
+            f"{bundle.root} has no weights (models/model.pt).\nTrain some with `python -m monai.bundle run "
+            f"training --config_file {bundle.config('train')} --dataset_dir DATA --output_dir RUN`{imports}."
+        )
+    weights = load_tensors(bundle.weights)
+    if not isinstance(weights, Mapping) or not all(isinstance(value, Tensor) for value in weights.values()):
+        raise InputError(f"{bundle.weights} is not a bare state dict. Save `network.state_dict()` there.")
+    if not all(value.isfinite().all() for value in weights.values()):
+        raise InputError(f"{bundle.weights} holds weights that are NaN or infinite. Train again.")
+    return weights

@@ -1,0 +1,58 @@
+"""Telling cases apart by what their files hold, whatever the files are called and wherever they lie."""
+
+import hashlib
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+from torch import Tensor
+
+from afpe_monai.data.cases import Case, Cohort
+from afpe_monai.data.readers.formats import file_stamps, looks_like_dicom
+from afpe_monai.data.readers.series import files_behind, series_headers
+from afpe_monai.errors import InputError
+from afpe_monai.files import cache_root, file_sha256, write_text
+
+SAMPLED_PIXELS = 2**16
+
+
+def case_digest(case: Case) -> str:
+    """Sums up a case's images, its mask and its label there. Empty if a file cannot be read."""
+    parts = [scan_digest(scan) for scan in (case.image, *case.channels, case.mask) if scan is not None]
+    return _digest([*parts, case.label]) if all(parts) else ""
+
+
+def scan_digest(scan: Path | np.ndarray) -> str:
+    """Sums up the bytes of one scan. Empty if it cannot be read, which its reader reports."""
+    if isinstance(scan, np.ndarray):
+        return hashlib.sha256(np.ascontiguousarray(scan).data).hexdigest()[:32]
+    try:
+        files = files_behind(scan)
+        name = _digest([scan.absolute(), *file_stamps(files)])
+        if (known := cache_root() / "digests" / name[:2] / name).is_file():
+            return known.read_text()
+        if len(files) > 1 and any(map(looks_like_dicom, files)):
+            with suppress(InputError):  # A folder may hold other series, and stray files.
+                files = list(series_headers(scan))
+        digest = _digest(sorted(map(file_sha256, files)))
+    except (InputError, OSError):
+        return ""
+    write_text(known, digest)
+    return digest
+
+
+def pixel_digest(image: Tensor) -> str:
+    """Sums up a preprocessed image, and so survives saving its file again in another form."""
+    pixels = image.flatten()
+    sample = pixels[:: len(pixels) // SAMPLED_PIXELS | 1]
+    return _digest([list(image.shape), scan_digest(sample.numpy())]) if sample.max() != sample.min() else ""
+
+
+def table_digests(cohort: Cohort) -> dict[str, str]:
+    """The SHA-256 of each table that the labels came from, by its name."""
+    return {} if cohort.synthetic else {table.name: file_sha256(table) for table in cohort.tables}
+
+
+def _digest(parts: Iterable[object]) -> str:
+    return hashlib.sha256(repr(list(parts)).encode(errors="replace")).hexdigest()[:32]

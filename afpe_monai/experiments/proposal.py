@@ -1,0 +1,124 @@
+"""From the measurements of a data set to the settings of a recipe, each with its reason."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from afpe_monai.data.scans import ScanType
+from afpe_monai.encodings.scales import THICK_SLICE_BASE, correlation_length
+from afpe_monai.experiments.measurements import Measurements
+from afpe_monai.networks.patches import patch_grid, per_axis
+
+# Cases whose fields of view differ by more than this no longer agree on what "0 to 1" means.
+MIXED_EXTENT = 1.1
+# By the number of spatial axes and whether there is time: what one image, volume or frame may cost.
+MAX_VOXELS = {(2, False): 224**2, (3, False): 2**17, (2, True): 112**2}
+MAX_PATCHES = {(2, False): 196, (3, False): 512, (2, True): 49}
+SMALLEST_PATCH = 4
+STEPS = 3000
+EPOCHS = (20, 300)
+VALIDATIONS = 30
+FEWEST_SLICES = 6
+
+
+@dataclass
+class Proposal:
+    """Settings and their reasons. What the user has stated is kept."""
+
+    stated: Mapping[str, Any]
+    settings: dict[str, Any] = field(default_factory=dict)
+    reasons: list[str] = field(default_factory=list)
+
+    def choose(self, name: str, value: Any, reason: str) -> Any:
+        if name in self.stated:
+            value, reason = self.stated[name], "as you gave it"
+        self.settings[name] = value
+        self.reasons.append(f"{name} {value}: {reason}.")
+        return value
+
+
+def propose_geometry(proposal: Proposal, measured: Measurements, scan: ScanType) -> None:
+    """Choose the coordinates, the size, the patch and the scales of the spatial axes."""
+    budget = len(scan.spatial_axes), scan.has_time
+    extent = np.median(measured.extent, axis=0)
+    low, high = np.percentile(measured.extent, [10, 90], axis=0)
+    physical = measured.has_spacing and bool((high / low > MIXED_EXTENT).any())
+    if physical:
+        why = (
+            f"fields of view differ by up to {(high / low).max():.1f}×, so only mm mean the same in each case"
+        )
+    else:
+        why = (
+            "all cases have about the same field of view"
+            if measured.has_spacing
+            else "some cases state no spacing"
+        )
+    proposal.choose("coordinates", "physical" if physical else "normalized", why)
+
+    native = np.percentile(measured.size, 90, axis=0).round().astype(int)
+    size = _shrink(native, extent, MAX_VOXELS[budget])
+    why = (
+        "as in the files"
+        if size == native.tolist()
+        else f"the finest axes shrink until {MAX_VOXELS[budget]:,} voxels do"
+    )
+    size = per_axis("image_size", proposal.choose("image_size", size, why), len(extent))
+
+    # A volume's short axes are not stretched: none in mm, and otherwise only those within the slice.
+    kept = np.array([physical, physical, True]) if scan.has_slices else np.zeros(2, dtype=bool)
+    grid = np.where(kept, np.minimum(np.median(measured.size, axis=0), size), size).astype(int)
+    voxel = extent / grid
+    for finest in range(SMALLEST_PATCH, grid.max() + SMALLEST_PATCH):
+        patch = np.clip(np.round(finest * voxel.min() / voxel), 1, grid).astype(int).tolist()
+        if (patches := math.prod(patch_grid(grid.tolist(), patch))) <= MAX_PATCHES[budget]:
+            break
+    unit = "mm" if measured.has_spacing else "source pixels"
+    why = (
+        f"about {finest * voxel.min():.3g} {unit} on every axis, which makes {patches} patches of a typical "
+    )
+    proposal.choose(
+        "patch_size", [2] * scan.has_time + patch, why + ("pair of frames" if scan.has_time else "case")
+    )
+
+    length = correlation_length(THICK_SLICE_BASE) * float(np.exp(np.log(extent).mean()))
+    scales = [float(f"{correlation_length(length / each):.3g}") for each in extent]
+    why = "one correlation length on all spatial axes, a third of the typical extent"
+    proposal.choose("scales", f"{length:.3g} mm" if physical else scales, why)
+    if not physical:
+        proposal.settings["tied_axes"] = []  # the scales of the bundle's tied axes may now differ
+    if scan.has_slices:
+        why = f"training thins the slices at random, but leaves a typical case {FEWEST_SLICES} or more"
+        proposal.choose("max_slice_step", int(np.clip(grid[-1] // FEWEST_SLICES, 1, 7)), why)
+
+
+def add_time(proposal: Proposal, scale: float, seconds: float) -> None:
+    """Put the bundle's own `scale` in time, over a clip of `seconds`, before the spatial scales."""
+    length, spatial = f"{correlation_length(scale) * seconds:.2g} s", proposal.settings["scales"]
+    proposal.settings["scales"] = (
+        f"{length}, {spatial}" if isinstance(spatial, str) else [round(scale, 3), *spatial]
+    )
+    proposal.reasons.append(f"time: as in the bundle, a correlation length of {length}.")
+
+
+def propose_schedule(proposal: Proposal, cases: int) -> None:
+    size = int(np.clip(2 ** math.floor(math.log2(max(cases / 8, 1))), 4, 32))
+    size = proposal.choose(
+        "batch_size", size, f"a power of two from 4 to 32, near an eighth of {cases:,} training cases"
+    )
+    steps = math.ceil(cases / size)
+    epochs = int(np.clip(round(STEPS / steps), *EPOCHS))
+    epochs = proposal.choose(
+        "epochs", epochs, f"{epochs * steps:,} steps in all; the best validation epoch is kept"
+    )
+    proposal.settings["val_interval"] = proposal.stated.get("val_interval", math.ceil(epochs / VALIDATIONS))
+
+
+def _shrink(size: np.ndarray, extent: np.ndarray, voxels: int) -> list[int]:
+    """Take a voxel off the finest axis until the budget holds, so that thick slices are the last to go."""
+    size = size.copy()
+    while size.prod() > voxels:
+        size[np.where(size > 1, extent / size, np.inf).argmin()] -= 1
+    return size.tolist()

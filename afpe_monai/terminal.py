@@ -1,0 +1,73 @@
+"""What users type and read in a terminal."""
+
+import os
+import shlex
+import subprocess
+import sys
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
+from pathlib import Path
+from types import TracebackType
+
+from tabulate import tabulate
+
+from afpe_monai.errors import find_input_error
+
+PRINTED_ROWS = 40
+
+
+def typed_text(setting: str) -> str | None:
+    """What was typed for `--setting`, before Fire read `1e3` as a number or `a#b` as `a` and a comment."""
+    words = [part for word in sys.argv for part in (word.split("=", 1) if word.startswith("--") else [word])]
+    following = {word.replace("-", "_"): text for word, text in pairwise(words)}.get(f"__{setting}")
+    return None if following is None or following.startswith("--") else following
+
+
+def bundle_command(workflow: str, configs: Sequence[Path], *options: str) -> str:
+    """A command that runs `configs`, to be pasted into this system's shell."""
+    files = str([path.as_posix() for path in configs])
+    if sys.platform == "win32":
+        arguments = f'"{files}" {subprocess.list2cmdline(options)}'
+    else:
+        quoted = shlex.quote(files) if set(files) & set('"$`\\!') else f'"{files}"'
+        arguments = f"{quoted} {shlex.join(options)}"
+    return f"python -m monai.bundle run {workflow} --config_file {arguments}".rstrip()
+
+
+def format_table(columns: Sequence[str], rows: Iterable[Sequence[str]], right: Sequence[bool] = ()) -> str:
+    """Aligned columns, those marked `right` to the right. Control characters cannot reach the terminal."""
+    lines = [
+        ["".join(c if c.isprintable() else "?" for c in cell) for cell in row] for row in [columns, *rows]
+    ]
+    sides = ["right" if marked else "left" for marked in right]
+    return tabulate(lines, tablefmt="plain", colalign=sides or None, disable_numparse=True)
+
+
+def print_rows(columns: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    """Print the start of a table that is also written to a file."""
+    print(format_table(columns, rows[:PRINTED_ROWS]))
+    if len(rows) > PRINTED_ROWS:
+        print(f"and {len(rows) - PRINTED_ROWS} more")
+
+
+def shorten_errors() -> None:
+    """Have `python -m monai.bundle` print an `InputError` as one message, without its wrappers."""
+    main = getattr(sys.modules["__main__"], "__spec__", None)
+    if main is not None and main.name == "monai.bundle.__main__" and not os.environ.get("AFPE_MONAI_DEBUG"):
+        sys.excepthook = print_error
+
+
+def print_error(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
+    cause = find_input_error(error) or _unknown_argument(error)
+    if cause is not None:
+        print(f"Error: {cause}", file=sys.stderr)
+    elif isinstance(error, KeyboardInterrupt):
+        print("Interrupted.", *getattr(error, "__notes__", ()), file=sys.stderr)
+    else:
+        sys.__excepthook__(kind, error, traceback)
+
+
+def _unknown_argument(error: BaseException) -> BaseException | None:
+    """The `TypeError` behind a mistyped nested override, such as `--network_def#num_layer`."""
+    cause = error.__cause__
+    return cause if isinstance(cause, TypeError) and "unexpected keyword argument" in str(cause) else None

@@ -1,0 +1,99 @@
+"""Fitting a network to the data that it is about to learn."""
+
+import logging
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor, nn
+
+from afpe_monai.bundle.folder import Bundle
+from afpe_monai.bundle.weights import load_strictly, read_weights
+from afpe_monai.data.batches import collate, geometry_of
+from afpe_monai.data.dataset import CachedCases
+from afpe_monai.errors import InputError
+from afpe_monai.networks.base import Network
+from afpe_monai.networks.plain import PlainNetwork, adapt
+from afpe_monai.tasks import Task
+from afpe_monai.tasks.cells import class_key
+
+if TYPE_CHECKING:
+    from afpe_monai.workflow.run import TrainingRun
+
+logger = logging.getLogger(__name__)
+
+
+def fit_to_data(
+    network: nn.Module,
+    task: Task,
+    dataset: CachedCases,
+    finetune_from: str | Path | None = None,
+    match_targets: bool = True,
+    device: torch.device | str = "cpu",
+    run: "TrainingRun | None" = None,
+) -> nn.Module:
+    """Give `network` a head for `task`, and the weights of `finetune_from`, if any.
+
+    A regression's bias starts at the mean target. With `match_targets` its weights are also scaled to the
+    targets' spread, and a multi-label head starts at each label's prevalence. With `run`, a network whose
+    config refers to `num_channels` or `num_outputs` is built again for the data's.
+    """
+    fitted = adapt(run.size_network(network, dataset) if run else network)
+    if run and isinstance(fitted, PlainNetwork):
+        _try_out(fitted, task, dataset)
+    fitted.reset_classifier(len(task.outputs))
+    if (head := fitted.get_classifier()) is not None and head.bias is not None:
+        with torch.no_grad():
+            task.start_head(head, dataset.labels(), match_targets)
+    if finetune_from is not None:
+        _take_over(fitted, task, Bundle.find(str(finetune_from).replace("::", "#")))
+    return fitted.to(device)
+
+
+def _try_out(network: PlainNetwork, task: Task, dataset: CachedCases) -> None:
+    """Say in one line why a network from elsewhere does not fit, or what it goes without."""
+    name, batch = type(network.module).__name__, collate([dataset[0]])
+    image, geometry = batch["image"], geometry_of(batch)
+    try:
+        with torch.no_grad():
+            output = network.eval()(image, **geometry)
+    except (RuntimeError, ValueError) as error:
+        cause = str(error).partition("\n")[0].rstrip(".")
+        raise InputError(
+            f"{name} cannot take this input of {list(image.shape[1:])} ({cause}). "
+            "Check its spatial_dims and channels, or raise --image_size."
+        ) from error
+    if output.shape[1:] != (len(task.outputs),):
+        raise InputError(
+            f"{name} gives {list(output.shape[1:])} values for a case, but the task has {len(task.outputs)} "
+            'outputs. In network_def, write "@num_outputs" for their number.'
+        )
+    if geometry and "spacing" not in network.geometry:
+        logger.info("%s takes no spacing, so it sees voxels and not their size in mm.", name)
+
+
+def _take_over(network: Network, task: Task, source: Bundle) -> None:
+    weights, own = dict(read_weights(source)), network.state_dict(keep_vars=True)
+    head = network.get_classifier() or nn.Identity()
+    head_keys = [key for key, value in own.items() if any(value is part for part in head.parameters())]
+    known = [class_key(name) for name in source.task.outputs] if source.task.kind == task.kind else []
+    if new := [name for name in task.outputs if class_key(name) not in known]:
+        logger.info("%s has no %s output %r, so the head starts afresh.", source.root.name, task.kind, new[0])
+        weights.update({key: own[key].detach() for key in head_keys})
+    else:
+        rows = [known.index(class_key(name)) for name in task.outputs]
+        weights.update({key: weights[key][rows] for key in head_keys if key in weights})
+    load_strictly(network, _with_own_scales(weights, network), source.weights)
+
+
+def _with_own_scales(weights: dict[str, Tensor], network: nn.Module) -> dict[str, Tensor]:
+    """Keep the source's scales, which its other weights rely on, but tie the axes as `network` does."""
+    for name, own in network.state_dict().items():
+        prefix = name.removesuffix("ties")
+        if name.endswith(".ties") and name in weights and weights[name].shape == own.shape:
+            gain = (weights[name] @ weights[prefix + "log_gain"]).exp()
+            for key in (prefix + "frequencies", prefix + "initial_scales"):
+                weights[key] = weights[key] * gain
+            weights[name], weights[prefix + "log_gain"] = own, torch.zeros_like(gain)
+            logger.info("The scales come with the weights: %s.", weights[prefix + "initial_scales"].tolist())
+    return weights
