@@ -71,12 +71,12 @@ def _examine(case: Case) -> list[_Evidence]:
 
 
 def _is_stretched(values: Values, guess: str) -> bool:
-    """Whether the scan just fills its range, as when it was scaled by its own values and not by a window."""
+    """Whether the scan just reaches white, as when it was scaled by its own values and not by a window."""
     if guess not in RANGES:
         return False
     (least, greatest), top = values.extremes, RANGES[guess][1]
     clipped = float(np.mean(values.sample >= greatest))
-    return least <= 0.02 * top and greatest >= 0.98 * top and clipped < 0.005
+    return least <= 0.2 * top and greatest >= 0.98 * top and clipped < 0.005
 
 
 def _choose(scans: Sequence[_Evidence]) -> tuple[str, str, bool]:
@@ -90,7 +90,7 @@ def _choose(scans: Sequence[_Evidence]) -> tuple[str, str, bool]:
         choice = "hu" if counts["hu"] > len(scans) / 2 else "percentile"
         return choice, f"the sampled training scans are of mixed kinds: {kinds}", True
     reason = f"the {len(scans)} sampled training scan(s) hold {MEANINGS[scans[0].guess]}"
-    if np.mean([scan.is_stretched for scan in scans]) >= 0.9:
+    if np.mean([scan.is_stretched for scan in scans]) >= 0.75:
         # Nothing is lost by stretching them again, and the model then takes a scanner's own values too.
-        return "percentile", f"{reason}, each stretched to fill that range", False
+        return "percentile", f"{reason}, stretched to fill that range", False
     return scans[0].guess, reason, False

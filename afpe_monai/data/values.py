@@ -38,6 +38,11 @@ class Values:
         return np.array_equal(self.sample, self.sample.round())
 
     @property
+    def are_small_fractions(self) -> bool:
+        """As in PET or z-scores. They lie within 0–255, but are no grey values."""
+        return self.extremes[1] <= 32 and not self.is_whole
+
+    @property
     def has_offset(self) -> bool:
         """Whether soft tissue lies where it does in CT that is stored with 1024 added."""
         return np.mean(abs(self.sample - 1050) < 150) > 0.4 * np.mean(self.sample > 200)
@@ -54,7 +59,7 @@ class Values:
         if not self.is_whole and self.fits("unit") and self.bulk[1] > 0.5:
             return "unit"
         if least >= 0 and greatest <= 255:
-            return "as_is" if self.is_whole or greatest > 32 else "percentile"  # Small fractions, as in PET.
+            return "percentile" if self.are_small_fractions else "as_is"
         overshoots = least < 0 and greatest <= (255 if self.is_whole else 300)
         return "as_is" if overshoots and self.fits("as_is") and self.bulk[1] > 32 else "percentile"
 

@@ -114,3 +114,10 @@ def test_a_case_with_an_odd_count_of_channels_is_named_across_splits(first):
     )
     with pytest.raises(InputError, match=r"1 problem.*\n  c has 1 channel\(s\), but most cases have 2"):
         check_cases(train, val)
+
+
+def test_a_4d_file_and_a_further_file_give_their_channels_in_order(tmp_path):
+    values = field(SHAPE, GRID)
+    both = write.write_nifti(tmp_path / "both.nii", np.stack([values, -values], axis=-1), affine=GRID)
+    third = write_field(tmp_path / "third.nii", (14, 12, 10))
+    np.testing.assert_allclose(load(both, third, num_channels=3), [values, -values, values], atol=1e-3)

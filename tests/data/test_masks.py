@@ -5,7 +5,6 @@ from unittest.mock import Mock
 import numpy as np
 import pytest
 import torch
-from monai.data import MetaTensor
 from monai.transforms import Compose
 from nibabel.affines import apply_affine, from_matvec
 from scipy import ndimage
@@ -15,10 +14,9 @@ from afpe_monai import InputError
 from afpe_monai.data import CachedCases, ReadableCases, find_cases
 from afpe_monai.data import transforms as t
 from afpe_monai.data.dataset import Preprocessor
-from afpe_monai.data.scans import SCAN_TYPES
 from afpe_monai.zoo.feret import measure_feret
 from tests.data.counting import count_reads
-from tests.data.readers.builders import write_nifti, write_series
+from tests.data.readers.builders import write_nifti, write_seg, write_series, write_slicer_segments
 
 GRID = np.diag([-1.0, -1, 2, 1])
 VALUES = (np.arange(12**3) - 800).astype(np.int16).reshape(12, 12, 12)
@@ -118,21 +116,23 @@ def test_a_mask_without_geometry_needs_the_scans_size(scan, tmp_path, caplog):
         crops(scan, bare)
 
 
-def test_overlapping_layers_keep_each_label_whole_and_named(scan, tmp_path, monkeypatch):
-    layers = torch.zeros(2, 12, 12, 12, dtype=torch.uint8)
-    layers[0, 2:9, 2:9, 2:9], layers[1, 1:4, 1:5, 1:8] = 1, 2
-    meta = {"affine": torch.from_numpy(GRID), "has_spacing": True, "label_names": {1: "liver", 2: "cyst"}}
-    reader = replace(SCAN_TYPES["mask"], read=lambda path: MetaTensor(layers, meta=dict(meta)))
-    monkeypatch.setitem(SCAN_TYPES, "mask", reader)
-    mask = write_nifti(tmp_path / "layers.nii", LABELS)
+@pytest.mark.parametrize("suffix", [".seg.nrrd", ".dcm"])
+def test_overlapping_segments_stay_whole_and_named(suffix, tmp_path):
+    layers = np.zeros((12, 12, 12, 2), np.uint8)
+    layers[2:9, 2:9, 2:9, 0], layers[1:4, 1:5, 1:8, 1] = 1, 1
+    scan, mask = write_nifti(tmp_path / "ct.nii", VALUES), tmp_path / f"mask{suffix}"
+    if suffix == ".dcm":
+        write_seg(mask, layers, ["liver", "cyst"])
+    else:
+        write_slicer_segments(mask, layers, [("liver", 0, 1), ("cyst", 1, 1)])
     cases = find_cases(scan, "volume", mask)
     assert [(case.id, case.label_name) for case in cases] == [(f"{scan}#1", "liver"), (f"{scan}#2", "cyst")]
     assert crops(scan, mask) == [VALUES[2:9, 2:9, 2:9].tolist(), VALUES[1:4, 1:5, 1:8].tolist()]
-    rows = [(row["label_name"], float(row["min_mm"]), float(row["max_mm"]) ** 2) for row in measured(mask)]
-    assert rows == [
-        ("liver", pytest.approx(6), pytest.approx(216)),
-        ("cyst", pytest.approx(2), pytest.approx(157)),
-    ]
+    sides = np.array([[6, 6, 6], [2, 3, 6]]) * (0.5, 0.8, 2.5)
+    rows = measured(mask)
+    assert [row["label_name"] for row in rows] == ["liver", "cyst"]
+    assert [float(row["min_mm"]) for row in rows] == pytest.approx(sides.min(axis=1))
+    assert [float(row["max_mm"]) for row in rows] == pytest.approx(np.linalg.norm(sides, axis=1))
 
 
 @pytest.fixture

@@ -113,7 +113,8 @@ class WindowVolumed(ImageTransform):
 
     def _contradicts(self, values: Values, intensity: str) -> bool:
         if intensity in RANGES:
-            return not values.fits(intensity) or values.modality == "CT"
+            is_too_dark = intensity == "as_is" and values.are_small_fractions
+            return not values.fits(intensity) or is_too_dark or values.modality == "CT"
         if intensity != "hu":
             return False
         if values.modality in BY_MODALITY:

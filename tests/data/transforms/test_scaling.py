@@ -84,7 +84,7 @@ def test_no_guess_is_printed_for_an_array(caplog):
 
 def test_each_channel_is_scaled_as_stated_without_a_guess(caplog):
     caplog.set_level(logging.INFO, "afpe_monai")
-    stated = {"hu": ramp(20, 80), "percentile": ramp(-500, 900), "as_is": ramp(0, 20, whole=False)}
+    stated = {"hu": ramp(20, 80), "percentile": ramp(-500, 900), "as_is": ramp(0, 20)}
     scaled = scale(*stated.values(), intensity=list(stated))
     np.testing.assert_allclose(scaled, [expected(values, way) for way, values in stated.items()], atol=1e-3)
     assert not caplog.messages
@@ -113,6 +113,7 @@ def test_the_window_that_is_offered_for_shifted_ct_mends_it(caplog):
         (ramp(0, 1500), "", "as_is", "--intensity percentile"),
         (ramp(-1000, 200), "", "as_is", "--intensity hu"),
         (ramp(0, 1, whole=False), "", "as_is", "--intensity unit"),
+        (ramp(-3, 12, whole=False), "", "as_is", "--intensity percentile"),
         (ramp(0, 255), "", "unit", "--intensity as_is"),
         (ramp(0, 255), "", "hu", "--intensity as_is"),
         (ringing_mr(), "", "hu", "--intensity percentile"),
@@ -154,7 +155,7 @@ def cohort_of(folder, *scans):
     [
         ([ramp(-1000, 900), ramp(-200, 300)], "hu"),
         ([ramp(0, 1500), ringing_mr()], "percentile"),
-        ([ramp(0, 254), ramp(1, 255)], "percentile"),
+        ([ramp(0, 254), ramp(30, 255)], "percentile"),
         ([ramp(-50, 300).clip(0, 255)] * 2, "as_is"),
         ([ramp(0, 90), ramp(100, 255)], "as_is"),
         ([ramp(0, 0.4, whole=False), ramp(0, 1, whole=False)], "unit"),
@@ -179,3 +180,8 @@ def test_auto_names_mixed_kinds(tmp_path, caplog):
 def test_nothing_is_read_for_a_stated_value_or_for_arrays():
     assert choose_intensity(["hu", "unit"], None) == ["hu", "unit"]
     assert choose_intensity("auto", cohort([Case("0", ramp(-1000, 900))])) == "by_file"
+
+
+def test_a_model_of_8_bit_cardiac_mr_takes_a_scanners_values(real_data):
+    files = sorted((real_data / "acdc" / "images").iterdir())
+    assert choose_intensity("auto", cohort([Case(file.name, file) for file in files])) == "percentile"
