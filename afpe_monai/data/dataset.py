@@ -99,6 +99,10 @@ class CachedCases(Dataset):
             {"id": case.id, "group": case.group, "image": image, "label": self._label(index)}
         )
 
+    def with_cases(self, cases: Sequence[Case]) -> "CachedCases":
+        """Other cases with the same preprocessing, none of them held in memory."""
+        return CachedCases(cases, self.reading.transforms, self.transform.transforms, memory_budget=0)
+
     def labels(self) -> Tensor:
         """Every case's target, `(cases, outputs)`."""
         return torch.stack([self._label(index) for index in range(len(self))])

@@ -94,7 +94,7 @@ class TrainingRun:
         for split in ("train", "val"):
             if not self.cohort.splits[split]:
                 raise InputError(f"{self.cohort.name} has no {split} cases. Add some, or change the split.")
-        test = CachedCases(self.cohort.splits["test"], val.reading.transforms, [], memory_budget=0)
+        test = val.with_cases(self.cohort.splits["test"])
         check_cases(train, val, test, workers=workers)
         preflight.describe_data(self.cohort, {"train": train, "val": val, "test": test})
         preflight.check_validation(self.cohort, val, self.key_metric)
