@@ -110,6 +110,8 @@ def _new_arguments(part: Mapping[str, Any], config: Mapping[str, Any]) -> dict[s
             step["_target_"].endswith("WindowVolumed") for step in _components(config.get("reading"))
         ):
             return {"decided": {"intensity": "@scaling"}}
+        case "TaskLoss" if part is config.get("loss") and "targets" in config:
+            return {"class_weights": "@class_weights", "cohort": "@cohort"}
         case "fit_to_data":
             return {"run": "@output"}
         case "CollectPredictions":

@@ -8,7 +8,7 @@ from typing import ClassVar, Literal, Self
 import numpy as np
 from torch import Tensor, nn
 
-from afpe_monai.errors import unknown_name
+from afpe_monai.errors import InputError, unknown_name
 from afpe_monai.tables import Row, Table, name_key
 from afpe_monai.tasks.cells import Meanings, warn_unused
 from afpe_monai.tasks.findings import TargetReader
@@ -83,6 +83,14 @@ class Task(ABC):
     @abstractmethod
     def losses(self, output: Tensor, target: Tensor) -> Tensor:
         """The loss of each case, or of each of its outputs. Unknown targets come as 0, and do not count."""
+
+    def class_weights(self, stated: str | Sequence[float], targets: np.ndarray) -> np.ndarray:
+        """One weight for each output, from the setting `class_weights` and the training targets."""
+        raise InputError(f"class_weights is for classes, and the task is {self.kind}. Leave it out.")
+
+    def weigh(self, losses: Tensor, target: Tensor, class_weights: Tensor) -> Tensor:
+        """`losses`, each times the weight that its target has."""
+        raise NotImplementedError
 
     def activate(self, output: Tensor) -> Tensor:
         """Predictions, from the network's output."""

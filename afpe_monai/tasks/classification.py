@@ -33,6 +33,20 @@ class Classification(Task):
         order = np.lexsort((keys, positive.sum(axis=0)))
         return [keys[order[row.argmax()]] if row.any() else "" for row in positive[:, order]]
 
+    def class_weights(self, stated: str | Sequence[float], targets: np.ndarray) -> np.ndarray:
+        if isinstance(stated, str):
+            return self.balanced_weights(targets)
+        if len(stated) != len(self.outputs):
+            raise InputError(
+                f"class_weights has {len(stated)} number(s). Give one for each of {', '.join(self.outputs)}."
+            )
+        return np.array(stated, dtype=float)
+
+    def balanced_weights(self, targets: np.ndarray) -> np.ndarray:
+        """The weights with which all classes count alike."""
+        counts = (targets == 1).sum(axis=0)
+        return counts.sum() / np.count_nonzero(counts) / counts.clip(min=1)
+
     def describe(self, values: np.ndarray) -> str:
         likeliest = np.argsort(-values)[:DESCRIBED_CLASSES]
         return ", ".join(f"{self.outputs[index]} {values[index]:.2f}" for index in likeliest)
@@ -70,6 +84,9 @@ class Multiclass(Classification):
 
     def losses(self, output: Tensor, target: Tensor) -> Tensor:
         return functional.cross_entropy(output, target, reduction="none")
+
+    def weigh(self, losses: Tensor, target: Tensor, class_weights: Tensor) -> Tensor:
+        return losses * (target * class_weights).sum(dim=1)
 
     def activate(self, output: Tensor) -> Tensor:
         return output.softmax(dim=-1)
@@ -132,6 +149,13 @@ class Multilabel(Classification):
 
     def losses(self, output: Tensor, target: Tensor) -> Tensor:
         return functional.binary_cross_entropy_with_logits(output, target, reduction="none")
+
+    def balanced_weights(self, targets: np.ndarray) -> np.ndarray:
+        """The weights with which each finding's positive cases count as much as its negative ones."""
+        return (targets == 0).sum(axis=0).clip(min=1) / (targets == 1).sum(axis=0).clip(min=1)
+
+    def weigh(self, losses: Tensor, target: Tensor, class_weights: Tensor) -> Tensor:
+        return losses * (target * class_weights + 1 - target)
 
     def activate(self, output: Tensor) -> Tensor:
         return output.sigmoid()

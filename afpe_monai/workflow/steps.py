@@ -5,12 +5,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import monai.engines
+import numpy as np
 import torch
 from monai.inferers import Inferer
 from monai.transforms import Transform
 from torch import Tensor, nn
 
 from afpe_monai.data.batches import geometry_of
+from afpe_monai.data.cases import Cohort
 from afpe_monai.data.transforms.augmentation import augment
 from afpe_monai.errors import InputError
 from afpe_monai.tasks import Task
@@ -53,17 +55,33 @@ class TaskLoss(nn.Module):
     Args:
         task: What the network predicts.
         loss: Replaces the task's own. It gets one-hot targets, or class numbers if it has `to_onehot_y`.
+        class_weights: For the task's own loss: "balanced", or one number for each class.
+        cohort: The data, whose training cases "balanced" counts.
     """
 
-    def __init__(self, task: Task, loss: Callable[[Tensor, Tensor], Tensor] | None = None) -> None:
+    def __init__(
+        self,
+        task: Task,
+        loss: Callable[[Tensor, Tensor], Tensor] | None = None,
+        class_weights: str | Sequence[float] | None = None,
+        cohort: Cohort | None = None,
+    ) -> None:
         super().__init__()
         self.task = task
         self.loss: Any = loss.loss if type(loss) is TaskLoss else loss
+        self.class_weights: Tensor | None = loss.class_weights if type(loss) is TaskLoss else None
+        if class_weights is not None:
+            if cohort is None or self.loss is not None:
+                raise InputError("class_weights needs the task's own loss, and the cohort.")
+            targets = np.array([case.target for case in cohort.splits["train"]], dtype=float)
+            self.class_weights = torch.tensor(task.class_weights(class_weights, targets)).float()
 
     def forward(self, output: Tensor, target: Tensor) -> Tensor:
         known = ~target.isnan()
         if self.loss is None:
             losses = self.task.losses(output, target.nan_to_num())
+            if self.class_weights is not None:
+                losses = self.task.weigh(losses, target.nan_to_num(), self.class_weights.to(target.device))
         elif getattr(self.loss, "to_onehot_y", False):
             losses = self.loss(output, target.argmax(dim=1, keepdim=True))
         else:
