@@ -12,7 +12,7 @@ from afpe_monai.encodings import (
     build_encoding,
 )
 from afpe_monai.errors import InputError
-from afpe_monai.networks import AFPEViT, FeretMLP, use_encoding
+from afpe_monai.networks import AFPESliceViT, AFPEViT, FeretMLP, use_encoding
 from afpe_monai.networks.registry import register_networks
 from afpe_monai.version import __version__
 from afpe_monai.zoo.predictor import Predictor, load_bundle
@@ -22,6 +22,7 @@ __all__ = [
     "IFPE",
     "LFPE",
     "SPE",
+    "AFPESliceViT",
     "AFPEViT",
     "FeretMLP",
     "InputError",
@@ -38,4 +39,4 @@ __all__ = [
     "workflow",
 ]
 
-register_networks(AFPEViT, FeretMLP)
+register_networks(AFPESliceViT, AFPEViT, FeretMLP)

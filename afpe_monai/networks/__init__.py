@@ -1,7 +1,8 @@
 """Networks that take their positions from an encoding."""
 
 from afpe_monai.networks.feret import FeretMLP
+from afpe_monai.networks.slices import AFPESliceViT
 from afpe_monai.networks.swap import use_encoding
 from afpe_monai.networks.vit import AFPEViT
 
-__all__ = ["AFPEViT", "FeretMLP", "use_encoding"]
+__all__ = ["AFPESliceViT", "AFPEViT", "FeretMLP", "use_encoding"]

@@ -64,3 +64,13 @@ def zero_beyond(image: Tensor, size: Tensor) -> Tensor:
         shape = [image.shape[0], 1] + [-1 if other == axis else 1 for other in range(axes)]
         image = image.masked_fill(outside.reshape(shape), 0.0)
     return image
+
+
+def random_subset(
+    patches: Tensor, indices: Tensor, valid: Tensor | None, count: int
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Keep `count` random patches of each image, taking padding only when the image runs out."""
+    priority = torch.rand(patches.shape[:2], device=patches.device)
+    chosen = (priority if valid is None else priority + valid).topk(count, dim=1, sorted=False).indices
+    images = torch.arange(patches.shape[0], device=patches.device).unsqueeze(1)
+    return patches[images, chosen], indices[0][chosen], None if valid is None else valid[images, chosen]

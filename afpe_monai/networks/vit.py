@@ -12,7 +12,14 @@ from afpe_monai.encodings.scales import Scales
 from afpe_monai.errors import InputError
 from afpe_monai.networks.base import Tokens
 from afpe_monai.networks.encoder import Encoder
-from afpe_monai.networks.patches import check_token_count, patch_grid, per_axis, to_patches, zero_beyond
+from afpe_monai.networks.patches import (
+    check_token_count,
+    patch_grid,
+    per_axis,
+    random_subset,
+    to_patches,
+    zero_beyond,
+)
 from afpe_monai.networks.positions import Positions, name_axes
 
 
@@ -136,7 +143,7 @@ class AFPEViT(Encoder):
             valid = (indices * self.patch_voxels < size.unsqueeze(1)).all(dim=-1)
         patches = to_patches(image, self.patch_size)
         if self.training and 0 < self.train_tokens < patches.shape[1]:
-            patches, indices, valid = _random_subset(patches, indices, valid, self.train_tokens)
+            patches, indices, valid = random_subset(patches, indices, valid, self.train_tokens)
         coordinates = self.positions.locate_patches(indices, self.patch_voxels, size, spacing, origin)
         return Tokens(self.patch_embedding(patches), coordinates, valid)
 
@@ -154,13 +161,3 @@ class AFPEViT(Encoder):
         if self.positions.physical:
             inputs["spacing"] = 0.5 + inputs["image"].flatten(1)[:, : len(size)].abs()
         return inputs
-
-
-def _random_subset(
-    patches: Tensor, indices: Tensor, valid: Tensor | None, count: int
-) -> tuple[Tensor, Tensor, Tensor | None]:
-    """Keep `count` random patches of each image, taking padding only when the image runs out."""
-    priority = torch.rand(patches.shape[:2], device=patches.device)
-    chosen = (priority if valid is None else priority + valid).topk(count, dim=1, sorted=False).indices
-    images = torch.arange(patches.shape[0], device=patches.device).unsqueeze(1)
-    return patches[images, chosen], indices[0][chosen], None if valid is None else valid[images, chosen]
