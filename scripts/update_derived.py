@@ -59,6 +59,11 @@ def settings_page() -> Iterator[str]:
         name: {key for stem in ("train", "evaluate", "inference") for key in read_json(bundle.config(stem))}
         for name, bundle in shipped_bundles().items()
     }
+    overlaid = {
+        name: read_json(bundle.config("pretrained"))
+        for name, bundle in shipped_bundles().items()
+        if "pretrained" in bundle.overlays()
+    }
     yield INTRODUCTION
     for group, settings in groupby(SETTINGS.items(), lambda item: item[1]["x-group"]):
         yield f"## {group}\n\n| Setting | Meaning | Value | Only in |\n|---|---|---|---|"
@@ -69,7 +74,10 @@ def settings_page() -> Iterator[str]:
             choices = ", ".join(f"`{choice}`" for choice in schema.get("enum", ()))
             value = choices or schema.get("title", "").removesuffix(", with a capital")
             holders = [bundle for bundle, keys in bundles.items() if name in keys]
-            yield f"| `{name}` | {meaning} | {value} | {', '.join(holders) * (len(holders) < len(bundles))} |"
+            where = ", ".join(holders) * (len(holders) < len(bundles))
+            if not holders and (holders := [bundle for bundle, keys in overlaid.items() if name in keys]):
+                where = f"`pretrained.json` of {', '.join(holders)}"
+            yield f"| `{name}` | {meaning} | {value} | {where} |"
         yield ""
 
 

@@ -25,14 +25,17 @@ def describe_run(
     """The metadata of weights that are about to be trained on `cohort`."""
     data = "generated phantoms (SYNTHETIC)" if cohort.synthetic else cohort.name
     metadata = derive_metadata(source, cohort.task, cohort.name, f"Trained on {data}.")
-    channels = config.get("channels")
+    channels, backbone = config.get("channels"), config.get("backbone_config", {})
     _describe_input(
-        metadata, collate([dataset[0]])["image"].shape[1:], channels if isinstance(channels, list) else ()
+        metadata,
+        collate([dataset.images(0)])["image"].shape[1:],
+        channels if isinstance(channels, list) else (),
     )
     facts = {
         "target_range": cohort.task.target_range(dataset.labels().numpy()),
         "unlearned": list(map(as_plain_text, cohort.unlearned)),
         "intensity": config.get("intensity"),
+        "backbone": {key: backbone[key] for key in ("name", "revision", "sha256") if backbone},
         "label_tables": table_digests(cohort),
     }
     metadata[METADATA_KEY] |= {"synthetic": cohort.synthetic} | {
@@ -81,6 +84,8 @@ def _describe_input(metadata: dict[str, Any], shape: Sequence[int], channels: Se
 def model_card(metadata: Mapping[str, Any]) -> str:
     outputs = metadata["network_data_format"]["outputs"]["pred"]["channel_def"].values()
     facts = "\n".join(f"    {line}" for line in [metadata["description"], f"Outputs: {', '.join(outputs)}"])
+    if backbone := metadata[METADATA_KEY].get("backbone"):
+        facts += f"\n    It holds weights of {backbone['name']}, whose licence applies to them."
     return (
         f"# A model derived from {metadata['name']}\n\n{facts}\n\n"
         "The settings are in `configs/train.json`, and any validation scores in `configs/metadata.json`.\n\n"

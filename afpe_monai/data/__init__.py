@@ -3,6 +3,7 @@
 from afpe_monai.data.batches import collate
 from afpe_monai.data.cohorts import load_cohort
 from afpe_monai.data.dataset import CachedCases, ReadableCases
+from afpe_monai.data.features import cached_features
 from afpe_monai.data.feret import feret_diameters
 from afpe_monai.data.inputs import find_cases
 from afpe_monai.data.intensity import choose_intensity
@@ -11,6 +12,7 @@ from afpe_monai.data.sources.medmnist import edge_length
 __all__ = [
     "CachedCases",
     "ReadableCases",
+    "cached_features",
     "choose_intensity",
     "collate",
     "edge_length",

@@ -22,6 +22,8 @@ def collate(items: Sequence[Any]) -> Batch:
     images = [sample["image"] for sample in samples]
     batch: Batch = {key: [sample.get(key) for sample in samples] for key in ("id", "group")}
     batch.update(_stack_images(images) if isinstance(images[0], MetaTensor) else _stack_points(images))
+    if "size" in samples[0]:  # Features state that of the image that they stand for.
+        batch["size"] = torch.tensor([sample["size"] for sample in samples])
     if "label" in samples[0]:
         batch["label"] = torch.stack([sample["label"] for sample in samples])
     return batch

@@ -19,6 +19,8 @@ from afpe_monai.errors import InputError, is_out_of_memory, list_problems, unwra
 
 logger = logging.getLogger(__name__)
 
+MEMORY_BUDGET = 2 * 2**30
+
 Sample = dict[str, Any]
 
 
@@ -75,7 +77,7 @@ class CachedCases(Dataset):
         reading: Sequence[Callable],
         sampling: Sequence[Callable],
         *,
-        memory_budget: int = 2 * 2**30,
+        memory_budget: int = MEMORY_BUDGET,
     ) -> None:
         self.cases = cases
         self.reading = Compose(reading)
@@ -94,6 +96,10 @@ class CachedCases(Dataset):
         return len(self.cases)
 
     def __getitem__(self, index: int) -> Sample | list[Sample]:
+        return self.images(index)
+
+    def images(self, index: int) -> Sample | list[Sample]:
+        """A case as `sampling` leaves it, also where the data set gives something else in its place."""
         case, image = self.cases[index], cache.image_of(self._entry(index))
         return self.transform(
             {"id": case.id, "group": case.group, "image": image, "label": self._label(index)}
@@ -145,6 +151,9 @@ class CachedCases(Dataset):
                 break
             self._entry(index)
         return problems
+
+    def prepare(self) -> None:
+        """Do the costly work that is worth doing only once every case has proved readable."""
 
     def _label(self, index: int) -> Tensor:
         target = self.cases[index].target
@@ -198,6 +207,8 @@ def check_cases(*datasets: CachedCases, workers: int = 0) -> None:
     unreadable = [problem for dataset in datasets for problem in dataset.find_unreadable(workers)]
     if problems := list(dict.fromkeys(unreadable + _odd_channel_counts(datasets))):
         raise InputError(list_problems(f"Found {len(problems)} problem(s) in the data set:", problems))
+    for dataset in datasets:
+        dataset.prepare()
 
 
 def _odd_channel_counts(datasets: Sequence[CachedCases]) -> list[str]:

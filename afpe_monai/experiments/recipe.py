@@ -20,7 +20,7 @@ from afpe_monai.errors import InputError
 from afpe_monai.files import read_json
 from afpe_monai.networks.base import find_positions
 
-PATH_SETTINGS = (*PATHS, "finetune_from")
+PATH_SETTINGS = (*PATHS, "finetune_from", "backbone")
 SET_FOR_EACH_RUN = ("bundle_root", "output_dir", "overwrite", "resume", "seed")
 # Changes with any setting, so it is named only when no setting explains the change.
 DIGEST = "data_and_config"

@@ -2,6 +2,7 @@
 
 from afpe_monai.bundle.folder import Bundle
 from afpe_monai.bundle.weights import load_weights
+from afpe_monai.networks.hub import describe_backbone
 from afpe_monai.networks.patches import per_axis
 from afpe_monai.networks.plain import adapt
 from afpe_monai.workflow.checkpoint import Checkpoint, WeightsLoader
@@ -17,6 +18,7 @@ from afpe_monai.workflow.optimization import (
     parameter_groups,
     split_batch,
 )
+from afpe_monai.workflow.pretrained import standardize_features
 from afpe_monai.workflow.results import EvaluationWriter, PredictionWriter
 from afpe_monai.workflow.resuming import saved_split
 from afpe_monai.workflow.run import TrainingRun
@@ -46,6 +48,7 @@ __all__ = [
     "apply_scale_rule",
     "configure",
     "default_scales",
+    "describe_backbone",
     "fit_to_data",
     "join_processes",
     "leave_processes",
@@ -57,4 +60,5 @@ __all__ = [
     "shard",
     "shuffled_shard",
     "split_batch",
+    "standardize_features",
 ]

@@ -9,7 +9,9 @@ from torch import nn
 
 from afpe_monai.bundle.folder import Bundle
 from afpe_monai.bundle.weights import load_strictly, read_weights
+from afpe_monai.errors import InputError
 from afpe_monai.files import load_tensors, save_tensors
+from afpe_monai.networks.backbone import find_backbone
 from afpe_monai.versioning import check_format, stamp
 from afpe_monai.workflow.distributed import rank
 from afpe_monai.workflow.optimization import AverageWeights
@@ -23,12 +25,19 @@ class Checkpoint:
     """Keep the weights, optimiser and history. The schedule and the random state follow from the epoch.
 
     List it after `BestModel`: a run that dies between the two then repeats the epoch, and loses nothing.
+    The frozen weights of a pretrained backbone are left out, since a resumed run loads them as the first did.
     """
 
     run: TrainingRun
     average: AverageWeights
 
     def attach(self, engine: Engine) -> None:
+        backbone = find_backbone(self.average.trained)
+        frozen = {weight for weight in backbone.parameters() if not weight.requires_grad} if backbone else ()
+        self._frozen = {
+            name: each for name, each in self.average.trained.named_parameters() if each in frozen
+        }
+        self._digest = backbone.digest() if backbone else None
         if self.run.resume:
             engine.add_event_handler(Events.STARTED, self._restore)
         if rank() == 0:
@@ -37,12 +46,16 @@ class Checkpoint:
     def _save(self, engine: Any) -> None:
         content = {
             **stamp("checkpoint"),
-            "network": self.average.trained.state_dict(),
-            "average": self.average.network.state_dict(),
+            "network": self._changing(self.average.trained),
+            "average": self._changing(self.average.network),
+            "frozen": self._digest,
             "optimizer": engine.optimizer.state_dict(),
             "history": engine.state.history,
         }
         save_tensors(content, self.run.output.checkpoint)
+
+    def _changing(self, network: nn.Module) -> dict[str, Any]:
+        return {name: value for name, value in network.state_dict().items() if name not in self._frozen}
 
     def _restore(self, engine: Any) -> None:
         path = self.run.output.checkpoint
@@ -50,8 +63,10 @@ class Checkpoint:
             logger.info("No epoch of this run has finished yet, so it starts from the beginning.")
             return
         content = check_format("checkpoint", load_tensors(path), path)
-        load_strictly(self.average.trained, content["network"], path)
-        load_strictly(self.average.network, content["average"], path)
+        if content.get("frozen") != self._digest:
+            raise InputError("Cannot resume: the backbone's frozen weights differ. Restore those of the run.")
+        load_strictly(self.average.trained, self._frozen | content["network"], path)
+        load_strictly(self.average.network, self._frozen | content["average"], path)
         engine.optimizer.load_state_dict(content["optimizer"])
         engine.state.history = content["history"]
         engine.state.epoch = len(engine.state.history)

@@ -12,10 +12,12 @@ from afpe_monai.bundle.weights import load_strictly, read_weights
 from afpe_monai.data.batches import collate, geometry_of
 from afpe_monai.data.dataset import CachedCases
 from afpe_monai.errors import InputError
+from afpe_monai.networks.backbone import find_backbone
 from afpe_monai.networks.base import Network
 from afpe_monai.networks.plain import PlainNetwork, adapt
 from afpe_monai.tasks import Task
 from afpe_monai.tasks.cells import class_key
+from afpe_monai.workflow.pretrained import start_backbone
 
 if TYPE_CHECKING:
     from afpe_monai.workflow.run import TrainingRun
@@ -31,12 +33,14 @@ def fit_to_data(
     match_targets: bool = True,
     device: torch.device | str = "cpu",
     run: "TrainingRun | None" = None,
+    backbone: str | Path | None = None,
 ) -> nn.Module:
     """Give `network` a head for `task`, and the weights of `finetune_from`, if any.
 
     A regression's bias starts at the mean target. With `match_targets` its weights are also scaled to the
     targets' spread, and a multi-label head starts at each label's prevalence. With `run`, a network whose
-    config refers to `num_channels` or `num_outputs` is built again for the data's.
+    config refers to `num_channels` or `num_outputs` is built again for the data's. A network with a
+    pretrained backbone gets the weights of the hub name or folder `backbone`.
     """
     fitted = adapt(run.size_network(network, dataset) if run else network)
     if run and isinstance(fitted, PlainNetwork):
@@ -45,8 +49,11 @@ def fit_to_data(
     if (head := fitted.get_classifier()) is not None and head.bias is not None:
         with torch.no_grad():
             task.start_head(head, dataset.labels(), match_targets)
-    if finetune_from is not None:
-        _take_over(fitted, task, Bundle.find(str(finetune_from).replace("::", "#")))
+    parent = None if finetune_from is None else Bundle.find(str(finetune_from).replace("::", "#"))
+    if pretrained := find_backbone(fitted):
+        start_backbone(pretrained, backbone, parent)
+    if parent:
+        _take_over(fitted, task, parent)
     return fitted.to(device)
 
 

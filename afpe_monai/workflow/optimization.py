@@ -14,17 +14,29 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.swa_utils import AveragedModel
 
+from afpe_monai.networks.backbone import find_backbone
 from afpe_monai.workflow.distributed import rank
 
 
-def parameter_groups(network: nn.Module, scale_learning_rate: float) -> list[dict[str, Any]]:
-    """The network's parameters, with learned scales apart: they get their own rate and no weight decay."""
+def parameter_groups(
+    network: nn.Module, scale_learning_rate: float, backbone_learning_rate: float | None = None
+) -> list[dict[str, Any]]:
+    """The network's parameters. Learned scales and a backbone get their own rates, and no weight decay."""
+    backbone = find_backbone(network)
+    pretrained = set(backbone.parameters()) if backbone and backbone_learning_rate else set()
     weights: list[nn.Parameter] = []
     scales: list[nn.Parameter] = []
+    blocks: list[nn.Parameter] = []
     for name, parameter in network.named_parameters():
-        (scales if name.endswith("log_gain") else weights).append(parameter)
-    scale_group = {"params": scales, "lr": scale_learning_rate, "weight_decay": 0.0}
-    return [{"params": weights}, scale_group] if scales else [{"params": weights}]
+        if parameter not in pretrained:
+            (scales if name.endswith("log_gain") else weights).append(parameter)
+        elif parameter.requires_grad:
+            blocks.append(parameter)
+    apart = ((scales, scale_learning_rate), (blocks, backbone_learning_rate))
+    return [
+        {"params": weights},
+        *({"params": own, "lr": rate, "weight_decay": 0.0} for own, rate in apart if own),
+    ]
 
 
 def split_batch(batch_size: int, samples_at_once: int) -> tuple[int, int]:
@@ -100,6 +112,9 @@ class AverageWeights:
             self._averaged = AveragedModel(trained, multi_avg_fn=self._blend, use_buffers=True)
             self._averaged.n_averaged.fill_(1)  # or its first update would discard a resumed average
             self.network = self._averaged.module
+            for average, own in zip(self.network.parameters(), trained.parameters(), strict=True):
+                if not own.requires_grad:  # as in a frozen backbone, which is then held once
+                    average.data = own.data
 
     def attach(self, engine: Engine) -> None:
         if self.epochs:
@@ -111,6 +126,8 @@ class AverageWeights:
 
     def _blend(self, averages: Sequence[Tensor], weights: Sequence[Tensor], _: Any) -> None:
         for average, weight in zip(averages, weights, strict=True):
+            if average.is_set_to(weight):
+                continue
             average.lerp_(weight, self._share) if average.is_floating_point() else average.copy_(weight)
 
 

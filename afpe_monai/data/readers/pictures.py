@@ -37,6 +37,14 @@ def read_picture(path: Path) -> tuple[np.ndarray, Turn]:
         return _upright_grey(_decode_deep_colour(path, picture) if is_deep else picture), turn
 
 
+def read_colours(path: Path) -> np.ndarray | None:
+    """Upright red, green and blue `(3, rows, columns)` in 0..255, or `None` for a grey picture."""
+    with open_picture(path) as picture:
+        if Image.getmodebase(picture.mode) == "L":
+            return None
+        return np.array(ImageOps.exif_transpose(picture).convert("RGBA"))[..., :3].transpose(2, 0, 1)
+
+
 def _upright_grey(picture: Image.Image) -> np.ndarray:
     upright = ImageOps.exif_transpose(picture)
     if not upright.mode.startswith(("I", "F")):

@@ -11,6 +11,8 @@ from monai.data import MetaTensor
 
 from afpe_monai.data.channels import join_pictures, join_volumes
 from afpe_monai.data.masks import LabelMap
+from afpe_monai.data.readers.formats import detect_format
+from afpe_monai.data.readers.pictures import read_colours
 from afpe_monai.data.scans import ScanType, scan_type
 from afpe_monai.data.transforms.base import ImageTransform, Sample, name_of, once, scan_name_of, with_pixels
 from afpe_monai.errors import InputError
@@ -27,12 +29,14 @@ class LoadScand(ImageTransform):
         spacing: mm per voxel, for all spatial axes or for each, of scans whose file and case state none.
         needs_spacing: Refuse a scan that is left without a spacing.
         num_channels: Refuse a case with another number of channels.
+        colour: Give a picture's red, green and blue. Any other scan's grey values serve for all three.
     """
 
     kind: str
     spacing: float | Sequence[float] | None = None
     needs_spacing: bool = False
     num_channels: int | None = None
+    colour: bool = False
 
     def apply(self, image: Any, sample: Sample) -> MetaTensor:
         return once(sample, repr(self), lambda: self._load(image, sample), of=image)
@@ -40,6 +44,8 @@ class LoadScand(ImageTransform):
     def _load(self, image: Any, sample: Sample) -> MetaTensor:
         kind = scan_type(self.kind)
         scan = _read(kind, image, sample)
+        if self.colour:
+            scan = _in_colour(scan, Path(image), sample)
         if further := sample.get("channels"):
             if kind.is_label_map:
                 raise InputError(
@@ -108,6 +114,14 @@ def _read(kind: ScanType, image: Any, sample: Sample) -> MetaTensor:
         label_map = read_label_map(Path(image), sample)
         return once(sample, "label_map", lambda: label_map, of=label_map.image).image
     return kind.read(Path(image))
+
+
+def _in_colour(scan: MetaTensor, path: Path, sample: Sample) -> MetaTensor:
+    if sample.get("channels"):
+        raise InputError(f"{name_of(sample)} has several images, and colour takes one. Give --colour False.")
+    colours = read_colours(path) if detect_format(path) == "picture" else None
+    pixels = scan.as_tensor().repeat(3, 1, 1) if colours is None else torch.from_numpy(colours).float()
+    return with_pixels(scan, pixels.contiguous())
 
 
 def _channel_mend(kind: ScanType, wanted: int | None) -> str:

@@ -1,0 +1,132 @@
+"""A data set of a frozen backbone's features, each computed once."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from monai.data import MetaTensor
+from torch import Tensor, nn
+from tqdm import tqdm
+
+from afpe_monai.data import cache
+from afpe_monai.data.cases import Case
+from afpe_monai.data.dataset import MEMORY_BUDGET, CachedCases, Sample
+from afpe_monai.errors import InputError
+from afpe_monai.files import cache_root
+from afpe_monai.networks.slices import AFPESliceViT
+
+FEATURE_FORMAT = 1  # Raise it whenever `AFPESliceViT.extract` changes its result.
+
+
+class Stored(NamedTuple):
+    """The file of one sample's features, and the voxel counts and geometry of its image."""
+
+    path: Path
+    size: tuple[int, ...]
+    geometry: cache.Entry
+
+
+def cached_features(
+    cases: Sequence[Case],
+    reading: Sequence[Callable],
+    sampling: Sequence[Callable],
+    network: nn.Module,
+    one_sample: bool = False,
+) -> CachedCases:
+    """The cases as the features of the frozen backbone of `network`, and as images if it has none."""
+    if isinstance(network, AFPESliceViT) and network.backbone.frozen:
+        return CachedFeatures(cases, reading, sampling, network, one_sample=one_sample)
+    return CachedCases(cases, reading, sampling)
+
+
+class CachedFeatures(CachedCases):
+    """Gives features in place of each "image", with the affine and the "size" of that image.
+
+    An entry is named after the very pixels that the backbone gets, and after its weights. So it serves any
+    run that shows it the same pixels, whatever the file is called and whichever split it is in.
+
+    Args:
+        sampling: Must not be random, since it runs once for each case.
+        network: With its backbone's final weights by the time that the first case is asked for.
+        one_sample: Give one of a case's samples, such as its clips, at random.
+        memory_budget: How many bytes of features stay in memory. No image does.
+    """
+
+    def __init__(
+        self,
+        cases: Sequence[Case],
+        reading: Sequence[Callable],
+        sampling: Sequence[Callable],
+        network: AFPESliceViT,
+        *,
+        one_sample: bool = False,
+        memory_budget: int = MEMORY_BUDGET,
+    ) -> None:
+        super().__init__(cases, reading, sampling, memory_budget=0)
+        self.network = network
+        self.one_sample = one_sample
+        self._stored: dict[int, list[Stored]] = {}
+        self._features: dict[Path, Tensor] = {}
+        self._feature_room = memory_budget
+
+    def __getstate__(self) -> dict[str, Any]:
+        network = None if len(self._stored) == len(self) else self.network
+        return {**super().__getstate__(), "network": network, "_features": {}, "_feature_room": 0}
+
+    def __getitem__(self, index: int) -> Sample | list[Sample]:
+        stored, case = self._locate(index), self.cases[index]
+        if self.one_sample and len(stored) > 1:
+            stored = [stored[int(torch.randint(len(stored), ()))]]
+        shared = {"id": case.id, "group": case.group, "label": self._label(index)}
+        return [shared | {"image": self._load(each), "size": each.size} for each in stored]
+
+    def with_cases(self, cases: Sequence[Case]) -> "CachedFeatures":
+        steps = self.reading.transforms, self.transform.transforms
+        return CachedFeatures(cases, *steps, self.network, memory_budget=0)
+
+    def prepare(self) -> None:
+        for index in tqdm(range(len(self)), "Computing features", leave=False, delay=2, disable=None):
+            self._locate(index)
+
+    @cached_property
+    def _feature_folder(self) -> Path:
+        network = self.network
+        inputs = network.grey_levels, network.to_pictures, network.in_channels, network.picture_channels
+        settings = repr((FEATURE_FORMAT, network.backbone.digest(), inputs))
+        return cache_root() / "features" / hashlib.sha256(settings.encode()).hexdigest()[:16]
+
+    def _locate(self, index: int) -> list[Stored]:
+        """Where the features of each of a case's samples are. Those that are missing are computed."""
+        if index not in self._stored:
+            samples = self.images(index)
+            samples = samples if isinstance(samples, list) else [samples]
+            self._stored[index] = [self._store(sample["image"]) for sample in samples]
+        return self._stored[index]
+
+    def _store(self, image: MetaTensor) -> Stored:
+        pixels = image.as_tensor().float().contiguous()
+        digest = hashlib.sha256(repr(pixels.shape).encode())
+        digest.update(pixels.numpy().data)
+        name = digest.hexdigest()[:32]
+        path = self._feature_folder / name[:2] / f"{name}.pt"
+        if (entry := cache.load_entry(path, mmap=False, verify=True)) is None:
+            with torch.no_grad():
+                extracted = self.network.extract(pixels[None].to(self.network.feature_mean.device))[0]
+            entry = cache.write_entry({"image": MetaTensor(extracted.cpu())}, path)
+        if entry["image"].nbytes <= self._feature_room and path not in self._features:
+            self._features[path] = entry["image"]
+            self._feature_room -= entry["image"].nbytes
+        affines = {key: np.array(image.meta[key].tolist()) for key in cache.AFFINES if key in image.meta}
+        meta = {key: value for key, value in image.meta.items() if key not in affines}
+        return Stored(path, tuple(pixels.shape[1:]), {"affines": affines, "meta": meta})
+
+    def _load(self, stored: Stored) -> MetaTensor:
+        if (features := self._features.get(stored.path)) is None:
+            if (entry := cache.load_entry(stored.path, mmap=True, verify=False)) is None:
+                raise InputError(f"{stored.path} left the cache during the run. Go on with --resume True.")
+            features = entry["image"]
+        return cache.image_of(stored.geometry | {"image": features})
