@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 from monai.transforms import Compose
 from tqdm import tqdm
 
 from afpe_monai.bundle.resolve import Resolved
-from afpe_monai.data.batches import collate
+from afpe_monai.data.batches import collate, geometry_of
 from afpe_monai.data.cases import Case
 from afpe_monai.data.dataset import CachedCases, Preprocessor
 from afpe_monai.data.scans import ScanType
@@ -91,3 +92,22 @@ def time_step(recipe: Resolved, cases: Sequence[Case]) -> float:
         loss.item()  # waits for a GPU
         seconds.append(time.perf_counter() - started)
     return float(np.mean(seconds[1:])) / count  # the first step also fills the cache
+
+
+def time_frozen(recipe: Resolved, cases: Sequence[Case]) -> tuple[float, float]:
+    """The seconds that a frozen backbone takes for one case, and that the case then adds to an epoch."""
+    device = recipe.build("device")
+    dataset = CachedCases(cases[:TIMED_CASES], recipe.build("reading"), recipe.build("sampling"))
+    network, batch = recipe.build("network_def").to(device), collate([dataset[0]])
+    image, count = batch["image"].to(device), recipe.build("train#dataloader#batch_size")
+    geometry = {name: value[0].to(device) for name, value in geometry_of(batch).items()}
+    for _ in range(2):  # the first pass warms up
+        started = time.perf_counter()
+        with torch.no_grad():
+            features = network.extract(image)[:1]
+        features.sum().item()  # waits for a GPU
+        extracted = time.perf_counter()
+        loss = network(features.repeat_interleave(count, dim=0), **geometry).sum()
+        loss.backward()
+        loss.item()
+    return extracted - started, (time.perf_counter() - extracted) / count

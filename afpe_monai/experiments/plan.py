@@ -9,7 +9,7 @@ from monai.transforms import Compose
 
 from afpe_monai.bundle.folder import Bundle, shipped_bundles
 from afpe_monai.bundle.references import as_json, as_plain_text
-from afpe_monai.bundle.resolve import Resolved, resolve, warn_of_idle
+from afpe_monai.bundle.resolve import Resolved, find_overlay, resolve, warn_of_idle
 from afpe_monai.bundle.settings import COLUMNS
 from afpe_monai.data.cases import Cohort
 from afpe_monai.data.cohorts import read_cases
@@ -19,13 +19,15 @@ from afpe_monai.data.sources.columns import find_image_columns
 from afpe_monai.data.sources.registry import sources_in
 from afpe_monai.data.transforms import FitSized
 from afpe_monai.errors import InputError
-from afpe_monai.experiments.measurements import Measurements, measure, time_step
+from afpe_monai.experiments.measurements import Measurements, measure, time_frozen, time_step
 from afpe_monai.experiments.proposal import Proposal, add_time, propose_geometry, propose_schedule
 from afpe_monai.files import read_json, write_json
+from afpe_monai.networks.hub import describe_backbone
 from afpe_monai.terminal import bundle_command
 
 DATA_SETTINGS = ("dataset_dir", "manifest")
 ALWAYS_PROPOSED = ("encoding", "coordinates", "scales")
+BACKBONE_SETTINGS = ("backbone", "train_blocks", "backbone_learning_rate", "colour")
 BUNDLE_FOR = {VOLUME: "organ3d_afpe", VIDEO: "echonet_afpe", RADIOGRAPH: "chestx_afpe"}
 # The paper's radiograph and video networks learned from 78,000 and 7,500 cases.
 SMALL_DATA_SET = 5000
@@ -35,8 +37,11 @@ TRIED_CASES = 5
 def plan(bundle: str | None, output: Path, **settings: Any) -> str:
     """Write the recipe to `output` as a config overlay, and return the measurements and reasons."""
     data = _check_request(output, settings)
+    asked = {name: settings.pop(name) for name in BACKBONE_SETTINGS if name in settings}
     proposal = Proposal({name: value for name, value in settings.items() if name not in data})
     source = _choose_bundle(bundle, data, proposal)
+    if "backbone" in read_json(source.config("train")):  # whose network was built for one backbone
+        source = shipped_bundles().get(source.name, source)
     scan = scan_type(read_json(source.config("train"))["cohort"]["kind"])
     if scan not in BUNDLE_FOR:
         raise InputError(f"{source.name} reads points in mm, and has no patch size to plan.")
@@ -56,20 +61,20 @@ def plan(bundle: str | None, output: Path, **settings: Any) -> str:
     reading = recipe(proposal.settings).build("reading")
     measured = measure(cases, Compose(reading[: [type(step) for step in reading].index(FitSized)]), scan)
 
-    network: dict[str, Any] = {}
-    if len(cases) < SMALL_DATA_SET and source.config("small").is_file():
-        network = read_json(source.config("small"))
-        proposal.reasons.append("network: that of small.json, since the paper's needs thousands of cases.")
-    propose_geometry(proposal, measured, scan)
+    network = _choose_network(source, len(cases), asked, proposal)
+    pretrained = "backbone" in network
+    propose_geometry(proposal, measured, scan, pretrained)
     if scan.has_time:
-        add_time(proposal, *_time_axis(recipe()))
-    propose_schedule(proposal, len(cases))
+        add_time(proposal, *_time_axis(recipe(network if pretrained else {})))
+    if not pretrained:
+        propose_schedule(proposal, len(cases))
 
     stated = {
         name: recipe().config[name] if name in COLUMNS else value for name, value in proposal.stated.items()
     }
     overlay = as_json({"encoding": "afpe", **network, **stated, **proposal.settings})
-    seconds = _estimate(recipe(overlay, {"num_channels": measured.channels}), cohort, measured)
+    channels = 3 if overlay.get("colour") else measured.channels
+    seconds = _estimate(recipe(overlay, {"num_channels": channels}), cohort, measured)
     write_json(output, overlay)
     options = [word for name, path in data.items() for word in (f"--{name}", str(path))]
     command = bundle_command(
@@ -133,6 +138,36 @@ def _choose_bundle(named: str | None, data: Mapping[str, Path], proposal: Propos
     return Bundle.find(BUNDLE_FOR[scan])
 
 
+def _choose_network(
+    source: Bundle, cases: int, asked: Mapping[str, Any], proposal: Proposal
+) -> dict[str, Any]:
+    """The overlay to start from. `asked` holds the settings of a backbone that the user gave."""
+    is_small, is_refused = cases < SMALL_DATA_SET, str(asked.get("backbone", "")) == "None"
+    if is_refused and len(asked) > 1:
+        raise InputError(f"Without a backbone, leave out {', '.join(asked.keys() - {'backbone'})}.")
+    from_scratch = any(name == "patch_size" or name.startswith("network_def") for name in proposal.stated)
+    if not is_refused and (asked or (is_small and not from_scratch and "pretrained" in source.overlays())):
+        network = read_json(file := find_overlay(source, "pretrained")) | dict(asked)
+        resolve(source, [file], asked)
+        try:
+            describe_backbone(network["backbone"])
+        except InputError as error:
+            if asked:
+                raise
+            proposal.reasons.append(f"backbone: none, though one suits so few cases. {error}")
+        else:
+            why = "as you asked" if asked else f"{cases:,} cases are few to learn from nothing"
+            proposal.reasons.append(
+                f"network: that of pretrained.json on {network['backbone']}, with its schedule: {why}. "
+                "To go without, give --backbone None."
+            )
+            return network
+    if is_small and source.config("small").is_file():
+        proposal.reasons.append("network: that of small.json, since the paper's needs thousands of cases.")
+        return read_json(source.config("small"))
+    return {}
+
+
 def _scan_type_in(manifest: Path, channels: Any) -> ScanType:
     cases = read_cases(manifest, VOLUME.name, channels)[:TRIED_CASES]
     for case in cases:
@@ -149,17 +184,18 @@ def _scan_type_in(manifest: Path, channels: Any) -> ScanType:
 def _time_axis(recipe: Resolved) -> tuple[float, float]:
     """The bundle's scale in time, and the seconds from a clip's first patch to its last."""
     network, frames, stride, rate = map(recipe.build, ("network_def", "frames", "stride", "frame_rate"))
-    return network.positions.encoding.scales[0].item(), (frames - network.patch_size[0]) * stride / (
-        rate or 50
-    )
+    patch = getattr(network, "patch_size", [1])[0]
+    return network.positions.encoding.scales[0].item(), (frames - patch) * stride / (rate or 50)
 
 
 def _estimate(recipe: Resolved, cohort: Cohort, measured: Measurements) -> float:
-    """The seconds of reading every case once, and of all epochs. Scoring a sample costs about half a step."""
+    """The seconds of preparing each case once, and of all epochs. Scoring a sample costs half a step."""
     train, val = cohort.splits["train"], cohort.splits["val"]
     scored = len(val) * recipe.config.get("clips", 1) / recipe.config["val_interval"]
-    epoch = time_step(recipe, train) * (len(train) + scored / 2)
-    return measured.reading_seconds * sum(map(len, cohort.splits.values())) + epoch * recipe.config["epochs"]
+    is_frozen = recipe.config.get("train_blocks") == 0
+    features, step = time_frozen(recipe, train) if is_frozen else (0, time_step(recipe, train))
+    once = (measured.reading_seconds + features) * sum(map(len, cohort.splits.values()))
+    return once + step * (len(train) + scored / 2) * recipe.config["epochs"]
 
 
 def _duration(seconds: float) -> str:

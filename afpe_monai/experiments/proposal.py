@@ -22,6 +22,9 @@ STEPS = 3000
 EPOCHS = (20, 300)
 VALIDATIONS = 30
 FEWEST_SLICES = 6
+# What a pretrained backbone is shown. Below the least side, a slice has too few patches for it.
+BACKBONE_SIDES = {(2, False): (84, 224), (3, False): (84, 112), (2, True): (84, 112)}
+BACKBONE_SLICES = 32
 
 
 @dataclass
@@ -40,9 +43,10 @@ class Proposal:
         return value
 
 
-def propose_geometry(proposal: Proposal, measured: Measurements, scan: ScanType) -> None:
-    """Choose the coordinates, the size, the patch and the scales of the spatial axes."""
-    budget = len(scan.spatial_axes), scan.has_time
+def propose_geometry(
+    proposal: Proposal, measured: Measurements, scan: ScanType, pretrained: bool = False
+) -> None:
+    """Choose the coordinates, the size, any patch and the scales of the spatial axes."""
     extent = np.median(measured.extent, axis=0)
     low, high = np.percentile(measured.extent, [10, 90], axis=0)
     physical = measured.has_spacing and bool((high / low > MIXED_EXTENT).any())
@@ -58,6 +62,31 @@ def propose_geometry(proposal: Proposal, measured: Measurements, scan: ScanType)
         )
     proposal.choose("coordinates", "physical" if physical else "normalized", why)
 
+    if pretrained:
+        _propose_slices(proposal, measured, scan)
+    else:
+        _propose_patches(proposal, measured, scan, physical)
+
+    length = correlation_length(THICK_SLICE_BASE) * float(np.exp(np.log(extent).mean()))
+    scales = [float(f"{correlation_length(length / each):.3g}") for each in extent]
+    why = "one correlation length on all spatial axes, a third of the typical extent"
+    proposal.choose("scales", f"{length:.3g} mm" if physical else scales, why)
+    if not physical:
+        proposal.settings["tied_axes"] = []  # the scales of the bundle's tied axes may now differ
+
+
+def _propose_slices(proposal: Proposal, measured: Measurements, scan: ScanType) -> None:
+    least, most = BACKBONE_SIDES[len(scan.spatial_axes), scan.has_time]
+    native = np.percentile(measured.size, 90, axis=0).round().astype(int)
+    plane = np.median(measured.extent, axis=0)[:2]
+    sides = (plane / plane.max() * np.clip(native[:2].max(), least, most)).round().clip(min=least).astype(int)
+    size = [*sides.tolist(), *native[2:].clip(max=BACKBONE_SLICES).tolist()]
+    slices = f", and up to {BACKBONE_SLICES} slices" * scan.has_slices
+    proposal.choose("image_size", size, f"the backbone gets {least} to {most} pixels on a side{slices}")
+
+
+def _propose_patches(proposal: Proposal, measured: Measurements, scan: ScanType, physical: bool) -> None:
+    budget, extent = (len(scan.spatial_axes), scan.has_time), np.median(measured.extent, axis=0)
     native = np.percentile(measured.size, 90, axis=0).round().astype(int)
     size = _shrink(native, extent, MAX_VOXELS[budget])
     why = (
@@ -82,13 +111,6 @@ def propose_geometry(proposal: Proposal, measured: Measurements, scan: ScanType)
     proposal.choose(
         "patch_size", [2] * scan.has_time + patch, why + ("pair of frames" if scan.has_time else "case")
     )
-
-    length = correlation_length(THICK_SLICE_BASE) * float(np.exp(np.log(extent).mean()))
-    scales = [float(f"{correlation_length(length / each):.3g}") for each in extent]
-    why = "one correlation length on all spatial axes, a third of the typical extent"
-    proposal.choose("scales", f"{length:.3g} mm" if physical else scales, why)
-    if not physical:
-        proposal.settings["tied_axes"] = []  # the scales of the bundle's tied axes may now differ
     if scan.has_slices:
         why = f"training thins the slices at random, but leaves a typical case {FEWEST_SLICES} or more"
         proposal.choose("max_slice_step", int(np.clip(grid[-1] // FEWEST_SLICES, 1, 7)), why)

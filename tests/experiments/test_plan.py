@@ -11,10 +11,24 @@ from afpe_monai.experiments.measurements import Measurements
 from afpe_monai.experiments.plan import plan
 from afpe_monai.experiments.proposal import Proposal, propose_geometry
 from afpe_monai.files import read_json
+from afpe_monai.networks import hub
+from tests.backbones import save_backbone
 from tests.data.readers.builders import movie, write_nifti, write_video
 from tests.runs import bundle_command, train
 from tests.workflow import test_own_data
 from tests.workflow.test_channels import write_pairs
+
+
+@pytest.fixture(autouse=True)
+def without_transformers(monkeypatch):
+    monkeypatch.setattr(hub, "can_load_backbones", lambda: False)
+
+
+@pytest.fixture
+def with_default_backbone(monkeypatch, tmp_path):
+    save_backbone(tmp_path / "facebook/dinov2-small", patch_size=14)
+    monkeypatch.setattr(hub, "can_load_backbones", lambda: True)
+    monkeypatch.chdir(tmp_path)  # where a folder of that name stands in for the hub
 
 
 def write_manifest(folder, write):
@@ -131,3 +145,40 @@ def test_a_plan_needs_data_and_patches(tmp_path):
         plan("organ3d_afpe", tmp_path / "plan.json")
     with pytest.raises(InputError, match="no patch size"):
         plan("feret_mlp", tmp_path / "plan.json", dataset_dir=str(tmp_path))
+
+
+@pytest.mark.usefixtures("with_default_backbone")
+@pytest.mark.parametrize(
+    ("kind", "bundle", "size"),
+    [
+        ("volume", "organ3d_afpe", [84, 84, 10]),
+        ("radiograph", "chestx_afpe", [84, 84]),
+        ("video", "echonet_afpe", [84, 84]),
+    ],
+)
+def test_few_cases_get_the_pretrained_overlay(kind, bundle, size, tmp_path):
+    manifest = test_own_data.write_manifest(tmp_path, kind)
+    assert "that of pretrained.json on facebook/dinov2-small" in plan(
+        None, tmp_path / "plan.json", manifest=manifest
+    )
+    assert read_json(tmp_path / "plan.json")["image_size"] == size
+    trained = train(bundle, tmp_path / "run", tmp_path / "plan.json", stock=True, manifest=manifest, epochs=1)
+    assert load_bundle(trained.root).backbone.frozen
+
+
+@pytest.mark.usefixtures("with_default_backbone")
+def test_the_backbone_can_be_set_or_refused(tmp_path):
+    manifest = volumes(tmp_path, lambda _: (1, 1, 2))
+    main(
+        ["plan", "--manifest", manifest, "--output", "tuned.json", "--train_blocks", "1", "--batch_size", "2"]
+    )
+    assert read_json(tmp_path / "tuned.json")["train_blocks"] == 1
+    main(["plan", "--manifest", manifest, "--backbone", "None"])
+    assert "backbone" not in read_json(tmp_path / "plan.json")
+
+
+def test_without_transformers_the_plan_says_how_to_get_it(tmp_path):
+    manifest = volumes(tmp_path, lambda _: (1, 1, 2))
+    assert 'pip install ".[pretrained]"' in plan(None, tmp_path / "plan.json", manifest=manifest)
+    with pytest.raises(InputError, match="needs transformers"):
+        plan(None, tmp_path / "asked.json", manifest=manifest, train_blocks=1)
