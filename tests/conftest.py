@@ -1,3 +1,4 @@
+import logging
 import os
 from pathlib import Path
 
@@ -18,6 +19,12 @@ def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("AFPE_MONAI_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(autouse=True)
+def quiet_log():
+    """A bundle's logging.conf lowers the level for the whole process, and so for whichever test comes next."""
+    logging.getLogger("afpe_monai").setLevel(logging.NOTSET)
 
 
 @pytest.fixture(scope="session")

@@ -24,6 +24,8 @@ class Bundle:
     def find(cls, name_or_folder: str | Path) -> "Bundle":
         """The bundle in a folder, or else the shipped one of that name."""
         folder, shipped = Path(name_or_folder).expanduser(), shipped_bundles()
+        if cls(folder).successor.weights.is_file():  # It was killed while taking the old run's place.
+            return cls(folder.resolve()).successor
         if cls(folder).config("metadata").is_file():
             return cls(folder.resolve())
         if str(name_or_folder) in shipped:

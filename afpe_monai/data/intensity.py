@@ -56,7 +56,7 @@ def decide_intensity(cases: Sequence[Case]) -> tuple[str | list[str], str]:
         f"{f'in channel {place} ' * (count > 1)}{why}" for place, (_, why, _) in enumerate(choices, start=1)
     )
     if any(is_mixed for *_, is_mixed in choices):
-        logger.warning("The training scans are of mixed kinds. Convert them to one, or state --intensity.")
+        logger.warning("Convert the scans to one kind, or state --intensity: %s.", reason)
     decided = [choice for choice, *_ in choices]
     return decided[0] if len(set(decided)) == 1 else decided, reason
 

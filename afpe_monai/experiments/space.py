@@ -27,8 +27,6 @@ class Space:
 def find_space(checker: Checker, low: Any, high: Any, log: bool) -> tuple[Space, Setup]:
     """The space between two values of `scales`, and the recipe's setup at the first."""
     ends = [default if end is None else end for end, default in zip((low, high), PAPER_RANGE, strict=True)]
-    if checker.recipe.resolve({}).config["finetune_from"] is not None:
-        raise InputError("The scales come with finetune_from, so there is nothing to search. Leave it out.")
     first, second = (checker.check({"scales": end}) for end in ends)
     config = first.config
     if first.scales is None or second.scales is None or config["learn_scales"]:

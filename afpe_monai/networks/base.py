@@ -1,6 +1,6 @@
 """What training, predicting and export ask of a network."""
 
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +11,8 @@ from afpe_monai.networks.positions import Positions
 class Network(nn.Module):
     """Maps `image`, and any of `spacing`, `size` and `origin` that its batch has, to `(batch, outputs)`."""
 
-    head: nn.Linear
+    if TYPE_CHECKING:  # TorchScript would take the annotation for an interface
+        head: nn.Linear
 
     def get_classifier(self) -> nn.Linear | None:
         """The last layer, with a row for each output."""

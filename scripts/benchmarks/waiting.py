@@ -48,7 +48,7 @@ def time_predict(folder: Path) -> None:
     def python(*arguments: str) -> None:
         subprocess.run([sys.executable, *arguments], cwd=folder, check=True, capture_output=True)
 
-    np.save(folder / "volume.npy", np.zeros((64, 64, 64), np.uint8))
+    np.save(folder / "volume.npy", np.random.default_rng(0).integers(0, 255, (64, 64, 64), np.uint8))
     command = str(Path(sys.executable).with_name("afpe-monai"))
     times = race(
         {

@@ -95,5 +95,5 @@ def test_a_model_of_mr_never_takes_a_new_file_for_ct(manifest, tmp_path):
 def test_images_and_videos_take_a_size_for_each_axis(name, size, tmp_path):
     trained = train(name, tmp_path / "run", image_size=size, epochs=1)
     assert trained.metadata["network_data_format"]["inputs"]["image"]["spatial_shape"][-2:] == size
-    with pytest.raises(InputError, match="image_size must be one positive whole number, or 2 of them"):
+    with pytest.raises(InputError, match="size must be one positive whole number, or 2 of them"):
         train(name, tmp_path / "other", image_size=[8, 8, 8])

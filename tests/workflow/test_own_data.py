@@ -56,10 +56,10 @@ def test_any_bundle_trains_from_a_manifest_and_keeps_its_split(name, kind, outpu
 
     saved = np.loadtxt(trained.split_file, dtype=str, delimiter=",", skiprows=1).tolist()
     assert len(saved) == CASES
-    assert len({(split, group) for _, split, group in saved}) == CASES // 2
+    assert len({(split, group) for _, split, group, _ in saved}) == CASES // 2
     evaluate(trained, tmp_path / "out", split_seed=4)
     scored = read_predictions(tmp_path / "out" / "predictions.csv")
-    assert set(scored.ids) == {case for case, split, _ in saved if split == "test"}
+    assert set(scored.ids) == {case for case, split, *_ in saved if split == "test"}
 
 
 def test_freshly_decoded_videos_load_in_worker_processes(tmp_path):
@@ -88,7 +88,7 @@ def test_physical_coordinates_train_on_mixed_sizes_and_ask_for_spacing(tmp_path)
     padded, single = (read_predictions(tmp_path / part / "predictions.csv") for part in ("padded", "single"))
     np.testing.assert_allclose(padded.predicted, single.predicted, atol=1e-6)
 
-    np.save(tmp_path / "bare.npy", np.zeros((9, 8, 6), np.uint8))
+    np.save(tmp_path / "bare.npy", np.random.default_rng(0).integers(0, 255, (9, 8, 6), np.uint8))
     with pytest.raises(InputError, match=r"bare\.npy states no spacing"):
         infer(trained, tmp_path / "bare.npy", tmp_path / "out")
     assert infer(trained, tmp_path / "bare.npy", tmp_path / "out", spacing=[1, 1, 3]).is_file()

@@ -31,6 +31,8 @@ def test_every_column_reaches_the_case(read, tmp_path):
         "label": 5,
         "spacing": (0.7, 0.7, 3),
         "channels": (),
+        "label_map": None,
+        "label_name": None,
     }
     assert cohort.splits["val"][0].group is None
     assert not cohort.generated_split

@@ -68,7 +68,9 @@ def test_padding_never_leaks_into_an_augmented_image(augment):
 def test_the_affine_resampling_equals_torchs(shape):
     augment, images = t.RandBatchAffined(30, 0.2, 0.2, 0.5, 0.5), torch.rand(shape)
     torch.manual_seed(0)
-    linear, offset = augment._draw(images, len(shape) - 2)
+    turn, lengths, offset = augment._draw(images, len(shape) - 2)
+    voxels = torch.diag(torch.tensor(shape[2:]).float())
+    linear = voxels.inverse() @ turn @ voxels @ torch.diag_embed(lengths)
     grid = affine_grid(torch.cat([linear.flip(1, 2), offset.flip(1)[..., None]], 2), shape, False)
     torch.manual_seed(0)
     expected = grid_sample(images, grid, padding_mode="border", align_corners=False)
