@@ -23,7 +23,7 @@ def private_cache(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def quiet_log():
-    """A bundle's logging.conf lowers the level for the whole process, and so for whichever test comes next."""
+    """A logging.conf lowers the level for the whole process, and so for whichever test comes next."""
     logging.getLogger("afpe_monai").setLevel(logging.NOTSET)
 
 
