@@ -77,7 +77,7 @@ def _is_stretched(values: Values, guess: str) -> bool:
         return False
     (least, greatest), top = values.extremes, RANGES[guess][1]
     clipped = float(np.mean(values.sample >= greatest))
-    return least <= 0.2 * top and greatest >= 0.98 * top and clipped < 0.005
+    return least <= 0.2 * top and greatest >= 0.98 * top and clipped < 0.02
 
 
 def _choose(scans: Sequence[_Evidence]) -> tuple[str, str, bool]:

@@ -35,7 +35,9 @@ TRIED_CASES = 5
 def plan(bundle: str | None, output: Path, **settings: Any) -> str:
     """Write the recipe to `output` as a config overlay, and return the measurements and reasons."""
     data = _check_request(output, settings)
-    proposal = Proposal({name: value for name, value in settings.items() if name not in data})
+    proposal = Proposal(
+        {name: value for name, value in settings.items() if name not in data and value != "auto"}
+    )
     source = _choose_bundle(bundle, data, proposal)
     scan = scan_type(read_json(source.config("train"))["cohort"]["kind"])
     if scan not in BUNDLE_FOR:
@@ -44,6 +46,8 @@ def plan(bundle: str | None, output: Path, **settings: Any) -> str:
     # A trained bundle may have any encoding, but the plan starts from the shipped AFPE.
     shipped = read_json(shipped_bundles().get(source.name, source).config("train"))
     start = {name: shipped[name] for name in (*ALWAYS_PROPOSED, "learn_scales")}
+    if "scaling" in shipped:  # decided below, so that the manifest is not read again for it
+        start["scaling"] = "@intensity"
 
     def recipe(*overlays: Mapping[str, Any]) -> Resolved:
         return resolve(source, [start, *overlays], {**proposal.stated, **data})
@@ -51,8 +55,9 @@ def plan(bundle: str | None, output: Path, **settings: Any) -> str:
     warn_of_idle(recipe().idle)
     cohort = recipe(proposal.settings).build("cohort")
     cases = cohort.splits["train"]
-    if "intensity" in shipped and "intensity" not in proposal.stated:
-        proposal.choose("intensity", *decide_intensity(cases))
+    if "intensity" in shipped:
+        stated = proposal.stated.get("intensity")
+        proposal.choose("intensity", *((stated, "") if stated else decide_intensity(cases)))
     reading = recipe(proposal.settings).build("reading")
     measured = measure(cases, Compose(reading[: [type(step) for step in reading].index(FitSized)]), scan)
 
