@@ -8,7 +8,9 @@ from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from pathlib import Path
 from types import TracebackType
+from typing import Any
 
+from fire.parser import DefaultParseValue
 from tabulate import tabulate
 
 from afpe_monai.errors import find_input_error
@@ -21,6 +23,14 @@ def typed_text(setting: str) -> str | None:
     words = [part for word in sys.argv for part in (word.split("=", 1) if word.startswith("--") else [word])]
     following = {word.replace("-", "_"): text for word, text in pairwise(words)}.get(f"__{setting}")
     return None if following is None or following.startswith("--") else following
+
+
+def typed_names(text: str) -> Any:
+    """Column names as Fire reads them, except that a `#` starts no comment."""
+    if "#" not in text or any(quote in text for quote in "'\""):
+        return DefaultParseValue(text)
+    names = [name.strip() for name in text.strip("[]").split(",")]
+    return names if len(names) > 1 else names[0]
 
 
 def bundle_command(workflow: str, configs: Sequence[Path], *options: str) -> str:

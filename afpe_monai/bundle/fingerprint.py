@@ -37,6 +37,8 @@ def find_changes(run: Bundle, cohort: Cohort) -> list[str]:
         return [f"the data was {run.trained_on}, and is now {cohort.name}"]
     if cohort.synthetic:
         return []
+    if cohort.overruled:
+        return _summarize(("with another split", name) for name in cohort.overruled)
     if not run.fingerprint_file.is_file():
         return _summarize(_changes_of_names(run, cohort))
     saved = check_format("fingerprint", read_json(run.fingerprint_file), run.fingerprint_file)["cases"]

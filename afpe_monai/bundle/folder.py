@@ -34,6 +34,11 @@ class Bundle:
             raise InputError(f"{folder} is not a bundle: it has no configs/metadata.json.")
         raise unknown_name("bundle or folder", str(name_or_folder), shipped)
 
+    @classmethod
+    def find_parent(cls, finetune_from: str | Path | None) -> "Bundle | None":
+        """MONAI's parser has turned each `#` of the setting into `::`."""
+        return None if finetune_from is None else cls.find(str(finetune_from).replace("::", "#"))
+
     def config(self, name: str) -> Path:
         return self.root / "configs" / f"{name}.json"
 
@@ -49,7 +54,8 @@ class Bundle:
 
     def in_progress(self) -> "Bundle":
         """The run that `resume` goes on with."""
-        return self.successor if self.successor.root.is_dir() else self
+        new = self.successor
+        return new if new.checkpoint.is_file() or new.weights.is_file() else self
 
     @property
     def weights(self) -> Path:

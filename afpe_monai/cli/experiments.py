@@ -15,6 +15,7 @@ from afpe_monai.experiments import plan as planning
 from afpe_monai.experiments import study as studies
 from afpe_monai.experiments.grid import list_variants
 from afpe_monai.experiments.recipe import PATH_SETTINGS, Recipe
+from afpe_monai.terminal import typed_names
 
 
 @command("plan")
@@ -159,16 +160,11 @@ def compare(
 
 
 def _parse(settings: Mapping[str, str]) -> dict[str, Any]:
-    """Read values as `python -m monai.bundle` does, but leave paths as they were typed."""
-    return {
-        name: text if _is_text(name, text) else DefaultParseValue(text) for name, text in settings.items()
-    }
-
-
-def _is_text(name: str, text: str) -> bool:
-    """Fire would cut `lesion #2` at the comment."""
-    is_one_name = name in (*COLUMNS, "key_metric") and "#" in text and not text.startswith(("[", "'", '"'))
-    return name in PATH_SETTINGS or is_one_name
+    """Read values as `python -m monai.bundle` does, but leave paths and names as they were typed."""
+    readers: dict[str, Any] = dict.fromkeys(PATH_SETTINGS, str) | dict.fromkeys(
+        (*COLUMNS, "key_metric"), typed_names
+    )
+    return {name: readers.get(name, DefaultParseValue)(text) for name, text in settings.items()}
 
 
 def _numbers(text: str) -> list[Any]:

@@ -48,8 +48,11 @@ class Case:
 class Cohort:
     """A labelled data set, with a list of cases (perhaps empty) under each name in `SPLITS`.
 
-    `generated_split` says that the source drew some of the split itself, so it is worth saving. `tables` are
-    the files that the labels were read from.
+    Attributes:
+        generated_split: Whether the source drew some of the split itself, so that it is worth saving.
+        lists_test: Whether the test split is the data's own even so.
+        overruled: The cases that a saved split has moved into or out of that test split.
+        tables: The files that the labels were read from.
     """
 
     name: str
@@ -57,6 +60,8 @@ class Cohort:
     splits: dict[str, list[Case]]
     synthetic: bool = False
     generated_split: bool = False
+    lists_test: bool = False
+    overruled: tuple[str, ...] = ()
     tables: tuple[Path, ...] = ()
 
     @cached_property

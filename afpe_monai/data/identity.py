@@ -23,6 +23,13 @@ def case_digest(case: Case) -> str:
     return _digest([*parts, case.label]) if all(parts) else ""
 
 
+def place_digest(case: Case) -> str:
+    """Sums up where a case's files lie, and so survives editing them."""
+    return (
+        _digest([case.image, *case.channels, case.mask, case.label]) if isinstance(case.image, Path) else ""
+    )
+
+
 def scan_digest(scan: Path | np.ndarray) -> str:
     """Sums up the bytes of one scan. Empty if it cannot be read, which its reader reports."""
     if isinstance(scan, np.ndarray):

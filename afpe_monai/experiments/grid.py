@@ -47,19 +47,16 @@ def list_variants(
     swept = {"spe": ("temperature", temperatures), "ifpe": ("scales", ifpe_scales)}
     asked = [*encodings, *(encoding for encoding, (_, values) in swept.items() if values)]
     config = recipe.resolve({}).config
+    name = str(config["encoding"])
     if "encoding" not in reachable(config, ["network_def"]):
         name = str(config["network_def"].get("_target_", "network")).rpartition(".")[2]
         if asked:
-            raise InputError(
-                f"{name} has no encoding. For a row of it beside the encodings, give it as --variants."
-            )
+            raise InputError(f"{name} has no encoding. For a row of it beside the encodings, use --variants.")
         if not files:
             return {name: {}}
     # An overlay is there to be compared with something: the recipe as it stands.
-    if not asked and files and all(map(_is_overlay, map(read_json, files))):
-        variants: Variants = {"afpe" if config["encoding"] == "afpe" else "recipe": {}}
-    else:
-        variants = {}
+    only_overlays = not asked and files and all(map(_is_overlay, map(read_json, files)))
+    variants: Variants = {name: {}} if only_overlays else {}
     if asked or not files:
         refuse_reserved(recipe.settings, ["encoding"])
     for encoding in asked if asked or files else ENCODINGS:

@@ -8,9 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from afpe_monai.errors import InputError, is_out_of_memory
 from afpe_monai.networks.base import Network
 
 GEOMETRY = ("spacing", "size", "origin")
+HEAD_NAMES = ("head", "classifier", "fc")
 
 
 def adapt(module: nn.Module) -> Network:
@@ -40,7 +42,17 @@ class PlainNetwork(Network):
         if self.training and len(image) == 1 and self._has_batch_norm:
             # As an epoch's last batch may be. BatchNorm refuses one value for a channel, but takes it twice.
             return self(*_twice([image]), **dict(zip(taken, _twice(taken.values()), strict=True)))[:1]
-        output = self.module(image, **taken)
+        try:
+            output = self.module(image, **taken)
+        except (RuntimeError, ValueError) as error:
+            if isinstance(error, InputError) or is_out_of_memory(error):
+                raise
+            cause = str(error).partition("\n")[0].rstrip(".")
+            raise InputError(
+                f"{type(self.module).__name__} cannot take this input of {list(image.shape[1:])} ({cause}). "
+                "Check its spatial_dims, its channels and --image_size. A volume keeps its own few slices "
+                "unless you give --reading#3#enlarge True and --max_slice_step 1."
+            ) from error
         return output[0] if isinstance(output, tuple | list) else output
 
     def _alone(self, image: Tensor, geometry: dict[str, Tensor], row: int, size: list[int]) -> Tensor:
@@ -48,17 +60,14 @@ class PlainNetwork(Network):
         return self(image[(slice(row, row + 1), slice(None), *map(slice, size))], **own)
 
     def get_classifier(self) -> nn.Linear | None:
-        return self._last_linear()[1]
+        layers = {name: part for name, part in self.module.named_modules() if isinstance(part, nn.Linear)}
+        named = [part for name, part in layers.items() if name.partition(".")[0] in HEAD_NAMES]
+        return next(reversed(named or layers.values()), None)
 
     def reset_classifier(self, num_classes: int) -> None:
-        name, head = self._last_linear()
-        if head is not None and head.out_features != num_classes:
-            self.module.set_submodule(name, nn.Linear(head.in_features, num_classes))
-
-    def _last_linear(self) -> tuple[str, nn.Linear | None]:
-        layers = {name: part for name, part in self.module.named_modules() if isinstance(part, nn.Linear)}
-        name = "head" if "head" in layers else next(reversed(layers), "")
-        return name, layers.get(name)
+        """Only a layer called `head` is sure to be all that depends on the number."""
+        if isinstance(head := getattr(self.module, "head", None), nn.Linear):
+            self.module.head = nn.Linear(head.in_features, num_classes)
 
     def example_inputs(self, shape: list[int], variant: int) -> dict[str, Tensor]:
         inputs = super().example_inputs(shape, variant)

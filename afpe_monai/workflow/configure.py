@@ -10,10 +10,10 @@ from monai.bundle import ConfigWorkflow
 from afpe_monai.bundle.folder import Bundle
 from afpe_monai.bundle.references import as_json, is_computed
 from afpe_monai.bundle.resolve import resolve, warn_of_idle
-from afpe_monai.bundle.settings import PATHS, settings_with
+from afpe_monai.bundle.settings import COLUMNS, PATHS, settings_with
 from afpe_monai.bundle.weights import load_strictly
 from afpe_monai.errors import InputError, unknown_name
-from afpe_monai.terminal import shorten_errors, typed_text
+from afpe_monai.terminal import shorten_errors, typed_names, typed_text
 from afpe_monai.workflow.context import current_workflow, monai_call
 
 _TEXT_SETTINGS = settings_with("format", "path", "name or path", "columns", "text")
@@ -81,7 +81,9 @@ def _as_written(name: str, value: Any) -> Any:
 def _as_typed(name: str, value: Any) -> Any:
     """A path or a name as it stood on the command line, unless it was quoted or a list."""
     text = typed_text(name) if name in _TEXT_SETTINGS else None
-    if text is None or text.startswith(("'", '"', "[")) or (isinstance(value, tuple) and name not in PATHS):
+    if text is not None and name in COLUMNS:
+        return typed_names(text)
+    if text is None or text.startswith(("'", '"', "[")):
         return value
     return text if DefaultParseValue(text) == value else value
 

@@ -39,14 +39,15 @@ def fit_to_data(
     config refers to `num_channels` or `num_outputs` is built again for the data's.
     """
     fitted = adapt(run.size_network(network, dataset) if run else network)
+    fitted.reset_classifier(len(task.outputs))
     if run and isinstance(fitted, PlainNetwork):
         _try_out(fitted, task, dataset)
-    fitted.reset_classifier(len(task.outputs))
-    if (head := fitted.get_classifier()) is not None and head.bias is not None:
+    head = fitted.get_classifier()
+    if head is not None and head.bias is not None and head.out_features == len(task.outputs):
         with torch.no_grad():
             task.start_head(head, dataset.labels(), match_targets)
-    if finetune_from is not None:
-        _take_over(fitted, task, Bundle.find(str(finetune_from).replace("::", "#")))
+    if parent := Bundle.find_parent(finetune_from):
+        _take_over(fitted, task, parent)
     return fitted.to(device)
 
 
@@ -54,15 +55,8 @@ def _try_out(network: PlainNetwork, task: Task, dataset: CachedCases) -> None:
     """Say in one line why a network from elsewhere does not fit, or what it goes without."""
     name, batch = type(network.module).__name__, collate([dataset[0]])
     image, geometry = batch["image"], geometry_of(batch)
-    try:
-        with torch.no_grad():
-            output = network.eval()(image, **geometry)
-    except (RuntimeError, ValueError) as error:
-        cause = str(error).partition("\n")[0].rstrip(".")
-        raise InputError(
-            f"{name} cannot take this input of {list(image.shape[1:])} ({cause}). "
-            "Check its spatial_dims and channels, or raise --image_size."
-        ) from error
+    with torch.no_grad():
+        output = network.eval()(image, **geometry)
     if output.shape[1:] != (len(task.outputs),):
         raise InputError(
             f"{name} gives {list(output.shape[1:])} values for a case, but the task has {len(task.outputs)} "

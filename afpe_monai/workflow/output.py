@@ -44,18 +44,22 @@ def recover(output: Bundle) -> None:
 
 def start_afresh(output: Bundle) -> Bundle:
     """Return where a new run writes: beside any old weights, until it has its own."""
-    shutil.rmtree(output.successor.root, ignore_errors=True)
+    discard_successor(output)
     if output.weights.is_file():
         return output.successor
     _remove_run(output)
     return output
 
 
+def discard_successor(output: Bundle) -> None:
+    shutil.rmtree(output.successor.root, ignore_errors=True)
+
+
 def promote(output: Bundle) -> None:
     """Put the successor in the old run's place. It stays whole until the end, so this can be repeated."""
     new = output.successor
-    _remove_run(output)
     remove_results(output)
+    _remove_run(output)
     files = [path for path in new.root.rglob("*") if path.is_file() and not path.name.startswith(".")]
     for file in sorted(files, key=lambda file: file == new.weights):
         with atomic_path(output.root / file.relative_to(new.root)) as scratch:
@@ -68,13 +72,15 @@ def promote(output: Bundle) -> None:
 
 def remove_results(output: Bundle) -> None:
     """Remove the exports and results of weights that are about to be replaced, and nothing of the user's."""
+    if not output.weights.is_file():
+        return
     stale = [output.weights.with_suffix(suffix) for suffix in (".ts", ".onnx")]
     folders = [
         output.root,
         *(path for path in output.root.iterdir() if path.is_dir() and not path.is_symlink()),
     ]
     for folder in folders:
-        if evaluated := _holds_evaluation(folder):
+        if evaluated := _holds_evaluation(folder, output):
             stale += [
                 folder / "report.html",
                 *folder.glob("tables/scores.*"),
@@ -96,10 +102,12 @@ def remove_results(output: Bundle) -> None:
         logger.info("Removed %d result file(s) of the earlier weights from %s.", len(stale), output.root)
 
 
-def _holds_evaluation(folder: Path) -> bool:
+def _holds_evaluation(folder: Path, output: Bundle) -> bool:
+    """Of this model. In its usual places, that holds also after the run's folder was renamed."""
     with suppress(InputError):
-        record = read_json(folder / "metrics.json")
-        return isinstance(record, dict) and "format_version" in record and "seen_in_training" in record
+        if isinstance(record := read_json(folder / "metrics.json"), dict) and "seen_in_training" in record:
+            usual = (output.root, output.root / "evaluation")
+            return record.get("model") == output.root.resolve().name or folder in usual
     return False
 
 

@@ -14,7 +14,7 @@ from afpe_monai.bundle.fingerprint import write_fingerprint
 from afpe_monai.bundle.folder import METADATA_KEY, Bundle
 from afpe_monai.bundle.metadata import describe_run
 from afpe_monai.bundle.overlap import record_learned
-from afpe_monai.bundle.references import is_computed
+from afpe_monai.bundle.references import is_computed, referred_to
 from afpe_monai.bundle.resolve import Resolved
 from afpe_monai.data.cases import Cohort
 from afpe_monai.data.dataset import CachedCases, Preprocessor, check_cases
@@ -81,12 +81,25 @@ class TrainingRun:
         return self.output.root / "logs"
 
     def size_network(self, network: nn.Module, dataset: CachedCases) -> nn.Module:
-        """`network`, or if the data has other numbers of channels or outputs, one that is built for those."""
+        """`network`, or one built again if a new `head` cannot fit it to the data's channels and outputs."""
         if "num_channels" in self.config and len(dataset):
             load, *_ = dataset.reading.transforms
             self.config["num_channels"] = len(Preprocessor(load)(dataset.cases[0])["image"])
-        if all(self.config.get(name) == self._stated.get(name) for name in ("num_channels", "num_outputs")):
+        changed = [
+            name
+            for name in ("num_channels", "num_outputs")
+            if self.config.get(name) != self._stated.get(name)
+        ]
+        if not changed or (
+            changed == ["num_outputs"] and isinstance(getattr(network, "head", None), nn.Linear)
+        ):
             return network
+        for item, value in self.config.items():
+            if item not in ("network", "training") and "network_def" in referred_to(value):
+                raise InputError(
+                    f"{item} refers to @network_def, which is built before the data sets {changed[0]}. "
+                    f"Refer to @network, or give --{changed[0]} {self.config[changed[0]]}."
+                )
         return Resolved(self.config | {"bundle_root": self.source.root}, {}).build("network_def")
 
     def check_data(self, train: CachedCases, val: CachedCases, workers: int = 0) -> None:
@@ -112,11 +125,14 @@ class TrainingRun:
             if rank() == 0:
                 self._write(dataset)
             wait_for_all()
-            self.output = self.destination.in_progress()
+            self.output = (
+                self.destination.successor if self.destination.successor.root.is_dir() else self.destination
+            )
             try:
                 start()
             except KeyboardInterrupt as interrupt:
-                interrupt.add_note("To go on, repeat the command with --resume True.")
+                if self.output == self.destination.in_progress():
+                    interrupt.add_note("To go on, repeat the command with --resume True.")
                 raise
         if rank() == 0:
             configs = [self.output.config("train"), self.output.config("evaluate")]
@@ -146,7 +162,7 @@ class TrainingRun:
     def _parent(self) -> Bundle | None:
         name = self.config["finetune_from"]
         name = Resolved(self.config, {}).build("finetune_from") if is_computed(name) else name
-        return None if name is None else Bundle.find(name)
+        return Bundle.find_parent(name)
 
     def _check_output(self) -> None:
         root = self.destination.root
@@ -175,6 +191,8 @@ class TrainingRun:
     def _write(self, dataset: CachedCases) -> None:
         if self.resume and (run := self.destination.in_progress()).checkpoint.is_file():
             write_json(run.config("train"), self.config)
+            if run == self.destination:
+                output.discard_successor(run)
             return
         run = output.start_afresh(self.destination)
         write_bundle(

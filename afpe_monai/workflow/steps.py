@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from afpe_monai.data.batches import geometry_of
 from afpe_monai.data.transforms.augmentation import augment
 from afpe_monai.errors import InputError
-from afpe_monai.tasks import Task
+from afpe_monai.tasks import Multiclass, Task
 
 
 @dataclass
@@ -59,6 +59,10 @@ class TaskLoss(nn.Module):
         super().__init__()
         self.task = task
         self.loss: Any = loss.loss if type(loss) is TaskLoss else loss
+        if getattr(self.loss, "to_onehot_y", False) and not isinstance(task, Multiclass):
+            raise InputError(
+                f"to_onehot_y is for one class in each case, but the task is {task.kind}. Leave it out."
+            )
 
     def forward(self, output: Tensor, target: Tensor) -> Tensor:
         known = ~target.isnan()

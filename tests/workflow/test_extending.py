@@ -8,12 +8,13 @@ import numpy as np
 import pytest
 import torch
 from monai.losses import FocalLoss
-from monai.transforms import RandFlipd, RandRotate90d
+from monai.transforms import Compose, OneOf, RandFlipd, RandRotate90d
 from sklearn.metrics import mean_poisson_deviance
 
 from afpe_monai import InputError, Predictor, load_bundle
 from afpe_monai.analysis.predictions import read_predictions
 from afpe_monai.cli import main
+from afpe_monai.data.transforms import RandBatchAffined
 from afpe_monai.files import read_json, write_json
 from afpe_monai.tasks import Multiclass, Multilabel
 from afpe_monai.workflow import PrepareBatch, TaskLoss
@@ -73,6 +74,11 @@ def test_a_stock_loss_leaves_unknown_labels_out_or_says_how_to():
         TaskLoss(task, torch.nn.BCEWithLogitsLoss())(torch.zeros(1, 2), target)
 
 
+def test_class_numbers_are_refused_for_findings():
+    with pytest.raises(InputError, match="the task is multilabel"):
+        TaskLoss(Multilabel(("a", "b")), FocalLoss(to_onehot_y=True))
+
+
 def test_a_transform_trains_and_resumes_exactly(example, tmp_path):
     overlay, constant_rate = example("flip.json"), {"schedule#warmup_epochs": 0, "schedule#decay": 1.0}
     whole = train("organ3d_afpe", tmp_path / "whole", overlay, **constant_rate)
@@ -94,6 +100,13 @@ def test_monais_flip_mirrors_the_axis_that_it_names_in_some_cases():
     mirrored = [torch.equal(after, before.flip(1)) for before, after in zip(images, flipped, strict=True)]
     assert mirrored == [not torch.equal(before, after) for before, after in zip(images, flipped, strict=True)]
     assert 0 < sum(mirrored) < len(images)
+
+
+def test_nested_transforms_go_case_by_case_and_mixed_ones_are_refused():
+    images, flip = torch.randn(2, 1, 4, 6, 3), RandFlipd("image", 1, spatial_axis=1)
+    assert torch.equal(PrepareBatch([Compose([OneOf([flip])])])(batch_of(images))[0], images.flip(3))
+    with pytest.raises(InputError, match="List them apart"):
+        PrepareBatch([Compose([flip, RandBatchAffined(flip=1)])])(batch_of(images))
 
 
 def test_monais_quarter_turn_takes_the_spacing_along():

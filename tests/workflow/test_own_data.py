@@ -56,7 +56,7 @@ def test_any_bundle_trains_from_a_manifest_and_keeps_its_split(name, kind, outpu
 
     saved = np.loadtxt(trained.split_file, dtype=str, delimiter=",", skiprows=1).tolist()
     assert len(saved) == CASES
-    assert len({(split, group) for _, split, group, _ in saved}) == CASES // 2
+    assert len({(split, group) for _, split, group, *_ in saved}) == CASES // 2
     evaluate(trained, tmp_path / "out", split_seed=4)
     scored = read_predictions(tmp_path / "out" / "predictions.csv")
     assert set(scored.ids) == {case for case, split, *_ in saved if split == "test"}

@@ -89,7 +89,7 @@ def test_resuming_on_changed_data_is_refused_with_the_change(trained, manifest, 
 def test_a_run_of_the_first_release_notices_added_rows(trained, manifest):
     trained.fingerprint_file.unlink()
     lines = trained.split_file.read_text().splitlines()
-    trained.split_file.write_text("\n".join(line.rpartition(",")[0] for line in lines))
+    trained.split_file.write_text("\n".join(",".join(line.split(",")[:3]) for line in lines))
     assert len(train(NAME, trained.root, manifest=str(manifest), resume=True).history()) == 2
     with pytest.raises(InputError, match=r"6 case\(s\) added"):
         train(NAME, trained.root, manifest=str(write_cases(manifest.parent, 36)), resume=True, epochs=3)
@@ -126,6 +126,46 @@ def test_training_files_are_known_when_saved_again_under_other_names(tmp_path):
     edit(manifest, ".nii.gz", "_copy.nii")
     learned = sum(row["split"] == "train" for row in read_table(trained.split_file).rows)
     assert evaluate(trained, tmp_path / "out")["seen_in_training"] == learned
+
+
+def test_files_that_were_edited_in_place_keep_their_split(trained, manifest, tmp_path, capfd):
+    before = evaluate(trained, tmp_path / "before")["cases"]
+    write_cases(manifest.parent, seed=1)
+    assert evaluate(trained, tmp_path / "after")["cases"] == before < 30
+    assert "The files of 30 cases have changed" in "".join(capfd.readouterr())
+
+
+def test_moving_a_case_to_test_is_refused_on_resume(manifest, tmp_path):
+    header, *rows = manifest.read_text().splitlines()
+
+    def write(tested):
+        lines = [f"{row},{'test' if index < tested else 'train'}" for index, row in enumerate(rows)]
+        manifest.write_text("\n".join([f"{header},split", *lines]))
+        return str(manifest)
+
+    train(NAME, tmp_path / "run", manifest=write(6), epochs=1)
+    with pytest.raises(InputError, match=r"2 case\(s\) with another split"):
+        train(NAME, tmp_path / "run", manifest=write(8), resume=True)
+
+
+def test_a_cancelled_overwrite_does_not_turn_resume_into_one(trained, manifest):
+    other = {"manifest": str(manifest), "seed": 1}
+    assert train_until_killed(
+        NAME, trained.root, lambda file: file.name == "history.json", overwrite=True, **other
+    )
+    with pytest.raises(InputError, match="Cannot resume: seed"):
+        train(NAME, trained.root, resume=True, **other)
+    assert len(train(NAME, trained.root, resume=True, manifest=str(manifest)).history()) == 2
+    assert not trained.successor.root.exists()
+
+
+def test_another_models_results_are_left_alone(trained, manifest, tmp_path):
+    for folder in (tmp_path / "results", tmp_path / "results" / "other"):
+        evaluate(trained, folder)
+    train(NAME, tmp_path / "results", manifest=str(manifest), epochs=1)
+    assert (tmp_path / "results" / "metrics.json").is_file()
+    train(NAME, tmp_path / "results", manifest=str(manifest), epochs=1, overwrite=True)
+    assert (tmp_path / "results" / "other" / "metrics.json").is_file()
 
 
 def test_a_run_records_its_table_and_prints_its_classes(manifest, tmp_path, capfd):
@@ -177,7 +217,7 @@ def test_old_weights_stay_until_new_ones_exist(tmp_path):
         elif run.successor.root.is_dir():
             assert_same_weights(run, first)
             assert not load_bundle(run.root).training
-        if run.in_progress().checkpoint.is_file():
+        if run.in_progress().checkpoint.is_file() and run.in_progress().history() != first.history():
             assert_same_weights(train(name, run.root, resume=True, **own), whole)
     assert fatal > 20
     assert_same_weights(run, whole)

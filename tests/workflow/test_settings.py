@@ -21,6 +21,7 @@ from afpe_monai.data import load_cohort
 from afpe_monai.files import read_json, write_json
 from afpe_monai.tasks import Multiclass
 from afpe_monai.terminal import bundle_command as printed_command
+from afpe_monai.terminal import typed_names
 from afpe_monai.workflow import ToPredictiond, context
 from tests.bundle_maker import make_bundle
 from tests.runs import bundle_command, configs, evaluate, flags, tiny, train
@@ -140,6 +141,22 @@ def test_paths_stay_as_they_were_typed(tmp_path):
     assert done.returncode == 0, done.stderr
     assert not list((tmp_path / "run").iterdir())
     assert evaluate(Bundle(tmp_path / "run#2"), tmp_path / "out")["data"] == "list"
+    assert train(
+        "feret_mlp", tmp_path / "tuned", finetune_from=str(tmp_path / "run#2"), epochs=1
+    ).weights.is_file()
+
+
+@pytest.mark.parametrize(
+    ("text", "names"),
+    [
+        ("age,# lesions", ["age", "# lesions"]),
+        ("lesion #2", "lesion #2"),
+        ("['a #1, left']", ["a #1, left"]),
+        ("None", None),
+    ],
+)
+def test_typed_names_keep_their_number_signs(text, names):
+    assert typed_names(text) == names
 
 
 def write_columns(folder, names):

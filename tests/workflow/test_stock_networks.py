@@ -11,6 +11,8 @@ from torch import nn
 from afpe_monai import InputError, Predictor, load_bundle
 from afpe_monai.analysis.predictions import read_predictions
 from afpe_monai.cli import main
+from afpe_monai.experiments.grid import list_variants
+from afpe_monai.experiments.recipe import Recipe
 from afpe_monai.files import read_json, write_json
 from afpe_monai.workflow import AverageWeights, adapt
 from tests.runs import assert_same_weights, evaluate, infer, tiny, train
@@ -140,6 +142,42 @@ def test_a_network_that_does_not_fit_gets_one_line(arguments, message, tmp_path)
     network = {"_target_": "DenseNet121", "in_channels": 1, **arguments}
     with pytest.raises(InputError, match=message):
         train("organ3d_afpe", tmp_path / "run", network_def=network, stock=True)
+
+
+def test_a_3d_densenet_is_told_what_it_needs_and_then_trains(tmp_path):
+    network = {"_target_": "DenseNet121", "spatial_dims": 3, "in_channels": 1, "out_channels": "@num_outputs"}
+    network |= {"init_features": 4, "growth_rate": 2, "block_config": [1] * 4}
+    settings = {
+        "network_def": network,
+        "stock": True,
+        "image_size": 32,
+        "epochs": 1,
+        "reading#3#enlarge": True,
+    }
+    with pytest.raises(InputError, match="--max_slice_step 1"):
+        train("organ3d_afpe", tmp_path / "thinned", **settings)
+    assert train("organ3d_afpe", tmp_path / "whole", max_slice_step=1, **settings).weights.is_file()
+
+
+def test_an_overlay_never_acts_on_a_network_that_is_not_trained(manifest, tmp_path):
+    settings = {"manifest": manifest, "optimizer#params": "$@network_def.parameters()", "epochs": 1}
+    slow, fast = (
+        train("organ3d_afpe", tmp_path / str(rate), learning_rate=rate, **settings) for rate in (1e-3, 0.1)
+    )
+    assert not torch.equal(load_bundle(slow.root).head.weight, load_bundle(fast.root).head.weight)
+    with pytest.raises(InputError, match="Refer to @network, or give --num_outputs 2"):
+        train("organ3d_afpe", tmp_path / "resnet", "baseline", **NARROW, **settings)
+
+
+def test_a_classifier_that_is_declared_first_is_found():
+    module = nn.ModuleDict({"classifier": nn.Linear(5, 2), "features": nn.Sequential(nn.Linear(4, 5))})
+    assert adapt(module).get_classifier() is module["classifier"]
+
+
+def test_a_study_of_a_stock_network_names_its_row_after_it(tmp_path):
+    write_json(tmp_path / "slow.json", {"learning_rate": 1e-4})
+    rows = list_variants(Recipe.find("organ3d_afpe", ["baseline"], {}), files=[tmp_path / "slow.json"])
+    assert list(rows) == ["ResNet", "slow"]
 
 
 def test_batch_norm_takes_a_last_batch_of_one():

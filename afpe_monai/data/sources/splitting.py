@@ -11,7 +11,7 @@ import numpy as np
 from scipy.cluster.hierarchy import DisjointSet
 
 from afpe_monai.data.cases import SPLITS, Case, Cohort
-from afpe_monai.data.identity import case_digest
+from afpe_monai.data.identity import case_digest, place_digest
 from afpe_monai.data.sources.problems import Problems
 from afpe_monai.errors import InputError, list_problems
 from afpe_monai.tables import Row, Table, name_key, read_table, write_table
@@ -43,7 +43,7 @@ def make_cohort(name: str, task: Task, listed: Sequence[tuple[str | None, Case]]
         drawn = draw_split(splits["train"], task, ("train", "val"), seed)
     else:
         drawn = {}
-    cohort = Cohort(name, task, splits | drawn, generated_split=bool(drawn))
+    cohort = Cohort(name, task, splits | drawn, generated_split=bool(drawn), lists_test="test" not in drawn)
     _warn_of_leaks(name, cohort.splits)
     return cohort
 
@@ -101,40 +101,54 @@ def _warn_of_leaks(name: str, splits: dict[str, list[Case]]) -> None:
 
 def write_split(path: Path, cohort: Cohort) -> None:
     rows = [
-        (case.id, split, case.group, "" if cohort.synthetic else case_digest(case))
+        (
+            case.id,
+            split,
+            case.group,
+            *(("", "") if cohort.synthetic else (case_digest(case), place_digest(case))),
+        )
         for split, cases in cohort.splits.items()
         for case in cases
     ]
-    write_table(path, ("id", "split", "group", "content"), rows)
+    write_table(path, ("id", "split", "group", "content", "place"), rows)
 
 
 def apply_split(cohort: Cohort, path: Path) -> Cohort:
     """Split the cases as a file from `write_split` says. Cases that it does not know go to test."""
     table = read_table(path, required=("id", "split"))
-    id_column, split_column, content_column = table.column("id"), table.column("split"), table.find("content")
-    by_name, by_content = defaultdict(list), defaultdict(list)
+    id_column, split_column = table.column("id"), table.column("split")
+    by_name, by_digest = defaultdict(list), defaultdict(list)
     problems = Problems()
     for row in table.rows:
         with problems.collect():
             name, split = row[id_column], read_split_name(table, row, split_column)
             by_name[name].append(split)
-            if content_column and row[content_column]:
-                by_content[row[content_column]].append((name, split))
+            for digest in filter(None, map(row.cells.get, ("content", "place"))):
+                by_digest[digest].append((name, split))
     problems.raise_if_any(path)
     saved: Mapping[str, list[str]] = by_name
-    if by_content:
-        saved = _match_contents(cohort, by_content, by_name.keys(), path)
+    if by_digest:
+        saved = _match_contents(cohort, by_digest, by_name.keys(), path)
     else:  # as release 0.1.0 wrote it
         _check_unknown_cases(cohort, saved, path)
 
     splits: dict[str, list[Case]] = {split: [] for split in SPLITS}
+    overruled = []
     for split, cases in cohort.splits.items():
         for case in cases:
             # An id is unique only within its split, so the file may hold it more than once.
             options = saved.get(case.id, ["test"])
-            splits[split if split in options else options[0]].append(case)
+            splits[kept := split if split in options else options[0]].append(case)
+            if cohort.lists_test and case.id in saved and (split == "test") != (kept == "test"):
+                overruled.append(case.id)
+    if overruled:
+        logger.warning(
+            "%s lists %d cases in another split than %s, which holds.", cohort.name, len(overruled), path
+        )
     restored = replace(
-        cohort, splits={s: sorted(cases, key=lambda case: case.id) for s, cases in splits.items()}
+        cohort,
+        overruled=tuple(overruled),
+        splits={s: sorted(cases, key=lambda case: case.id) for s, cases in splits.items()},
     )
     _warn_of_leaks(cohort.name, restored.splits)
     return restored
@@ -143,15 +157,29 @@ def apply_split(cohort: Cohort, path: Path) -> Cohort:
 def _match_contents(
     cohort: Cohort, saved: Mapping[str, Sequence[tuple[str, str]]], names: Set[str], path: Path
 ) -> dict[str, list[str]]:
-    """The saved splits of each case whose files hold what those of a saved case held, by today's id."""
-    matched, listed = {}, [case for cases in cohort.splits.values() for case in cases]
+    """By today's id, the saved splits of each case whose files hold what they held, or lie where they lay."""
+    matched, changed, listed = {}, 0, [case for cases in cohort.splits.values() for case in cases]
     for case in listed:
-        if rows := saved.get(case_digest(case)):
+        same_content = saved.get(case_digest(case))
+        if rows := same_content or saved.get(place_digest(case)):
             matched[case.id] = [split for name, split in rows if name == case.id] or [rows[0][1]]
+            changed += not same_content
+    if changed:
+        logger.warning(
+            "The files of %d cases have changed since %s was saved. They keep their split. If they are new "
+            "patients, score them with --split all.",
+            *(changed, path),
+        )
     if new := [case.id for case in listed if case.id not in matched]:
         alike = sum(name in names for name in new)
-        remark = f" {alike} of them have the name of a case there, but other contents." if alike else ""
-        logger.info("%d of %d cases are not in %s, and count as test.%s", len(new), len(listed), path, remark)
+        remark = f" {alike} of them have the name of a case there, but lie elsewhere with other contents."
+        logger.warning(
+            "%d of %d cases are not in %s, and count as test.%s",
+            len(new),
+            len(listed),
+            path,
+            remark * bool(alike),
+        )
     return matched
 
 

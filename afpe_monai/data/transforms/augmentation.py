@@ -5,7 +5,7 @@ torch's global generator, with other parameters for each image.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,19 +15,32 @@ from torch import Tensor
 from torch.nn import functional
 
 from afpe_monai.data.batches import Batch, collate, decollate
+from afpe_monai.errors import InputError
 
 
 def augment(batch: Batch, transform: Callable) -> Batch:
     """Apply one transform of `train#augmentation`. MONAI's take one case at a time, and ours the batch."""
-    parts = transform.flatten().transforms if isinstance(transform, Compose) else [transform]
+    parts = list(_parts_of(transform))
     if not any(isinstance(part, MapTransform) for part in parts):
         return transform(batch)
+    if any(isinstance(part, BatchAugmentation | RandBatchSliceStepd) for part in parts):
+        raise InputError(
+            "A Compose in train#augmentation holds MONAI's transforms and ours. List them apart."
+        )
     if isinstance(transform, Randomizable):
         transform.set_random_state(int(torch.randint(2**31, ())))  # so that a resumed run repeats it
     augmented = collate([transform(sample) for sample in decollate(batch)])
     return {
         key: value.to(batch["image"].device) for key, value in augmented.items() if isinstance(value, Tensor)
     }
+
+
+def _parts_of(transform: Callable) -> Iterator[Callable]:
+    if isinstance(transform, Compose):
+        for part in transform.transforms:
+            yield from _parts_of(part)
+    else:
+        yield transform
 
 
 class BatchAugmentation(Transform, RandomizableTrait):
