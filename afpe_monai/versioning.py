@@ -8,6 +8,8 @@ from afpe_monai.errors import InputError
 FORMAT_VERSIONS = {
     "checkpoint": 1,
     "comparison": 1,
+    "embeddings": 1,
+    "familiarity": 1,
     "fingerprint": 1,
     "history": 1,
     "index": 1,

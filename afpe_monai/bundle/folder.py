@@ -56,6 +56,10 @@ class Bundle:
         return self.root / "models" / "model.pt"
 
     @property
+    def familiarity_file(self) -> Path:
+        return self.root / "models" / "familiarity.pt"
+
+    @property
     def checkpoint(self) -> Path:
         return self.root / "checkpoint.pt"
 

@@ -17,6 +17,7 @@ def collate(items: Sequence[Any]) -> Batch:
 
     A `MetaTensor` image gives "spacing" and "origin" from its affine, as tensors that survive tracing and
     export; where sizes differ, images are padded and "size" is added. A plain tensor is a point set.
+    Where a file states a spacing, "source_spacing" has it as it was before any resizing.
     """
     samples = [sample for item in items for sample in (item if isinstance(item, list) else [item])]
     images = [sample["image"] for sample in samples]
@@ -53,6 +54,11 @@ def _stack_images(images: Sequence[MetaTensor]) -> dict[str, Tensor]:
     steps, first_voxel = affines[:, :-1, :axes], affines[:, :-1, -1:]
     spacing = steps.norm(dim=1)
     batch = {"spacing": spacing.float(), "origin": ((steps * first_voxel).sum(dim=1) / spacing).float()}
+    # An array's spacing is nominal, as MedMNIST's is.
+    stated = [bool(image.meta.get("has_spacing")) and not image.meta.get("in_memory") for image in images]
+    if any(stated):
+        rows = zip(images, steps, stated, strict=True)
+        batch["source_spacing"] = (spacing / torch.stack([_source_voxels(*row) for row in rows])).float()
     size = torch.tensor([image.shape[1:] for image in pixels])
     if (size == size[0]).all():
         return {**batch, "image": torch.stack(pixels).float()}
@@ -60,6 +66,14 @@ def _stack_images(images: Sequence[MetaTensor]) -> dict[str, Tensor]:
     for target, image in zip(padded, pixels, strict=True):
         target[tuple(map(slice, image.shape))] = image
     return {**batch, "image": padded, "size": size}
+
+
+def _source_voxels(image: MetaTensor, steps: Tensor, is_stated: bool) -> Tensor:
+    """How many of the file's voxels one voxel spans along each axis."""
+    if not is_stated or "original_affine" not in image.meta:
+        return torch.full_like(steps[0], torch.nan)
+    original = torch.as_tensor(image.meta["original_affine"], dtype=steps.dtype)
+    return torch.linalg.solve(original[: len(steps), : len(steps)], steps).norm(dim=0)
 
 
 def _stack_points(shapes: Sequence[Tensor]) -> dict[str, Tensor]:

@@ -23,7 +23,7 @@ from afpe_monai.version import __version__
 
 logger = logging.getLogger(__name__)
 
-CACHE_FORMAT = 2  # Raise it whenever a reader or a transform changes its result.
+CACHE_FORMAT = 3  # Raise it whenever a reader or a transform changes its result.
 AFFINES = ("affine", "original_affine")
 
 Entry = dict[str, Any]
@@ -52,12 +52,13 @@ def fingerprint(case: Case) -> str:
 def write_entry(sample: Mapping[str, Any], path: Path) -> Entry:
     image = sample["image"]
     # A clone, because saving a view would save all that it was cut from. Lists load faster than tensors.
-    entry = {
+    entry: Entry = {
         "image": image.as_tensor().clone(),
         "affines": {key: image.meta[key].tolist() for key in AFFINES if key in image.meta},
         "meta": {key: tuple(map(int, image.meta[key])) for key in ["spatial_shape"] if key in image.meta},
         "warnings": sample.get("warnings", []),
     }
+    entry["meta"] |= {key: bool(image.meta[key]) for key in ("has_spacing", "in_memory") if key in image.meta}
     if "label" in sample:
         entry["label"] = sample["label"]
     try:

@@ -1,0 +1,139 @@
+"""What a bundle's training cases looked like, and whether a new case is far from them."""
+
+import logging
+import math
+from dataclasses import dataclass, fields
+from typing import NamedTuple, Self
+
+import numpy as np
+import torch
+from sklearn.decomposition import PCA
+
+from afpe_monai.bundle.folder import Bundle
+from afpe_monai.errors import InputError
+from afpe_monai.files import file_sha256, load_tensors, save_tensors
+from afpe_monai.versioning import check_format, stamp
+
+logger = logging.getLogger(__name__)
+
+FALSE_ALARM_RATE = 0.03
+MOST_COMPONENTS = 256  # Keeps the file small, however wide the network is.
+LEAST_SPREAD = 1e-5  # Of the greatest. Less is the rounding of float32.
+ROUNDING = 1.001  # The validation case that sets the threshold passes on any device and in any batch.
+FAR_FACTORS = {"size": 2.0, "spacing": 3.0}
+
+
+class Appearance(NamedTuple):
+    """One case as the network saw it, or with a first axis several. Lengths are NaN unless stated.
+
+    Attributes:
+        features: What entered the network's last layer.
+        size: The extent of the network's input along each axis, in mm or seconds.
+        spacing: The scan's own spacing along those axes.
+        input_spacing: The spacing after resizing, and dropping slices.
+    """
+
+    features: np.ndarray
+    size: np.ndarray
+    spacing: np.ndarray
+    input_spacing: np.ndarray
+
+
+@dataclass(frozen=True, eq=False)
+class Familiarity:
+    """The principal subspace of the training features, and how far from it a familiar case may lie.
+
+    Attributes:
+        components: Its directions through `mean`, as rows.
+        false_alarm_rate: The chance that a case like those of validation lies beyond `threshold`.
+        size_range, spacing_range: The least and the greatest in training, `(2, axes)`.
+    """
+
+    mean: np.ndarray
+    components: np.ndarray
+    threshold: np.ndarray
+    false_alarm_rate: np.ndarray
+    size_range: np.ndarray
+    spacing_range: np.ndarray
+
+    @classmethod
+    def fit(cls, train: Appearance, val: Appearance) -> Self:
+        """Training cases lie closer to their own subspace than new ones, so `val` sets the threshold."""
+        subspace = _principal_subspace(train.features)
+        distances = np.sort(_distance(val.features, *subspace))
+        # A new case is equally likely to take each of the places between and around these.
+        places = len(distances) + 1
+        rank = min(math.ceil(places * (1 - FALSE_ALARM_RATE)), len(distances))
+        return cls(
+            *subspace,
+            threshold=distances[rank - 1] * ROUNDING,
+            false_alarm_rate=np.array(1 - rank / places),
+            size_range=_range(train.size),
+            spacing_range=_range(np.concatenate([train.spacing, train.input_spacing])),
+        )
+
+    def distance(self, features: np.ndarray) -> np.ndarray:
+        return _distance(features, self.mean, self.components)
+
+    def judge(self, case: Appearance) -> str:
+        """Why `case` is unfamiliar, or "" if it is not."""
+        reasons = []
+        if not (distance := self.distance(case.features)) <= self.threshold:
+            reasons.append(
+                f"its features lie {distance:.3g} from those of training, and about "
+                f"{self.false_alarm_rate:.0%} of cases like those of validation exceed {self.threshold:.3g}"
+            )
+        for name, factor in FAR_FACTORS.items():
+            own, (low, high) = getattr(case, name), getattr(self, f"{name}_range")
+            if ((own * factor * ROUNDING < low) | (own > high * factor * ROUNDING)).any():
+                reasons.append(
+                    f"its {name} is {_by(own)}, and training saw {_by(low)} to {_by(high)} (mm, or seconds)"
+                )
+        return "; ".join(reasons)
+
+    def write(self, bundle: Bundle) -> None:
+        content = {**stamp("familiarity"), "weights_sha256": _weights_digest(bundle), **vars(self)}
+        save_tensors({name: torch.tensor(value) for name, value in content.items()}, bundle.familiarity_file)
+
+
+def read_familiarity(bundle: Bundle) -> Familiarity | None:
+    """The statistics of the bundle's present weights, if it has any."""
+    path = bundle.familiarity_file
+    if not (path.is_file() and bundle.weights.is_file()):
+        return None
+    try:
+        stored = {name: tensor.numpy() for name, tensor in load_tensors(path).items()}
+        version, digest = stored["format_version"].tolist(), stored["weights_sha256"].tolist()
+    except (InputError, AttributeError, KeyError) as error:
+        raise InputError(f"{path} is damaged. Restore it, or delete it to go without the flag.") from error
+    check_format("familiarity", {"format_version": version}, path)
+    if digest != _weights_digest(bundle):
+        logger.warning("%s belongs to other weights, so it is not used. Delete it.", path)
+        return None
+    return Familiarity(**{field.name: stored[field.name] for field in fields(Familiarity)})
+
+
+def _principal_subspace(features: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The mean, and the leading half of the directions in which `features` vary."""
+    pca = PCA(svd_solver="full").fit(features.astype(np.float64))
+    varying = np.count_nonzero(pca.singular_values_ > LEAST_SPREAD * pca.singular_values_[0])
+    count = min(math.ceil(varying / 2), varying - 1, MOST_COMPONENTS)
+    return pca.mean_, pca.components_[:count].astype(np.float32)
+
+
+def _distance(features: np.ndarray, mean: np.ndarray, components: np.ndarray) -> np.ndarray:
+    centred = features - mean
+    return np.linalg.norm(centred - centred @ components.T @ components, axis=-1)
+
+
+def _range(values: np.ndarray) -> np.ndarray:
+    """Of the cases that state a spacing. NaN where none does."""
+    return np.stack([np.fmin.reduce(values), np.fmax.reduce(values)])
+
+
+def _by(lengths: np.ndarray) -> str:
+    return " × ".join(f"{length:.4g}" for length in lengths)
+
+
+def _weights_digest(bundle: Bundle) -> list[int]:
+    return list(bytes.fromhex(file_sha256(bundle.weights)))
