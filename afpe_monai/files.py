@@ -52,12 +52,12 @@ def claim(folder: Path, what: str) -> Iterator[None]:
         yield
 
 
-def check_replaceable(output: Path, is_own: Callable[[Path], bool]) -> None:
+def check_replaceable(output: Path, is_own: Callable[[Path], bool], option: str = "--output") -> None:
     """Let a command replace an earlier result of its own, but no other file."""
     if output.is_dir():
-        raise InputError(f"--output {output} is a folder. Name a file.")
+        raise InputError(f"{option} {output} is a folder. Name a file.")
     if output.is_file() and output.stat().st_size and not is_own(output):
-        raise InputError(f"{output} exists and holds something else. Choose another --output.")
+        raise InputError(f"{output} exists and holds something else. Choose another {option}.")
 
 
 def remove_scratch_files(folder: Path) -> None:

@@ -11,7 +11,7 @@ from afpe_monai.errors import InputError
 from afpe_monai.tables import Row, Table, is_missing, name_key, read_table, write_table
 from afpe_monai.tasks import Task, build_task
 
-OWN_COLUMNS = ("group", "image", "mask_label", "label_name", "synthetic", "not_learned")
+OWN_COLUMNS = ("group", "image", "mask_label", "label_name", "unfamiliar", "synthetic", "not_learned")
 logger = logging.getLogger(__name__)
 
 ROUNDING = 0.05  # How far from 1 the class probabilities of a case may sum, once rounded for a file.
@@ -33,6 +33,7 @@ class Predictions:
         synthetic: Whether the cases, or those that the network learned from, are phantoms.
         unlearned: The outputs that training could not learn, which get no score.
         facts: Further columns of the file, such as each case's label in its mask.
+        unfamiliar: Why each case is unlike those of training, or "". `None` where the bundle cannot tell.
     """
 
     task: Task
@@ -43,6 +44,7 @@ class Predictions:
     synthetic: bool = False
     unlearned: tuple[str, ...] = ()
     facts: Mapping[str, Sequence[object]] = field(default_factory=dict)
+    unfamiliar: list[str] | None = None
 
     def __post_init__(self) -> None:
         shape = (len(self.ids), len(self.task.outputs))
@@ -64,6 +66,8 @@ class Predictions:
         if self.true is not None:
             for name, true in zip(self.task.outputs, self.true.T, strict=True):
                 columns[f"true_{name}"] = [int(value) if value in (0, 1) else value for value in true]
+        if self.unfamiliar is not None:
+            columns["unfamiliar"] = [int(bool(reason)) for reason in self.unfamiliar]
         if self.synthetic:
             columns["synthetic"] = ["yes"] * len(self.ids)
         if self.unlearned:

@@ -84,5 +84,7 @@ def model_card(metadata: Mapping[str, Any]) -> str:
     return (
         f"# A model derived from {metadata['name']}\n\n{facts}\n\n"
         "The settings are in `configs/train.json`, and any validation scores in `configs/metadata.json`.\n\n"
+        "`models/familiarity.pt`, if present, lets the model flag unfamiliar inputs. Like the weights, it "
+        "derives from the patients in the training and validation data.\n\n"
         "This model is for research, not for diagnosis.\n"
     )

@@ -24,6 +24,7 @@ def predict(
     channels: str = "",
     intensity: Any = None,
     window: Any = None,
+    embeddings: Path | None = None,
 ) -> None:
     """Predict files and folders with a trained bundle.
 
@@ -42,6 +43,7 @@ def predict(
         channels: The manifest's columns of images, as in t1,t2. By default those of training.
         intensity: How to scale a volume's values: hu, percentile, as_is or unit. By default as in training.
         window: The CT window, as in [-160,240]. By default as in training.
+        embeddings: An .npz file for each case's features, which are what enters the network's last layer.
     """
     check_values({"labels": labels})
     prediction.predict(
@@ -53,6 +55,7 @@ def predict(
         labels=[labels] if isinstance(labels, int) else labels,
         manifest=manifest,
         channels=words(channels),
+        embeddings=embeddings,
         **given(spacing=spacing, anisotropy=anisotropy, device=device, intensity=intensity, window=window),
     )
 

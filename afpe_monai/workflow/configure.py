@@ -52,6 +52,9 @@ def configure() -> None:
     parser.update(resolved.config)
     if parser.get("output#_target_", "").endswith("TrainingRun"):
         parser["output#config"] = lambda: as_json(_without_extras(parser.get()))
+    collector = "validate#collector" if "evaluation" in parser else "collector"
+    if parser.get(f"{collector}#_target_", "").endswith("CollectPredictions"):
+        parser[f"{collector}#bundle"] = "@bundle"  # here, so that stored configs flag unfamiliar cases too
     if load := monai_call(
         "load", "net_override", "copy_model_args", "key_in_ckpt", "model_dict", "full_path"
     ):

@@ -67,8 +67,8 @@ def promote(output: Bundle) -> None:
 
 
 def remove_results(output: Bundle) -> None:
-    """Remove the exports and results of weights that are about to be replaced, and nothing of the user's."""
-    stale = [output.weights.with_suffix(suffix) for suffix in (".ts", ".onnx")]
+    """Remove all that stems from weights that are about to be replaced, and nothing of the user's."""
+    stale = [output.familiarity_file, *(output.weights.with_suffix(suffix) for suffix in (".ts", ".onnx"))]
     folders = [
         output.root,
         *(path for path in output.root.iterdir() if path.is_dir() and not path.is_symlink()),

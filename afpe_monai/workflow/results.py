@@ -65,8 +65,11 @@ class EvaluationWriter:
             "settings": self.settings,
             "seen_in_training": learned,
         }
+        predictions = collector.predictions()
+        if flagged := unfamiliar_warnings(predictions):
+            logger.info("%d of %d cases are unfamiliar. The scores include them.", len(flagged), len(scored))
         summary = write_evaluation(
-            collector.predictions(),
+            predictions,
             Path(self.output_dir),
             context,
             seed=self.seed,
@@ -105,6 +108,16 @@ def write_predictions(predictions: Predictions, cases: Sequence[Case], path: Pat
             logger.warning(SYNTHETIC_WARNING)
         if predictions.unlearned:
             logger.warning("%s", unlearned_warning(predictions.unlearned))
+        for warning in unfamiliar_warnings(predictions):
+            logger.warning("%s", warning)
+
+
+def unfamiliar_warnings(predictions: Predictions) -> list[str]:
+    return [
+        f"{name} is unfamiliar, so do not rely on its prediction: {reason}."
+        for name, reason in zip(predictions.ids, predictions.unfamiliar or (), strict=False)
+        if reason
+    ]
 
 
 def _mask_columns(ids: Sequence[str], cases: Sequence[Case]) -> dict[str, list[Any]]:

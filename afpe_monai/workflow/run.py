@@ -10,6 +10,7 @@ from typing import Any
 from torch import nn
 
 from afpe_monai.bundle.derive import write_bundle
+from afpe_monai.bundle.familiarity import read_familiarity
 from afpe_monai.bundle.fingerprint import write_fingerprint
 from afpe_monai.bundle.folder import METADATA_KEY, Bundle
 from afpe_monai.bundle.metadata import describe_run
@@ -24,6 +25,7 @@ from afpe_monai.files import claim, read_json, save_tensors, write_json
 from afpe_monai.terminal import bundle_command
 from afpe_monai.workflow import output, preflight
 from afpe_monai.workflow.distributed import rank, wait_for_all
+from afpe_monai.workflow.familiarize import store_familiarity
 from afpe_monai.workflow.resuming import check_resumable
 
 logger = logging.getLogger(__name__)
@@ -66,6 +68,8 @@ class TrainingRun:
         self.overwrite = overwrite
         self.resume = resume
         self._stated = config()
+        self._network: nn.Module | None = None
+        self._val: CachedCases | None = None
         # What belongs to this call alone must not become the new bundle's default.
         defaults = {
             "bundle_root": ".",
@@ -85,9 +89,10 @@ class TrainingRun:
         if "num_channels" in self.config and len(dataset):
             load, *_ = dataset.reading.transforms
             self.config["num_channels"] = len(Preprocessor(load)(dataset.cases[0])["image"])
-        if all(self.config.get(name) == self._stated.get(name) for name in ("num_channels", "num_outputs")):
-            return network
-        return Resolved(self.config | {"bundle_root": self.source.root}, {}).build("network_def")
+        if any(self.config.get(name) != self._stated.get(name) for name in ("num_channels", "num_outputs")):
+            network = Resolved(self.config | {"bundle_root": self.source.root}, {}).build("network_def")
+        self._network = network
+        return network
 
     def check_data(self, train: CachedCases, val: CachedCases, workers: int = 0) -> None:
         """Read all cases, test cases too, so that every problem is known before any time is spent."""
@@ -100,6 +105,7 @@ class TrainingRun:
         preflight.check_validation(self.cohort, val, self.key_metric)
         if parent := self._parent():
             preflight.check_parent(parent, self.config, val, test)
+        self._val = val
 
     def train(self, start: Callable[[], None], dataset: CachedCases, setup: Sequence[Any] = ()) -> None:
         """Write the new bundle's configs, and call `start`, which runs the trainer.
@@ -115,6 +121,8 @@ class TrainingRun:
             self.output = self.destination.in_progress()
             try:
                 start()
+                if rank() == 0:
+                    self._store_familiarity()
             except KeyboardInterrupt as interrupt:
                 interrupt.add_note("To go on, repeat the command with --resume True.")
                 raise
@@ -129,6 +137,7 @@ class TrainingRun:
 
     def keep(self, network: nn.Module, row: Mapping[str, float]) -> None:
         """Make the weights of `network`, with the epoch's `row` of the history, the bundle's."""
+        self._network = network
         output.remove_results(self.output)
         save_tensors(
             {name: tensor.cpu() for name, tensor in network.state_dict().items()}, self.output.weights
@@ -142,6 +151,12 @@ class TrainingRun:
         if self.output != self.destination:
             output.promote(self.destination)
             self.output = self.destination
+
+    def _store_familiarity(self) -> None:
+        if self._network is None or self._val is None or not self.output.weights.is_file():
+            return
+        if read_familiarity(self.output) is None:  # or else a resumed run found no better weights
+            store_familiarity(self.output, self._network, self.cohort.splits["train"], self._val)
 
     def _parent(self) -> Bundle | None:
         name = self.config["finetune_from"]

@@ -10,6 +10,7 @@ from typing import Any
 
 from monai.bundle import ConfigParser
 
+from afpe_monai.bundle.familiarity import read_familiarity
 from afpe_monai.bundle.folder import Bundle, shipped_bundles
 from afpe_monai.bundle.references import is_computed
 from afpe_monai.bundle.settings import settings_with
@@ -29,6 +30,7 @@ PUBLIC_FILES = (
     "configs/*.yaml",
     "configs/logging.conf",
     "models/model.pt",
+    "models/familiarity.pt",
     "models/model.ts",
     "models/model.onnx",
     "docs/*.md",
@@ -93,10 +95,11 @@ def pack(
 
 def public_contents(bundle: Bundle) -> dict[str, bytes]:
     """The bundle's public files, with no path of this computer in their settings."""
+    stale = None if read_familiarity(bundle) else bundle.familiarity_file
     return {
         name: _public_config(path, bundle) if name.startswith("configs/") else path.read_bytes()
         for name, path in files_in(bundle.root).items()
-        if "/." not in name and any(fnmatchcase(name, pattern) for pattern in PUBLIC_FILES)
+        if "/." not in name and path != stale and any(fnmatchcase(name, pattern) for pattern in PUBLIC_FILES)
     }
 
 

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from afpe_monai.analysis.predictions import holds_predictions
 from afpe_monai.data.batches import collate
 from afpe_monai.data.dataset import ReadableCases
@@ -12,6 +14,7 @@ from afpe_monai.files import check_replaceable
 from afpe_monai.tables import read_table
 from afpe_monai.terminal import print_rows
 from afpe_monai.workflow.results import write_predictions
+from afpe_monai.zoo.embeddings import check_embeddings_file, write_embeddings
 from afpe_monai.zoo.heatmaps import HeatmapWriter
 from afpe_monai.zoo.predictor import Predictor
 
@@ -25,10 +28,15 @@ def predict(
     labels: Sequence[int] | None = None,
     manifest: Path | None = None,
     channels: Sequence[str] | None = None,
+    embeddings: Path | None = None,
     **settings: Any,
 ) -> None:
     """Print and write a prediction for each readable input, then raise if any was not readable."""
     check_replaceable(output, _holds_unlabelled_predictions)
+    if embeddings:
+        check_embeddings_file(embeddings)
+        if embeddings.resolve() == output.resolve():
+            raise InputError("--embeddings and --output name one file. Give each its own.")
     if manifest and (inputs or mask or labels):
         raise InputError("--manifest lists the files, and their masks. Leave out the other inputs.")
     if channels and not manifest:
@@ -44,19 +52,26 @@ def predict(
     for samples in cases:
         batch = collate([samples])
         try:
-            outputs = predictor.run(batch)
+            outputs, features = predictor.run_with_features(batch, bool(embeddings or predictor.familiarity))
         except (MemoryError, RuntimeError) as error:
             if not is_out_of_memory(error):
                 raise
             cases.problems.append(f"{batch['id'][0]}: there is not enough memory to predict it. Free some.")
             continue
-        collector.add(batch, outputs)
+        if embeddings and features is None:
+            raise InputError(
+                f"{predictor.bundle.root.name} has no last linear layer to take features from. "
+                "Leave out --embeddings."
+            )
+        collector.add(batch, outputs, features)
         if writer is not None:
             writer.write(batch, predictor.task.describe(outputs.mean(axis=0)), samples)
     predictions = collector.predictions()
     if described := list(map(predictions.task.describe, predictions.predicted)):
         print_rows(("id", "prediction"), list(zip(predictions.ids, described, strict=True)))
     write_predictions(predictions, listed, output)
+    if embeddings and (seen := collector.case_appearances()):
+        write_embeddings(embeddings, predictions.ids, np.stack([case.features for case in seen]))
     cases.raise_problems()
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from afpe_monai.analysis.predictions import Predictions
+from afpe_monai.bundle.familiarity import read_familiarity
 from afpe_monai.bundle.folder import Bundle
 from afpe_monai.bundle.resolve import resolve, warn_of_idle
 from afpe_monai.bundle.settings import settings_with
@@ -24,6 +25,7 @@ from afpe_monai.data.scans import scan_type
 from afpe_monai.errors import InputError
 from afpe_monai.files import read_json
 from afpe_monai.networks.plain import PlainNetwork
+from afpe_monai.workflow.features import infer_with_features
 from afpe_monai.workflow.scoring import CollectPredictions
 from afpe_monai.workflow.steps import PrepareBatch
 
@@ -64,6 +66,7 @@ class Predictor:
         )
         self.scan = scan_type(self.kind)
         load_weights(self.network, self.bundle, self.device)
+        self.familiarity = read_familiarity(self.bundle)
 
     def find_cases(
         self, paths: Paths, mask: Path | str | None = None, labels: Sequence[int] | None = None
@@ -86,18 +89,26 @@ class Predictor:
         collector, preprocess = self.collector(), Preprocessor(self.preprocessing)
         for case in cases:
             batch = collate([preprocess(case)])
-            collector.add(batch, self.run(batch))
+            collector.add(batch, *self.run_with_features(batch, self.familiarity is not None))
         return collector.predictions()
 
     def collector(self) -> CollectPredictions:
-        return CollectPredictions(
+        collector = CollectPredictions(
             self.task, self.bundle.synthetic, scored=False, unlearned=self.bundle.unlearned
         )
+        collector.familiarity = self.familiarity  # of the loaded weights, though the folder may have changed
+        return collector
 
-    @torch.no_grad()
     def run(self, batch: Batch) -> np.ndarray:
         """The probabilities or values `(samples, outputs)` for a batch."""
+        return self.run_with_features(batch, wanted=False)[0]
+
+    @torch.no_grad()
+    def run_with_features(self, batch: Batch, wanted: bool = True) -> tuple[np.ndarray, np.ndarray | None]:
+        """What `run` gives, and each sample's features if they are `wanted` and the network has any."""
         image, _, _, geometry = PrepareBatch()(batch, self.device)
-        return (
-            self.postprocessing({"pred": self.inferer(image, self.network, **geometry)})["pred"].cpu().numpy()
-        )
+        if wanted:
+            outputs, features = infer_with_features(self.inferer, image, self.network, **geometry)
+        else:
+            outputs, features = self.inferer(image, self.network, **geometry), None
+        return self.postprocessing({"pred": outputs})["pred"].cpu().numpy(), features

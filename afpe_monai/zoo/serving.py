@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from afpe_monai.analysis.evaluation import unlearned_warning
 from afpe_monai.analysis.predictions import Predictions
 from afpe_monai.data.cases import Case
-from afpe_monai.workflow.results import SYNTHETIC_WARNING
+from afpe_monai.workflow.results import SYNTHETIC_WARNING, unfamiliar_warnings
 from afpe_monai.zoo.predictor import Predictor
 
 RESEARCH_ONLY = "For research only. Not for diagnosis or treatment."
@@ -19,6 +19,7 @@ def predict_with_warnings(predictor: Predictor, cases: Sequence[Case]) -> tuple[
     with _collected_warnings() as warnings:
         predictions = predictor.predict(cases)
     warnings += [unlearned_warning(predictions.unlearned)] if predictions.unlearned else []
+    warnings += unfamiliar_warnings(predictions)
     return predictions, [SYNTHETIC_WARNING] * predictions.synthetic + list(dict.fromkeys(warnings))
 
 

@@ -11,6 +11,7 @@ import pytest
 
 from afpe_monai.analysis.predictions import read_predictions
 from afpe_monai.files import read_json
+from afpe_monai.tables import read_table
 from afpe_monai.workflow import Bundle
 from tests.runs import BUNDLES, configs, evaluate, tiny
 
@@ -82,3 +83,5 @@ def test_two_processes_score_each_case_once_and_as_one_does(folder, name):
     together = read_json(trained.root / "two" / "metrics.json")["metrics"]
     assert values(together) == pytest.approx(values(alone), abs=1e-4)
     assert len(trained.history()) == 2
+    tables = [read_table(trained.root / part / "predictions.csv") for part in ("one", "two")]
+    assert [row["unfamiliar"] for row in tables[0].rows] == [row["unfamiliar"] for row in tables[1].rows]

@@ -57,6 +57,7 @@ def test_a_real_run_is_packed_without_its_cases_or_paths(tmp_path, caplog):
         "configs/multi_gpu_train.json",
         "configs/train.json",
         "docs/README.md",
+        "models/familiarity.pt",
         "models/model.pt",
     ]
     published = b"".join(snapshot(tmp_path / "out").values())
