@@ -9,7 +9,12 @@ from monai.bundle import ConfigParser
 from afpe_monai.bundle.derive import write_bundle
 from afpe_monai.bundle.folder import METADATA_KEY, Bundle, shipped_bundles
 from afpe_monai.bundle.metadata import derive_metadata
+from afpe_monai.data import CachedCases
+from afpe_monai.data.cases import Case
 from afpe_monai.files import read_json
+from afpe_monai.workflow import adapt
+from afpe_monai.workflow.familiarize import store_familiarity
+from afpe_monai.zoo.predictor import Predictor
 
 TINY_VIT = {
     "network_def#hidden_size": 24,
@@ -28,20 +33,21 @@ TINY = {
 BIASES = {"echonet_afpe": [55.0], "feret_mlp": [30.0, 60.0]}
 
 
-def make_bundle(name, folder, **overrides) -> Path:
+def make_bundle(name, folder, baseline=False, **overrides) -> Path:
     """Write a shrunk, untrained copy of the shipped bundle `name` into `folder`, and return that folder.
 
     `overrides` are settings of train.json, such as `coordinates="physical"`, `seed=1` for other weights, or
-    `**{"network_def#num_layers": 1}`.
+    `**{"network_def#num_layers": 1}`. With `baseline`, the network is that of baseline.json.
     """
     source, output = shipped_bundles()[name], Bundle(Path(folder))
     settings = ConfigParser(read_json(source.config("train")))
-    settings.update({**TINY[name], **overrides})
+    settings.update(TINY[name])
+    settings.update((read_json(source.config("baseline")) if baseline else {}) | overrides)
     config = settings.get()
     parser = ConfigParser(copy.deepcopy(config))
 
     metadata = derive_metadata(source, source.task, "nothing", "Its weights are random.")
-    if "image_size" in config:
+    if "img_size" in config["network_def"]:
         size = parser.get_parsed_content("network_def#img_size")
         shape = [size] * 2 if isinstance(size, int) else size
         metadata["network_data_format"]["inputs"]["image"]["spatial_shape"] = shape
@@ -57,7 +63,15 @@ def make_bundle(name, folder, **overrides) -> Path:
             if isinstance(layer, torch.nn.Linear):
                 layer.weight.normal_(std=1.5 * layer.in_features**-0.5)
         if name in BIASES:
-            network.head.bias.copy_(torch.tensor(BIASES[name]))
+            adapt(network).get_classifier().bias.copy_(torch.tensor(BIASES[name]))
     output.weights.parent.mkdir(exist_ok=True)
     torch.save(network.state_dict(), output.weights)
     return output.root
+
+
+def make_familiar(bundle, scans) -> Path:
+    """Give `bundle` the statistics of a run that was trained and validated on the files `scans`."""
+    predictor, cases = Predictor(bundle), [Case(str(scan), scan, target=(0.0,)) for scan in scans]
+    val = CachedCases(cases, predictor.resolved.build("reading"), predictor.resolved.build("sampling"))
+    store_familiarity(predictor.bundle, predictor.network, cases, val)
+    return bundle

@@ -11,7 +11,7 @@ from pydicom import uid
 
 from afpe_monai.cli import main
 from tests.apps.helpers import COMMAND, drop_a_weight, edit_metadata, hounsfield, predicted
-from tests.bundle_maker import make_bundle
+from tests.bundle_maker import make_bundle, make_familiar
 from tests.data.readers import builders
 
 ORGANS = (
@@ -286,3 +286,34 @@ def test_a_fault_inside_an_operator_is_not_swallowed(deploy, bundles, source, mo
     monkeypatch.setattr("afpe_monai.zoo.deploy.app.build_report", lambda *arguments: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         deploy(bundles["chest"])
+
+
+def test_the_report_says_whether_the_scan_is_unfamiliar(deploy, source, tmp_path):
+    scans = [write_ct(tmp_path / patient, patient) for patient in "ABCD"]
+    bundle = make_familiar(make_bundle("organ3d_afpe", tmp_path / "run"), scans)
+    write_ct(source / "usual", "A")
+    write_ct(source / "coarse", "B", spacing=(5, 8, 25))
+    reports = deploy(bundle)
+    for patient, answer in (("A", "No"), ("B", "Yes")):
+        [flag] = items(reports[patient], "CODE")
+        assert flag.ConceptCodeSequence[0].CodeMeaning == answer
+        assert ("The scan is unfamiliar" in text(reports[patient])) == (answer == "Yes")
+    assert isinstance(highdicom.sr.srread(reports["B"].filename), highdicom.sr.EnhancedSR)
+
+
+def test_two_echoes_are_two_channels(deploy, source, tmp_path):
+    bundle = make_bundle("organ3d_afpe", tmp_path / "run", num_channels=2)
+    for echo in (1, 2):
+        names = [f"{echo}_{index}.dcm" for index in range(10)]
+        tags = identity("A", modality="MR", EchoTime=10 * echo)
+        builders.write_series(source, hounsfield(echo), names=names, **tags)
+    report = deploy(bundle, "--modalities", "MR")["A"]
+    assert_scores_of_predict(report, bundle, source)
+    assert len(cited(report)[1]) == 20
+
+
+def test_a_stock_network_is_served(deploy, source, tmp_path):
+    bundle, scan = make_bundle("organ3d_afpe", tmp_path / "run", baseline=True), write_ct(source, "A")
+    report = deploy(bundle)["A"]
+    assert_scores_of_predict(report, bundle, scan)
+    assert not items(report, "CODE")  # It has no statistics, so it cannot tell what is unfamiliar.

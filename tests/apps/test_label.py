@@ -16,7 +16,7 @@ from PIL import Image
 
 from afpe_monai.cli import main
 from tests.apps.helpers import COMMAND, drop_a_weight, edit_metadata, hounsfield, predicted
-from tests.bundle_maker import make_bundle
+from tests.bundle_maker import make_bundle, make_familiar
 from tests.data.readers import builders
 
 BUNDLES = {"chest": "chestx_afpe", "organ": "organ3d_afpe", "feret": "feret_mlp", "echo": "echonet_afpe"}
@@ -47,6 +47,7 @@ def files(tmp_path_factory):
     builders.write_nifti(folder / "two.nii.gz", label_map(3, 7))
     builders.write_video(folder / "echo.avi", builders.movie(40))
     builders.write_cine(folder / "echo.dcm", builders.movie(40))
+    builders.write_nifti(folder / "pair.nii.gz", np.stack([hounsfield(0), hounsfield(1)], axis=-1))
     np.save(folder / "mask.npy", label_map(1))
     (folder / "empty.png").touch()
     builders.cut(builders.write_nifti(folder / "cut.nii.gz", hounsfield(0)), 0.5)
@@ -58,6 +59,10 @@ def server(tmp_path_factory):
     root = tmp_path_factory.mktemp("label")
     bundles = {model: make_bundle(name, root / "my runs" / model) for model, name in BUNDLES.items()}
     bundles["phantom"] = edit_metadata(make_bundle("chestx_afpe", root / "phantom", seed=1), synthetic=True)
+    bundles["pair"] = make_bundle("organ3d_afpe", root / "pair", num_channels=2)
+    bundles["resnet"] = make_bundle("organ3d_afpe", root / "resnet", baseline=True)
+    scans = [builders.write_nifti(root / f"studies/ct{seed}.nii.gz", hounsfield(seed)) for seed in range(4)]
+    bundles["wary"] = make_familiar(make_bundle("organ3d_afpe", root / "wary"), scans)
     studies, temp, log, port = root / "studies", root / "temp", root / "log.txt", free_port()
     builders.write_video(studies / "loop.avi", builders.movie(30))
     temp.mkdir()
@@ -195,9 +200,29 @@ def test_warnings_go_to_the_request_that_caused_them(server, files):
     assert infer(server, "organ", files / "ct.nii.gz").json()["warnings"] == []
 
 
+def test_the_answer_says_whether_a_case_is_unfamiliar(server, files):
+    usual, wide = (infer(server, "wary", files / name).json() for name in ("ct.nii.gz", "wide.nii.gz"))
+    assert (usual["cases"][0]["unfamiliar"], usual["warnings"]) == (False, [])
+    assert wide["cases"][0]["unfamiliar"] is True
+    assert wide["warnings"][-1].startswith("upload.nii.gz is unfamiliar")
+    assert infer(server, "organ", files / "ct.nii.gz").json()["cases"][0]["unfamiliar"] is None
+
+
+@pytest.mark.parametrize(("model", "name"), [("pair", "pair.nii.gz"), ("resnet", "ct.nii.gz")])
+def test_two_channels_and_a_stock_network_are_served(server, files, model, name):
+    assert scores(infer(server, model, files / name)) == predicted(server.bundles[model], files / name)
+
+
+def test_further_channels_come_from_the_studies(server, files):
+    expected = predicted(server.bundles["pair"], files / "pair.nii.gz")
+    assert scores(infer(server, "pair", image="ct0", params={"channels": ["ct1"]})) == expected
+    assert "no image 'ct9'" in refusal(infer(server, "pair", image="ct0", params={"channels": ["ct9"]}))
+    assert "is a list" in refusal(infer(server, "pair", image="ct0", params={"channels": "ct1"}))
+
+
 def test_info_lists_the_models(server):
     models = server.call("GET", "/info/").json()["models"]
-    assert list(models) == [*BUNDLES, "phantom"]
+    assert list(models) == [*BUNDLES, "phantom", "pair", "resnet", "wary"]
     assert models["organ"]["labels"][:3] == ["liver", "kidney-right", "kidney-left"]
     assert [name for name, model in models.items() if "SYNTHETIC" in model["description"]] == ["phantom"]
 

@@ -54,7 +54,10 @@ class BundleReporter(Operator):
             return
         # A report travels, and a path means nothing elsewhere.
         warnings = [text.replace(scan.case.id, "The scan") for text in warnings]
-        report = build_report(self._predictor.bundle, predictions.predicted[0], warnings, scan.headers)
+        unfamiliar = None if predictions.unfamiliar is None else bool(predictions.unfamiliar[0])
+        report = build_report(
+            self._predictor.bundle, predictions.predicted[0], warnings, scan.headers, unfamiliar
+        )
         op_output.emit((scan, report), "report")
 
 

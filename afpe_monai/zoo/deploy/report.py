@@ -28,6 +28,11 @@ _ALGORITHM = sr.CodedConcept("111001", "DCM", "Algorithm Name")
 _ALGORITHM_VERSION = sr.CodedConcept("111003", "DCM", "Algorithm Version")
 _TRAINED_ON = sr.CodedConcept("111002", "DCM", "Algorithm Parameters")
 _SOURCE = sr.CodedConcept("121112", "DCM", "Source of Measurement")
+_UNFAMILIAR = sr.CodedConcept("unfamiliar", SCHEME, "Unfamiliar input")
+_ANSWERS = {
+    True: sr.CodedConcept("373066001", "SCT", "Yes"),
+    False: sr.CodedConcept("373067005", "SCT", "No"),
+}
 _PROBABILITY = sr.CodedConcept("1", "UCUM", "no units")
 _UNKNOWN_UNIT = sr.CodedConcept("[arb'U]", "UCUM", "arbitrary unit")
 _UNITS = {"ef": sr.CodedConcept("%", "UCUM", "%")}
@@ -38,7 +43,11 @@ _MAX_MEANING = 64
 
 
 def build_report(
-    bundle: Bundle, values: np.ndarray, warnings: Sequence[str], headers: Sequence[Dataset]
+    bundle: Bundle,
+    values: np.ndarray,
+    warnings: Sequence[str],
+    headers: Sequence[Dataset],
+    unfamiliar: bool | None = None,
 ) -> Dataset:
     """An Enhanced SR with one scan's `values`, for the patient and study of its `headers`."""
     citable = all(header.get(keyword) for header in headers for keyword in _CITATION)
@@ -64,6 +73,8 @@ def build_report(
             for image in images
         ),
     ]
+    if unfamiliar is not None:
+        content.insert(len(texts), sr.CodeContentItem(_UNFAMILIAR, _ANSWERS[unfamiliar], "CONTAINS"))
     root.ContentSequence = sr.ContentSequence(content)
     report = _empty_report(headers[0])
     report.update(root)

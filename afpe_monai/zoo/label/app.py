@@ -43,12 +43,22 @@ class App(MONAILabelApp):
         with self._isolated(request) as (isolated, folder):
             if (model := str(request.get("model"))) not in self._tasks:
                 raise unknown_name("model", model, self._tasks)
+            isolated["channels"] = self._channel_files(request.get("channels") or [])
             try:
                 result = super().infer(isolated, datastore)
             except InputError as error:
                 raise InputError(str(error).replace(folder, "")) from error
         result["params"]["warnings"] = [text.replace(folder, "") for text in result["params"]["warnings"]]
         return result
+
+    def _channel_files(self, names: Any) -> list[Path]:
+        if not isinstance(names, list):
+            raise InputError('channels is a list of images of the studies, as in ["case1_t2"].')
+        uris = [self.datastore().get_image_uri(str(name)) for name in names]
+        for name, uri in zip(names, uris, strict=True):
+            if not uri:
+                raise InputError(f"The studies have no image {name!r}. Name it without its suffix.")
+        return list(map(Path, uris))
 
     @contextmanager
     def _isolated(self, request: dict[str, Any]) -> Iterator[tuple[dict[str, Any], str]]:

@@ -39,6 +39,8 @@ class BundleTask(InferTask):
         predictions, warnings = predict_with_warnings(self.predictor, cases)
         bundle, task = self.predictor.bundle, self.predictor.task
         scores = [dict(zip(task.outputs, row, strict=True)) for row in predictions.predicted.tolist()]
+        reasons = predictions.unfamiliar
+        flags = [None if reasons is None else bool(reasons[row]) for row in range(len(cases))]
         answer = {
             "format_version": FORMAT_VERSION,
             "bundle": bundle.name,
@@ -48,7 +50,8 @@ class BundleTask(InferTask):
             "synthetic": predictions.synthetic,
             "warnings": warnings,
             "cases": [
-                {"mask_label": case.label, "scores": named} for case, named in zip(cases, scores, strict=True)
+                {"mask_label": case.label, "scores": named, "unfamiliar": flag}
+                for case, named, flag in zip(cases, scores, flags, strict=True)
             ],
         }
         if len(cases) == 1:  # The layout of MONAI Label's own classifiers, which has room for one case.
@@ -71,4 +74,5 @@ class BundleTask(InferTask):
         scans = {case.id if case.label is None else case.image for case in cases}
         if len(scans) > 1:
             raise InputError(f"{image} holds several scans. Send one scan with each request.")
-        return [replace(case, spacing=request.get("spacing")) for case in cases]
+        channels = tuple(request.get("channels") or ())
+        return [replace(case, spacing=request.get("spacing"), channels=channels) for case in cases]
