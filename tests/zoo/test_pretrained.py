@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from afpe_monai import Predictor
 from afpe_monai.analysis.predictions import read_predictions
 from afpe_monai.bundle.folder import shipped_bundles
 from afpe_monai.cli import main
@@ -24,6 +25,21 @@ def test_organ_scores(anisotropy, least, real_data, tmp_path):
     measured = scores("organ3d_afpe", real_data, tmp_path, anisotropy=anisotropy)
     for metric, bound in least.items():
         assert measured[metric] >= bound
+
+
+def test_organs_pass_and_other_structures_are_unfamiliar(real_data):
+    predictor, scan = Predictor("organ3d_afpe", device="cpu"), real_data / "nifti" / "ct_abdomen.nii.gz"
+    known = {1, 2, 3, 5, 7, *range(10, 15)}  # five organs, and the lobes of the lungs
+    parts = predictor.find_cases(scan, scan.with_name("ct_abdomen_organs.nii.gz"))
+    others = predictor.predict([case for case in parts if case.label not in known]).unfamiliar
+    organs = predictor.predict(predictor.find_cases(real_data / "medmnist" / "organmnist3d.npz")).unfamiliar
+    assert (len(others), len(organs)) == (32, 610)
+    assert sum(map(bool, others)) >= 16
+    assert sum(map(bool, organs)) <= 61
+
+
+def test_the_organ_statistics_belong_to_the_shipped_weights():
+    assert Predictor("organ3d_afpe").familiarity is not None
 
 
 @pytest.mark.parametrize("anisotropy", [1, 3, 5])
