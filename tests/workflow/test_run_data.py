@@ -229,12 +229,12 @@ def test_a_disk_that_fills_within_a_tensor_gets_the_short_message(tmp_path, monk
 
 
 def test_the_other_input_is_predicted_when_memory_runs_out_on_one(manifest, tmp_path, monkeypatch, capsys):
-    run = Predictor.run
+    run = Predictor.run_with_features
 
-    def greedy(self, batch):
-        return torch.empty(2**60) if batch["id"][0].endswith("0.nii.gz") else run(self, batch)
+    def greedy(self, batch, wanted):
+        return torch.empty(2**60) if batch["id"][0].endswith("0.nii.gz") else run(self, batch, wanted)
 
-    monkeypatch.setattr(Predictor, "run", greedy)
+    monkeypatch.setattr(Predictor, "run_with_features", greedy)
     scans = [str(manifest.with_name(f"{row}.nii.gz")) for row in (0, 1)]
     with pytest.raises(SystemExit):
         main(["predict", NAME, *scans, "--output", str(tmp_path / "out.csv")])
