@@ -71,10 +71,10 @@ def promote(output: Bundle) -> None:
 
 
 def remove_results(output: Bundle) -> None:
-    """Remove the exports and results of weights that are about to be replaced, and nothing of the user's."""
+    """Remove all that stems from weights that are about to be replaced, and nothing of the user's."""
     if not output.weights.is_file():
         return
-    stale = [output.weights.with_suffix(suffix) for suffix in (".ts", ".onnx")]
+    stale = [output.familiarity_file, *(output.weights.with_suffix(suffix) for suffix in (".ts", ".onnx"))]
     folders = [
         output.root,
         *(path for path in output.root.iterdir() if path.is_dir() and not path.is_symlink()),

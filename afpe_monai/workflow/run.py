@@ -10,6 +10,7 @@ from typing import Any
 from torch import nn
 
 from afpe_monai.bundle.derive import write_bundle
+from afpe_monai.bundle.familiarity import read_familiarity
 from afpe_monai.bundle.fingerprint import write_fingerprint
 from afpe_monai.bundle.folder import METADATA_KEY, Bundle
 from afpe_monai.bundle.metadata import describe_run
@@ -24,6 +25,7 @@ from afpe_monai.files import claim, read_json, save_tensors, write_json
 from afpe_monai.terminal import bundle_command
 from afpe_monai.workflow import output, preflight
 from afpe_monai.workflow.distributed import rank, wait_for_all
+from afpe_monai.workflow.familiarize import store_familiarity
 from afpe_monai.workflow.resuming import check_resumable
 
 logger = logging.getLogger(__name__)
@@ -66,6 +68,8 @@ class TrainingRun:
         self.overwrite = overwrite
         self.resume = resume
         self._stated = config()
+        self._network: nn.Module | None = None
+        self._val: CachedCases | None = None
         # What belongs to this call alone must not become the new bundle's default.
         defaults = {
             "bundle_root": ".",
@@ -85,20 +89,18 @@ class TrainingRun:
         if "num_channels" in self.config and len(dataset):
             load, *_ = dataset.reading.transforms
             self.config["num_channels"] = len(Preprocessor(load)(dataset.cases[0])["image"])
-        changed = [
-            name
-            for name in ("num_channels", "num_outputs")
-            if self.config.get(name) != self._stated.get(name)
-        ]
-        if not changed or (
-            changed == ["num_outputs"] and isinstance(getattr(network, "head", None), nn.Linear)
-        ):
-            return network
+        has_head = isinstance(getattr(network, "head", None), nn.Linear)
+        built_in = ["num_channels"] if has_head else ["num_channels", "num_outputs"]
+        changed = [name for name in built_in if self.config.get(name) != self._stated.get(name)]
+        self._network = self._rebuild(changed[0]) if changed else network
+        return self._network
+
+    def _rebuild(self, changed: str) -> nn.Module:
         for item, value in self.config.items():
             if item not in ("network", "training") and "network_def" in referred_to(value):
                 raise InputError(
-                    f"{item} refers to @network_def, which is built before the data sets {changed[0]}. "
-                    f"Refer to @network, or give --{changed[0]} {self.config[changed[0]]}."
+                    f"{item} refers to @network_def, which is built before the data sets {changed}. "
+                    f"Refer to @network, or give --{changed} {self.config[changed]}."
                 )
         return Resolved(self.config | {"bundle_root": self.source.root}, {}).build("network_def")
 
@@ -113,6 +115,7 @@ class TrainingRun:
         preflight.check_validation(self.cohort, val, self.key_metric)
         if parent := self._parent():
             preflight.check_parent(parent, self.config, val, test)
+        self._val = val
 
     def train(self, start: Callable[[], None], dataset: CachedCases, setup: Sequence[Any] = ()) -> None:
         """Write the new bundle's configs, and call `start`, which runs the trainer.
@@ -130,6 +133,8 @@ class TrainingRun:
             )
             try:
                 start()
+                if rank() == 0:
+                    self._store_familiarity()
             except KeyboardInterrupt as interrupt:
                 if self.output == self.destination.in_progress():
                     interrupt.add_note("To go on, repeat the command with --resume True.")
@@ -145,6 +150,7 @@ class TrainingRun:
 
     def keep(self, network: nn.Module, row: Mapping[str, float]) -> None:
         """Make the weights of `network`, with the epoch's `row` of the history, the bundle's."""
+        self._network = network
         output.remove_results(self.output)
         save_tensors(
             {name: tensor.cpu() for name, tensor in network.state_dict().items()}, self.output.weights
@@ -158,6 +164,12 @@ class TrainingRun:
         if self.output != self.destination:
             output.promote(self.destination)
             self.output = self.destination
+
+    def _store_familiarity(self) -> None:
+        if self._network is None or self._val is None or not self.output.weights.is_file():
+            return
+        if read_familiarity(self.output) is None:  # or else a resumed run found no better weights
+            store_familiarity(self.output, self._network, self.cohort.splits["train"], self._val)
 
     def _parent(self) -> Bundle | None:
         name = self.config["finetune_from"]

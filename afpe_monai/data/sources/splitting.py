@@ -100,16 +100,11 @@ def _warn_of_leaks(name: str, splits: dict[str, list[Case]]) -> None:
 
 
 def write_split(path: Path, cohort: Cohort) -> None:
-    rows = [
-        (
-            case.id,
-            split,
-            case.group,
-            *(("", "") if cohort.synthetic else (case_digest(case), place_digest(case))),
-        )
-        for split, cases in cohort.splits.items()
-        for case in cases
-    ]
+    rows = []
+    for split, cases in cohort.splits.items():
+        for case in cases:
+            content = "" if cohort.synthetic else case_digest(case)
+            rows.append((case.id, split, case.group, content, content and place_digest(case)))
     write_table(path, ("id", "split", "group", "content", "place"), rows)
 
 
