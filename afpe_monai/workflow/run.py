@@ -10,11 +10,12 @@ from typing import Any
 from torch import nn
 
 from afpe_monai.bundle.derive import write_bundle
+from afpe_monai.bundle.familiarity import read_familiarity
 from afpe_monai.bundle.fingerprint import write_fingerprint
 from afpe_monai.bundle.folder import METADATA_KEY, Bundle
 from afpe_monai.bundle.metadata import describe_run
 from afpe_monai.bundle.overlap import record_learned
-from afpe_monai.bundle.references import is_computed
+from afpe_monai.bundle.references import is_computed, referred_to
 from afpe_monai.bundle.resolve import Resolved
 from afpe_monai.data.cases import Cohort
 from afpe_monai.data.dataset import CachedCases, Preprocessor, check_cases
@@ -24,6 +25,7 @@ from afpe_monai.files import claim, read_json, save_tensors, write_json
 from afpe_monai.terminal import bundle_command
 from afpe_monai.workflow import output, preflight
 from afpe_monai.workflow.distributed import rank, wait_for_all
+from afpe_monai.workflow.familiarize import store_familiarity
 from afpe_monai.workflow.resuming import check_resumable
 
 logger = logging.getLogger(__name__)
@@ -66,6 +68,8 @@ class TrainingRun:
         self.overwrite = overwrite
         self.resume = resume
         self._stated = config()
+        self._network: nn.Module | None = None
+        self._val: CachedCases | None = None
         # What belongs to this call alone must not become the new bundle's default.
         defaults = {
             "bundle_root": ".",
@@ -81,12 +85,23 @@ class TrainingRun:
         return self.output.root / "logs"
 
     def size_network(self, network: nn.Module, dataset: CachedCases) -> nn.Module:
-        """`network`, or if the data has other numbers of channels or outputs, one that is built for those."""
+        """`network`, or one built again if a new `head` cannot fit it to the data's channels and outputs."""
         if "num_channels" in self.config and len(dataset):
             load, *_ = dataset.reading.transforms
             self.config["num_channels"] = len(Preprocessor(load)(dataset.cases[0])["image"])
-        if all(self.config.get(name) == self._stated.get(name) for name in ("num_channels", "num_outputs")):
-            return network
+        has_head = isinstance(getattr(network, "head", None), nn.Linear)
+        built_in = ["num_channels"] if has_head else ["num_channels", "num_outputs"]
+        changed = [name for name in built_in if self.config.get(name) != self._stated.get(name)]
+        self._network = self._rebuild(changed[0]) if changed else network
+        return self._network
+
+    def _rebuild(self, changed: str) -> nn.Module:
+        for item, value in self.config.items():
+            if item not in ("network", "training") and "network_def" in referred_to(value):
+                raise InputError(
+                    f"{item} refers to @network_def, which is built before the data sets {changed}. "
+                    f"Refer to @network, or give --{changed} {self.config[changed]}."
+                )
         return Resolved(self.config | {"bundle_root": self.source.root}, {}).build("network_def")
 
     def check_data(self, train: CachedCases, val: CachedCases, workers: int = 0) -> None:
@@ -100,6 +115,7 @@ class TrainingRun:
         preflight.check_validation(self.cohort, val, self.key_metric)
         if parent := self._parent():
             preflight.check_parent(parent, self.config, val, test)
+        self._val = val
 
     def train(self, start: Callable[[], None], dataset: CachedCases, setup: Sequence[Any] = ()) -> None:
         """Write the new bundle's configs, and call `start`, which runs the trainer.
@@ -112,11 +128,16 @@ class TrainingRun:
             if rank() == 0:
                 self._write(dataset)
             wait_for_all()
-            self.output = self.destination.in_progress()
+            self.output = (
+                self.destination.successor if self.destination.successor.root.is_dir() else self.destination
+            )
             try:
                 start()
+                if rank() == 0:
+                    self._store_familiarity()
             except KeyboardInterrupt as interrupt:
-                interrupt.add_note("To go on, repeat the command with --resume True.")
+                if self.output == self.destination.in_progress():
+                    interrupt.add_note("To go on, repeat the command with --resume True.")
                 raise
         if rank() == 0:
             configs = [self.output.config("train"), self.output.config("evaluate")]
@@ -129,6 +150,7 @@ class TrainingRun:
 
     def keep(self, network: nn.Module, row: Mapping[str, float]) -> None:
         """Make the weights of `network`, with the epoch's `row` of the history, the bundle's."""
+        self._network = network
         output.remove_results(self.output)
         save_tensors(
             {name: tensor.cpu() for name, tensor in network.state_dict().items()}, self.output.weights
@@ -143,10 +165,16 @@ class TrainingRun:
             output.promote(self.destination)
             self.output = self.destination
 
+    def _store_familiarity(self) -> None:
+        if self._network is None or self._val is None or not self.output.weights.is_file():
+            return
+        if read_familiarity(self.output) is None:  # or else a resumed run found no better weights
+            store_familiarity(self.output, self._network, self.cohort.splits["train"], self._val)
+
     def _parent(self) -> Bundle | None:
         name = self.config["finetune_from"]
         name = Resolved(self.config, {}).build("finetune_from") if is_computed(name) else name
-        return None if name is None else Bundle.find(name)
+        return Bundle.find_parent(name)
 
     def _check_output(self) -> None:
         root = self.destination.root
@@ -175,6 +203,8 @@ class TrainingRun:
     def _write(self, dataset: CachedCases) -> None:
         if self.resume and (run := self.destination.in_progress()).checkpoint.is_file():
             write_json(run.config("train"), self.config)
+            if run == self.destination:
+                output.discard_successor(run)
             return
         run = output.start_afresh(self.destination)
         write_bundle(

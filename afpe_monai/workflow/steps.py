@@ -15,7 +15,7 @@ from afpe_monai.data.batches import geometry_of
 from afpe_monai.data.cases import Cohort
 from afpe_monai.data.transforms.augmentation import augment
 from afpe_monai.errors import InputError
-from afpe_monai.tasks import Task
+from afpe_monai.tasks import Multiclass, Task
 
 
 @dataclass
@@ -75,6 +75,10 @@ class TaskLoss(nn.Module):
                 raise InputError("class_weights needs the task's own loss, and the cohort.")
             targets = np.array([case.target for case in cohort.splits["train"]], dtype=float)
             self.class_weights = torch.tensor(task.class_weights(class_weights, targets)).float()
+        if getattr(self.loss, "to_onehot_y", False) and not isinstance(task, Multiclass):
+            raise InputError(
+                f"to_onehot_y is for one class in each case, but the task is {task.kind}. Leave it out."
+            )
 
     def forward(self, output: Tensor, target: Tensor) -> Tensor:
         known = ~target.isnan()
