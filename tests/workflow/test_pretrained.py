@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -38,7 +39,11 @@ def backbone(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def manifests(tmp_path_factory):
-    return {name: write_manifest(tmp_path_factory.mktemp(kind), kind) for name, kind in KINDS.items()}
+    files = {name: write_manifest(tmp_path_factory.mktemp(kind), kind) for name, kind in KINDS.items()}
+    for row, file in enumerate(sorted(Path(files["chestx_afpe"]).parent.glob("*.png"))):
+        noise = np.random.default_rng(row).integers(0, 255, (9 + row % 5, 12), dtype=np.uint8)
+        Image.fromarray(noise).save(file)  # Resized, the pictures that were there are all alike.
+    return files
 
 
 @pytest.fixture(scope="module")
@@ -76,7 +81,7 @@ def assert_ways_agree(trained, folder, output):
 
 @pytest.mark.parametrize("name", KINDS)
 def test_cached_features_and_images_give_the_same_predictions(name, bundles, manifests, tmp_path):
-    assert_ways_agree(bundles[name], Bundle(manifests[name]).root.parent, tmp_path)
+    assert_ways_agree(bundles[name], Path(manifests[name]).parent, tmp_path)
     image = bundles[name].metadata["network_data_format"]["inputs"]["image"]
     assert image["num_channels"] == 1
     assert load_bundle(bundles[name].root).feature_mean.any()
@@ -84,7 +89,7 @@ def test_cached_features_and_images_give_the_same_predictions(name, bundles, man
 
 @pytest.mark.parametrize("name", KINDS)
 def test_heat_maps_and_torchscript_work(name, bundles, manifests, tmp_path):
-    scan = next(Bundle(manifests[name]).root.parent.glob("3.*"))
+    scan = next(Path(manifests[name]).parent.glob("3.*"))
     run("predict", bundles[name].root, scan, "--output", tmp_path / "p.csv", "--heatmaps", tmp_path)
     run("export", bundles[name].root, "--output", tmp_path / "model.ts")
     assert {path.suffix for path in tmp_path.iterdir()} == {".csv", ".png", ".ts"}
@@ -104,7 +109,7 @@ def test_onnx_takes_any_number_of_slices(bundles, tmp_path):
 def test_a_packed_bundle_predicts_elsewhere_without_hub_or_transformers(
     bundles, backbone, manifests, tmp_path
 ):
-    trained, scan = bundles["organ3d_afpe"], Bundle(manifests["organ3d_afpe"]).root.with_name("3.nii.gz")
+    trained, scan = bundles["organ3d_afpe"], Path(manifests["organ3d_afpe"]).with_name("3.nii.gz")
     run("pack", trained.root, "--output", tmp_path / "site", "--version", "1.0.0")
     run("get", tmp_path / "site/mine_v1.0.0.zip", tmp_path / "zoo")
     assert not any(str(backbone.parent).encode() in file for file in snapshot(tmp_path / "zoo").values())
@@ -139,7 +144,7 @@ def test_a_packed_bundle_predicts_elsewhere_without_hub_or_transformers(
 def test_features_are_kept_by_content_preprocessing_and_backbone(
     bundles, fit, manifests, pictures_seen, tmp_path
 ):
-    copy = shutil.copytree(Bundle(manifests["chestx_afpe"]).root.parent, tmp_path / "copy") / "list.csv"
+    copy = shutil.copytree(Path(manifests["chestx_afpe"]).parent, tmp_path / "copy") / "list.csv"
     fit("chestx_afpe", tmp_path / "again", manifest=str(copy), encoding="none", seed=1, split_seed=1)
     assert not pictures_seen
     fit("chestx_afpe", tmp_path / "shifted", **{"sampling#1#mean": 100})
@@ -159,6 +164,7 @@ def test_features_beyond_the_memory_budget_come_from_disk(bundles):
     assert (sum(each.nbytes for each in tight._features.values()), tight._held) == (budget, {})
     images, features = (collate([get(0), get(1)]) for get in (tight.images, tight.__getitem__))
     torch.testing.assert_close(geometry_of(features), geometry_of(images))
+    torch.testing.assert_close(features["source_spacing"], images["source_spacing"])
     assert tight.with_cases(held.cases[:1]).cached_image(0).dtype == torch.uint8
 
 
@@ -169,7 +175,7 @@ def test_only_the_last_blocks_learn(fit, backbone, manifests, tmp_path):
     learned = load_bundle(trained.root).backbone.state_dict()
     changed = {key for key, value in start.state_dict().items() if not torch.equal(value, learned[key])}
     assert {key.split(".")[1] for key in changed} == {str(len(start.blocks) - 1)}
-    assert_ways_agree(trained, Bundle(manifests["organ3d_afpe"]).root.parent, tmp_path)
+    assert_ways_agree(trained, Path(manifests["organ3d_afpe"]).parent, tmp_path)
 
 
 def test_a_run_resumes_exactly_from_a_checkpoint_without_the_backbone(fit, monkeypatch, tmp_path):
