@@ -7,6 +7,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 import torch
+from sklearn.covariance import ledoit_wolf_shrinkage
 from sklearn.decomposition import PCA
 
 from afpe_monai.bundle.folder import Bundle
@@ -18,7 +19,7 @@ logger = logging.getLogger(__name__)
 
 FALSE_ALARM_RATE = 0.03
 MOST_COMPONENTS = 256  # Keeps the file small, however wide the network is.
-LEAST_SPREAD = 1e-5  # Of the greatest. Less is the rounding of float32.
+LEAST_SHRINKAGE = 1e-6  # Ledoit and Wolf give none for two cases, and no direction may be without variance.
 ROUNDING = 1.001  # The validation case that sets the threshold passes on any device and in any batch.
 FAR_FACTORS = {"size": 2.0, "spacing": 3.0}
 
@@ -41,16 +42,18 @@ class Appearance(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Familiarity:
-    """The principal subspace of the training features, and how far from it a familiar case may lie.
+    """The mean and shrunk covariance of the training features, and how far a familiar case may lie.
 
     Attributes:
-        components: Its directions through `mean`, as rows.
+        components: The covariance's leading directions, as rows.
+        variances: The variance along each of them, and last along any other.
         false_alarm_rate: The chance that a case like those of validation lies beyond `threshold`.
         size_range, spacing_range: The least and the greatest in training, `(2, axes)`.
     """
 
     mean: np.ndarray
     components: np.ndarray
+    variances: np.ndarray
     threshold: np.ndarray
     false_alarm_rate: np.ndarray
     size_range: np.ndarray
@@ -58,14 +61,14 @@ class Familiarity:
 
     @classmethod
     def fit(cls, train: Appearance, val: Appearance) -> Self:
-        """Training cases lie closer to their own subspace than new ones, so `val` sets the threshold."""
-        subspace = _principal_subspace(train.features)
-        distances = np.sort(_distance(val.features, *subspace))
+        """Training cases lie closer to their own mean than new ones, so `val` sets the threshold."""
+        gaussian = _fit_gaussian(train.features)
+        distances = np.sort(_distance(val.features, *gaussian))
         # A new case is equally likely to take each of the places between and around these.
         places = len(distances) + 1
         rank = min(math.ceil(places * (1 - FALSE_ALARM_RATE)), len(distances))
         return cls(
-            *subspace,
+            *gaussian,
             threshold=distances[rank - 1] * ROUNDING,
             false_alarm_rate=np.array(1 - rank / places),
             size_range=_range(train.size),
@@ -73,7 +76,7 @@ class Familiarity:
         )
 
     def distance(self, features: np.ndarray) -> np.ndarray:
-        return _distance(features, self.mean, self.components)
+        return _distance(features, self.mean, self.components, self.variances)
 
     def judge(self, case: Appearance) -> str:
         """Why `case` is unfamiliar, or "" if it is not."""
@@ -113,17 +116,25 @@ def read_familiarity(bundle: Bundle) -> Familiarity | None:
     return Familiarity(**{field.name: stored[field.name] for field in fields(Familiarity)})
 
 
-def _principal_subspace(features: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The mean, and the leading half of the directions in which `features` vary."""
-    pca = PCA(svd_solver="full").fit(features.astype(np.float64))
-    varying = np.count_nonzero(pca.singular_values_ > LEAST_SPREAD * pca.singular_values_[0])
-    count = min(math.ceil(varying / 2), varying - 1, MOST_COMPONENTS)
-    return pca.mean_, pca.components_[:count].astype(np.float32)
+def _fit_gaussian(features: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Ledoit and Wolf's estimate, by its directions, since the whole matrix grows with the width squared."""
+    features = features.astype(np.float64)
+    cases, width = features.shape
+    pca = PCA(min(cases, width, MOST_COMPONENTS), svd_solver="full").fit(features)
+    leading, total = pca.singular_values_**2 / cases, features.var(axis=0).sum()
+    others = max(total - leading.sum(), 0) / max(width - len(leading), 1)
+    shrinkage = max(ledoit_wolf_shrinkage(features), LEAST_SHRINKAGE)
+    variances = (1 - shrinkage) * np.append(leading, others) + shrinkage * total / width
+    return pca.mean_, pca.components_.astype(np.float32), variances
 
 
-def _distance(features: np.ndarray, mean: np.ndarray, components: np.ndarray) -> np.ndarray:
-    centred = features - mean
-    return np.linalg.norm(centred - centred @ components.T @ components, axis=-1)
+def _distance(
+    features: np.ndarray, mean: np.ndarray, components: np.ndarray, variances: np.ndarray
+) -> np.ndarray:
+    """Mahalanobis's."""
+    along = (features - mean) @ components.T
+    across = features - mean - along @ components
+    return np.sqrt((along**2 / variances[:-1]).sum(axis=-1) + (across**2).sum(axis=-1) / variances[-1])
 
 
 def _range(values: np.ndarray) -> np.ndarray:

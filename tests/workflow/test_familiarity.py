@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from sklearn.covariance import LedoitWolf
 
 from afpe_monai.bundle.familiarity import Appearance, Familiarity
 
@@ -11,11 +12,13 @@ def cases(features, size=np.nan, spacing=np.nan, input_spacing=None):
     return Appearance(features, *(np.full((*features.shape[:-1], 3), each, float) for each in lengths))
 
 
-def test_the_distance_is_from_the_leading_half_of_the_directions_that_vary():
-    steps = np.diag([9.0, 7, 2, 1, 0, 0, 0, 0])
-    train = np.concatenate([steps, -steps]) + 5
+@pytest.mark.parametrize(("count", "width"), [(200, 8), (30, 300)])
+def test_the_distance_is_scikit_learns_mahalanobis(count, width):
+    train, new = np.split(
+        np.random.default_rng(0).normal(size=(count + 5, width)) / np.arange(1, width + 1), [count]
+    )
     fitted = Familiarity.fit(cases(train), cases(train))
-    assert fitted.distance(np.array([80, -60, 3, 4, 12, 0, 0, 0]) + 5) == pytest.approx(13)
+    assert fitted.distance(new) == pytest.approx(LedoitWolf().fit(train).mahalanobis(new) ** 0.5, rel=1e-4)
 
 
 @pytest.mark.parametrize(("count", "beyond"), [(1, 0), (10, 0), (65, 0), (66, 1), (161, 3)])
@@ -37,10 +40,9 @@ def test_ten_validation_cases_give_one_false_alarm_in_eleven_with_few_cases_and_
     assert np.mean(found) > 0.95
 
 
-def test_two_cases_leave_the_distance_from_their_mean():
-    train, val = np.split(np.random.default_rng(0).normal(size=(4, 50_000)), 2)
-    fitted = Familiarity.fit(cases(train), cases(val))
-    assert fitted.distance(val) == pytest.approx(np.linalg.norm(val - train.mean(axis=0), axis=1))
+def test_two_cases_give_finite_distances():
+    train, val = np.split(np.random.default_rng(0).normal(size=(4, 2000)), 2)
+    assert np.isfinite(Familiarity.fit(cases(train), cases(val)).distance(val)).all()
 
 
 @pytest.mark.parametrize(
