@@ -41,6 +41,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shape", type=int, nargs=3, default=[512, 512, 600])
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--only", default="", help="Time only the commands that hold this word.")
     options = parser.parse_args()
     logging.disable(logging.WARNING)
     with tempfile.TemporaryDirectory() as name:
@@ -53,6 +54,8 @@ def main() -> None:
         }
         print_header("Command, without imports", *(f"{count} labels, s" for count in COUNTS), "Ratio")
         for command, run in commands.items():
+            if options.only not in command:
+                continue
             contenders = {str(count): partial(run, mask) for count, mask in masks.items()}
             with redirect_stdout(io.StringIO()):
                 few, many = race(contenders, options.rounds).values()
