@@ -41,6 +41,7 @@ PUBLIC_FILES = (
 )
 PRIVATE_SETTINGS = dict.fromkeys(settings_with("x-private")) | {"download": False, "bundle_root": "."}
 ABSOLUTE_PATH = re.compile(r"/\w|~/|\\\\|[A-Za-z]:[\\/]|file:")
+HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
 # MONAI cuts a file's name at the first dot, and an index entry at the first "_v".
 NAME = re.compile(r"(?!.*_v)[A-Za-z0-9][A-Za-z0-9_-]*")
 VERSION = re.compile(r"[0-9]+\.[0-9]+\.[0-9]+")
@@ -122,6 +123,8 @@ def _public_value(key: str, value: Any, bundle: Bundle) -> Any:
     if key == "output_dir" and ABSOLUTE_PATH.match(str(value)):
         return f"runs/{bundle.name}"
     if is_computed(value) or (key == "finetune_from" and value in shipped_bundles()):
+        return value
+    if key == "backbone" and HUB_NAME.fullmatch(str(value)) and not Path(value).exists():
         return value
     return PRIVATE_SETTINGS.get(key, value)
 

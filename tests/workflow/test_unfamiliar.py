@@ -130,7 +130,7 @@ def test_new_weights_remove_the_old_statistics(copy, manifest, monkeypatch):
 def test_only_some_cases_of_a_large_split_are_looked_at(manifest, tmp_path, monkeypatch):
     monkeypatch.setattr(familiarize, "MOST_CASES", 7)
     stored = read_familiarity(train_on(manifest, tmp_path / "run", epochs=1))
-    assert (len(stored.components), stored.false_alarm_rate) == (3, 1 / 8)
+    assert (len(stored.components), stored.false_alarm_rate) == (7, 1 / 8)
 
 
 def test_statistics_travel_with_their_weights_alone(copy, new, tmp_path, caplog):

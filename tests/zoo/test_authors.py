@@ -40,8 +40,7 @@ def assert_same_outputs(bundle, model):
 
 
 def test_the_rebuilt_networks_have_the_authors_numbers_of_parameters():
-    with torch.device("meta"):
-        models = ChestX("isofpe", 768, 12, 12, 64, 768), EchoNet("isofpe", 384, 8, 8, 1024)
+    models = ChestX("isofpe", 768, 12, 12, 64, 768), EchoNet("isofpe", 384, 8, 8, 1024)
     assert [sum(map(torch.numel, model.parameters())) for model in models] == [42_748_948, 11_097_345]
 
 
