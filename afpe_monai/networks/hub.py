@@ -157,8 +157,10 @@ def _block_weights(block: nn.Module) -> dict[str, Tensor]:
     for name, scale in zip(("attn.out_proj", "linear2"), scales, strict=False):
         weights[f"{name}.weight"] = weights[f"{name}.weight"] * scale[:, None]
         weights[f"{name}.bias"] = weights[f"{name}.bias"] * scale
-    biases = [torch.zeros(part.out_features) if part.bias is None else part.bias for part in qkv]
+    biases: list[Tensor] = [
+        torch.zeros(part.out_features) if part.bias is None else part.bias for part in qkv
+    ]
     return weights | {
-        "attn.qkv.weight": torch.cat(tuple(part.weight for part in qkv)),
+        "attn.qkv.weight": torch.cat([part.weight for part in qkv]),
         "attn.qkv.bias": torch.cat(biases),
     }
