@@ -5,6 +5,7 @@ from pathlib import Path
 
 import torch
 from monai.bundle import ConfigParser
+from monai.bundle.utils import merge_kv
 
 from afpe_monai.bundle.derive import write_bundle
 from afpe_monai.bundle.folder import METADATA_KEY, Bundle, shipped_bundles
@@ -29,20 +30,36 @@ TINY = {
     "organ3d_afpe": {**TINY_VIT, "image_size": 12, "patch_size": [4, 4, 1], "train_tokens": 16},
     "feret_mlp": {"network_def#encoding_dim": 24, "network_def#hidden_size": 16},
 }
+TINY_BACKBONE = {
+    "name": "tiny",
+    "revision": None,
+    "sha256": "",
+    "mean": [0.5] * 3,
+    "std": [0.25] * 3,
+    "norm_eps": 1e-6,
+    "width": 12,
+    "mlp_dim": 24,
+    "blocks": 2,
+    "heads": 2,
+    "patch": 14,
+    "registers": 0,
+}
 # Far enough inside the limits of the postprocessing that no regression is clipped.
 BIASES = {"echonet_afpe": [55.0], "feret_mlp": [30.0, 60.0]}
 
 
-def make_bundle(name, folder, baseline=False, **overrides) -> Path:
+def make_bundle(name, folder, overlay=None, **overrides) -> Path:
     """Write a shrunk, untrained copy of the shipped bundle `name` into `folder`, and return that folder.
 
     `overrides` are settings of train.json, such as `coordinates="physical"`, `seed=1` for other weights, or
-    `**{"network_def#num_layers": 1}`. With `baseline`, the network is that of baseline.json.
+    `**{"network_def#num_layers": 1}`. `overlay` is "baseline" or "pretrained".
     """
     source, output = shipped_bundles()[name], Bundle(Path(folder))
     settings = ConfigParser(read_json(source.config("train")))
     settings.update(TINY[name])
-    settings.update((read_json(source.config("baseline")) if baseline else {}) | overrides)
+    for key, value in (read_json(source.config(overlay)) if overlay else {}).items():
+        merge_kv(settings, key, value)
+    settings.update(({"backbone_config": TINY_BACKBONE} if overlay == "pretrained" else {}) | overrides)
     config = settings.get()
     parser = ConfigParser(copy.deepcopy(config))
 

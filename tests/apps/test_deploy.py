@@ -312,8 +312,9 @@ def test_two_echoes_are_two_channels(deploy, source, tmp_path):
     assert len(cited(report)[1]) == 20
 
 
-def test_a_stock_network_is_served(deploy, source, tmp_path):
-    bundle, scan = make_bundle("organ3d_afpe", tmp_path / "run", baseline=True), write_ct(source, "A")
+@pytest.mark.parametrize("overlay", ["baseline", "pretrained"])
+def test_other_networks_are_served(deploy, source, tmp_path, overlay):
+    bundle, scan = make_bundle("organ3d_afpe", tmp_path / "run", overlay), write_ct(source, "A")
     report = deploy(bundle)["A"]
     assert_scores_of_predict(report, bundle, scan)
     assert not items(report, "CODE")  # It has no statistics, so it cannot tell what is unfamiliar.

@@ -60,7 +60,8 @@ def server(tmp_path_factory):
     bundles = {model: make_bundle(name, root / "my runs" / model) for model, name in BUNDLES.items()}
     bundles["phantom"] = edit_metadata(make_bundle("chestx_afpe", root / "phantom", seed=1), synthetic=True)
     bundles["pair"] = make_bundle("organ3d_afpe", root / "pair", num_channels=2)
-    bundles["resnet"] = make_bundle("organ3d_afpe", root / "resnet", baseline=True)
+    bundles["resnet"] = make_bundle("organ3d_afpe", root / "resnet", "baseline")
+    bundles["backbone"] = make_bundle("organ3d_afpe", root / "backbone", "pretrained")
     scans = [builders.write_nifti(root / f"studies/ct{seed}.nii.gz", hounsfield(seed)) for seed in range(4)]
     bundles["wary"] = make_familiar(make_bundle("organ3d_afpe", root / "wary"), scans)
     studies, temp, log, port = root / "studies", root / "temp", root / "log.txt", free_port()
@@ -208,8 +209,10 @@ def test_the_answer_says_whether_a_case_is_unfamiliar(server, files):
     assert infer(server, "organ", files / "ct.nii.gz").json()["cases"][0]["unfamiliar"] is None
 
 
-@pytest.mark.parametrize(("model", "name"), [("pair", "pair.nii.gz"), ("resnet", "ct.nii.gz")])
-def test_two_channels_and_a_stock_network_are_served(server, files, model, name):
+@pytest.mark.parametrize(
+    ("model", "name"), [("pair", "pair.nii.gz"), ("resnet", "ct.nii.gz"), ("backbone", "ct.nii.gz")]
+)
+def test_two_channels_and_other_networks_are_served(server, files, model, name):
     assert scores(infer(server, model, files / name)) == predicted(server.bundles[model], files / name)
 
 
@@ -222,7 +225,7 @@ def test_further_channels_come_from_the_studies(server, files):
 
 def test_info_lists_the_models(server):
     models = server.call("GET", "/info/").json()["models"]
-    assert list(models) == [*BUNDLES, "phantom", "pair", "resnet", "wary"]
+    assert list(models) == [*BUNDLES, "phantom", "pair", "resnet", "backbone", "wary"]
     assert models["organ"]["labels"][:3] == ["liver", "kidney-right", "kidney-left"]
     assert [name for name, model in models.items() if "SYNTHETIC" in model["description"]] == ["phantom"]
 
