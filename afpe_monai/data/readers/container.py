@@ -115,7 +115,7 @@ def _count_frames(container: InputContainer, stream: VideoStream, file_format: s
         if packet.stream is stream:
             times.append(seconds)
             trimmed += packet.is_discard
-            check_video_size(len(times), stream.height, stream.width)
+            check_video_size(len(times), stream.codec_context.height, stream.codec_context.width)
     interval = (max(times) - min(times)) / (len(times) - 1) if len(times) > 1 else 0.0
     slack = max(interval / 2, _ROUNDING_S)
     if is_avi:
