@@ -6,13 +6,15 @@ from afpe_monai.encodings import (
     IFPE,
     LFPE,
     SPE,
+    DistanceAFPE,
     LearnableEncoding,
     NoEncoding,
     PositionEncoding,
+    RotaryAFPE,
     build_encoding,
 )
 from afpe_monai.errors import InputError
-from afpe_monai.networks import AFPESliceViT, AFPEViT, FeretMLP, use_encoding
+from afpe_monai.networks import AFPESliceViT, AFPEUNet, AFPEViT, FeretMLP, use_encoding
 from afpe_monai.networks.registry import register_networks
 from afpe_monai.version import __version__
 from afpe_monai.zoo.predictor import Predictor, load_bundle
@@ -23,13 +25,16 @@ __all__ = [
     "LFPE",
     "SPE",
     "AFPESliceViT",
+    "AFPEUNet",
     "AFPEViT",
+    "DistanceAFPE",
     "FeretMLP",
     "InputError",
     "LearnableEncoding",
     "NoEncoding",
     "PositionEncoding",
     "Predictor",
+    "RotaryAFPE",
     "__version__",
     "analysis",
     "build_encoding",
@@ -39,4 +44,4 @@ __all__ = [
     "workflow",
 ]
 
-register_networks(AFPESliceViT, AFPEViT, FeretMLP)
+register_networks(AFPESliceViT, AFPEUNet, AFPEViT, FeretMLP)

@@ -31,6 +31,7 @@ def write_evaluation(
     history: Sequence[Mapping[str, float]] = (),
     report: bool = True,
     cautions: Sequence[str] = (),
+    sections: Sequence[Section] = (),
 ) -> str:
     """Write predictions.csv, metrics.json and the report into `folder`, and return a summary to print.
 
@@ -40,6 +41,7 @@ def write_evaluation(
         history: One row per epoch, with `epoch` and whatever else should be drawn as a learning curve.
         report: Whether to write the page and its tables.
         cautions: Shown beside those that follow from the predictions themselves.
+        sections: Further parts of the report.
     """
     predictions.write(folder / "predictions.csv")
     estimates = bootstrap(predictions, resamples=resamples, seed=seed)
@@ -75,7 +77,7 @@ def write_evaluation(
         page = write_report(
             folder,
             "Evaluation",
-            [scores, *_detail_sections(predictions, estimates), *_history_sections(history)],
+            [scores, *_detail_sections(predictions, estimates), *sections, *_history_sections(history)],
             facts={**facts, "versions": versions},
             cautions=cautions,
             synthetic=predictions.synthetic,
@@ -136,6 +138,8 @@ def _detail_sections(predictions: Predictions, estimates: Mapping[str, Estimate]
         return []
     figures = predictions.task.figures
     sections: list[Section] = [_class_table(predictions, estimates)] if "classes" in figures else []
+    if "structures" in figures:
+        sections.append(_structure_table(predictions, estimates))
     if "scatter" in figures:
         note = "The dashed line is a perfect prediction."
         sections.append(
@@ -164,6 +168,27 @@ def _class_table(predictions: Predictions, estimates: Mapping[str, Estimate]) ->
             row += [estimate.value, *estimate.ci95]
         rows.append(row)
     return TableSection("classes", "Scores by class", columns, rows, "Low and high bound the 95% interval.")
+
+
+def _structure_table(predictions: Predictions, estimates: Mapping[str, Estimate]) -> TableSection:
+    task, has = predictions.task, known_truth(predictions) > 0
+    columns = [f"{metric}{bound}" for metric in task.metrics for bound in ("", " low", " high")]
+    rows = []
+    for name, present, found in zip(task.outputs, has.T, predictions.predicted.T > 0, strict=True):
+        row: list[Any] = [
+            name,
+            *(int(cases.sum()) for cases in (present, present & ~found, found & ~present)),
+        ]
+        for metric in task.metrics:
+            row += [estimates[f"{metric}_{name}"].value, *estimates[f"{metric}_{name}"].ci95]
+        rows.append(row)
+    note = (
+        "Low and high bound the 95% interval, and mae is the error of the size. A missed or a false structure "
+        "has Dice 0, and the scan's diagonal as HD95. One that is rightly absent is left out."
+    )
+    return TableSection(
+        "structures", "Scores by structure", ["structure", "cases", "missed", "false", *columns], rows, note
+    )
 
 
 def _history_sections(history: Sequence[Mapping[str, float]]) -> list[Section]:

@@ -4,7 +4,6 @@ import numpy as np
 
 from afpe_monai.analysis.predictions import Predictions
 from afpe_monai.errors import InputError
-from afpe_monai.tasks.base import varying_outputs
 from afpe_monai.tasks.scorers import Scorer
 
 
@@ -15,7 +14,7 @@ def score(predictions: Predictions) -> dict[str, float]:
 
 
 def scorable_outputs(predictions: Predictions) -> np.ndarray:
-    return varying_outputs(known_truth(predictions)) & ~np.isin(
+    return predictions.task.varies(known_truth(predictions)) & ~np.isin(
         predictions.task.outputs, predictions.unlearned
     )
 
@@ -32,7 +31,7 @@ def build_scorer(predictions: Predictions) -> Scorer:
     predicted = np.asarray(predictions.predicted, dtype=np.float64)
     if not np.isfinite(predicted).all():
         return lambda weights: {name: np.full(weights.shape[1], np.nan) for name in names}
-    scorer = predictions.task.scorer(predicted, true, predictions.unlearned)
+    scorer = predictions.task.scorer(predicted, true, predictions.unlearned, **predictions.measures)
 
     def score_in_order(weights: np.ndarray) -> dict[str, np.ndarray]:
         scores = scorer(weights)

@@ -10,8 +10,21 @@ import numpy as np
 from afpe_monai.errors import InputError
 from afpe_monai.tables import Row, Table, is_missing, name_key, read_table, write_table
 from afpe_monai.tasks import Task, build_task
+from afpe_monai.tasks.segmentation import CASE_METRICS, UNITS, Segmentation
 
-OWN_COLUMNS = ("group", "image", "mask_label", "label_name", "unfamiliar", "synthetic", "not_learned")
+OWN_COLUMNS = (
+    "group",
+    "image",
+    "mask_label",
+    "label_name",
+    "unfamiliar",
+    "synthetic",
+    "not_learned",
+    "fold",
+    "segmentation",
+    "note",
+)
+OWN_PREFIXES = ("pred_", "true_", *(f"{name}_" for name in CASE_METRICS))
 logger = logging.getLogger(__name__)
 
 ROUNDING = 0.05  # How far from 1 the class probabilities of a case may sum, once rounded for a file.
@@ -34,6 +47,7 @@ class Predictions:
         unlearned: The outputs that training could not learn, which get no score.
         facts: Further columns of the file, such as each case's label in its mask.
         unfamiliar: Why each case is unlike those of training, or "". `None` where the bundle cannot tell.
+        measures: For a segmentation, each of `CASE_METRICS` for each case and structure.
     """
 
     task: Task
@@ -45,6 +59,7 @@ class Predictions:
     unlearned: tuple[str, ...] = ()
     facts: Mapping[str, Sequence[object]] = field(default_factory=dict)
     unfamiliar: list[str] | None = None
+    measures: Mapping[str, np.ndarray] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         shape = (len(self.ids), len(self.task.outputs))
@@ -61,11 +76,13 @@ class Predictions:
         if self.groups and any(self.groups):
             columns["group"] = self.groups
         columns |= {name: list(values) for name, values in self.facts.items()}
-        for index, name in enumerate(self.task.outputs):
+        for index, name in enumerate(self.task.columns):
             columns[f"pred_{name}"] = self.predicted[:, index]
         if self.true is not None:
-            for name, true in zip(self.task.outputs, self.true.T, strict=True):
+            for name, true in zip(self.task.columns, self.true.T, strict=True):
                 columns[f"true_{name}"] = [int(value) if value in (0, 1) else value for value in true]
+        for metric, values in self.measures.items():
+            columns |= {f"{metric}_{name}": values[:, index] for index, name in enumerate(self.task.outputs)}
         if self.unfamiliar is not None:
             columns["unfamiliar"] = [int(bool(reason)) for reason in self.unfamiliar]
         if self.synthetic:
@@ -81,12 +98,12 @@ def holds_predictions(path: Path) -> bool:
         first, *others = read_table(path, ["id"]).columns
     except InputError:
         return False
-    unknown = [name for name in others if name not in OWN_COLUMNS and not name.startswith(("pred_", "true_"))]
+    unknown = [name for name in others if name not in OWN_COLUMNS and not name.startswith(OWN_PREFIXES)]
     return first == "id" and not unknown and any(name.startswith("pred_") for name in others)
 
 
 def read_predictions(path: Path) -> Predictions:
-    """Read a predictions.csv. Its values say whether it is multiclass, multilabel or a regression."""
+    """Read a predictions.csv, whose content says if it is multiclass, multilabel, a regression or a segmentation."""
     table = read_table(path, ["id"])
     predicted_columns, true_columns = _prefixed(table, "pred_"), _prefixed(table, "true_")
     if not predicted_columns:
@@ -106,8 +123,12 @@ def read_predictions(path: Path) -> Predictions:
     if true is not None and _ends_in_summary(predicted, true, has_id=bool(table.rows[-1][ids])):
         table, predicted, true = _without(table, table.rows[-1:]), predicted[:-1], true[:-1]
     groups = ["" if is_missing(group) else group for group in _texts(table, "group")]
-    return Predictions(
+    task, measures = _segmentation_in(table, outputs) or (
         build_task(_infer_kind(path, predicted, true), outputs),
+        {},
+    )
+    return Predictions(
+        task,
         _texts(table, "id"),
         predicted,
         true,
@@ -115,10 +136,22 @@ def read_predictions(path: Path) -> Predictions:
         any(mark.lower() in ("yes", "true", "1") for mark in _texts(table, "synthetic")),
         tuple(
             name
-            for name in outputs
+            for name in task.outputs
             if any(f"|{name}|" in f"|{cell}|" for cell in _texts(table, "not_learned")[:1])
         ),
+        measures=measures,
     )
+
+
+def _segmentation_in(table: Table, columns: Sequence[str]) -> tuple[Task, dict[str, np.ndarray]] | None:
+    """The task and the scores of each case, if the table has sizes such as pred_liver_ml beside dice_liver."""
+    names, units = zip(*(column.rpartition("_")[::2] for column in columns), strict=True)
+    scores = {metric: _prefixed(table, f"{metric}_") for metric in CASE_METRICS}
+    scores = {metric: found for metric, found in scores.items() if set(names) <= found.keys()}
+    if "dice" not in scores or len(set(units)) > 1 or units[0] not in UNITS:
+        return None
+    measures = {metric: _numbers(table, [found[name] for name in names]) for metric, found in scores.items()}
+    return Segmentation(names, unit=units[0]), measures
 
 
 def _without(table: Table, summaries: list[Row]) -> Table:

@@ -26,7 +26,7 @@ RECORDED_SETTINGS = ("encoding", "coordinates", "anisotropy", "stride", "clips")
 def derive_configs(name: str, train: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     """The content of inference.json, evaluate.json and multi_gpu_train.json, by the file's stem."""
     inference = inference_config(name, train)
-    evaluate = read_json(TEMPLATES / "evaluate.json") | {"output_dir": f"runs/{name}_evaluation"}
+    evaluate = _template("evaluate", train) | {"output_dir": f"runs/{name}_evaluation"}
     evaluate["output"]["settings"] = {each: f"@{each}" for each in RECORDED_SETTINGS if each in inference}
     parallel = read_json(TEMPLATES / "multi_gpu_train.json")
     return {"inference": inference, "evaluate": evaluate, "multi_gpu_train": parallel}
@@ -34,32 +34,43 @@ def derive_configs(name: str, train: Mapping[str, Any]) -> dict[str, dict[str, A
 
 def inference_config(name: str, train: Mapping[str, Any]) -> dict[str, Any]:
     """A config with the network, preprocessing and inferer of `train`, which needs no labelled data."""
-    template, train = read_json(TEMPLATES / "inference.json"), upgrade(train)
+    template, train = _template("inference", train), upgrade(train)
     template |= {"imports": train["imports"], "output_dir": f"runs/{name}_inference"}
-    template["cases"]["kind"] = train["cohort"]["kind"]
-    if not scan_type(train["cohort"]["kind"]).takes_mask:
+    template["cases"]["kind"] = train["cohort"].get("kind", "@scan_kind")
+    if segments(train) or not scan_type(train["cohort"]["kind"]).takes_mask:
         del template["mask"], template["cases"]["mask"]
     if "range_check" in train:
         template["preprocessing"]["transforms"] = "$[*@reading, @range_check, *@sampling]"
+    # What the data decided is now stated. Weights that state no scaling were trained on windowed CT.
+    decided = train.get("output", {}).get("decided", {})
+    train |= {item[1:]: f"@{setting}" for setting, item in decided.items() if is_computed(item)}
+    if train.get("intensity") == "auto":
+        train["intensity"] = "by_file"
     if not {"train", "validate", "cohort"} & set(reachable(train, referred_to(train["validate"]["inferer"]))):
         template["inferer"] = train["validate"]["inferer"]
 
-    # Weights that state no scaling were trained on CT that was windowed already.
-    scaling = {"scaling": "@intensity", "intensity": "by_file"} if "scaling" in train else {}
-    if train.get("intensity", "auto") != "auto":
-        scaling["intensity"] = train["intensity"]
-    shared = {key: value for key, value in (train | scaling).items() if key not in template}
+    shared = {key: value for key, value in train.items() if key not in template}
     shared |= {"inferer": template["inferer"]}
+    roots = [*SHARED_PARTS, "inferer", *referred_to(template)]
     parser = ConfigParser(copy.deepcopy(train))
-    for key in reachable(shared, [*SHARED_PARTS, "inferer"]):
+    for key in reachable(shared, roots):
         # A computed setting is frozen, or an override such as `anisotropy` could change the network.
         is_free = not set(referred_to(shared[key])) <= set(settings_with("x-weights"))
         if key in SETTINGS and is_computed(shared[key]) and is_free:
             shared[key] = as_json(parser.get_parsed_content(key))
-    needed = reachable(shared, [*SHARED_PARTS, "inferer", "channels"])
+    needed = reachable(shared, [*roots, "channels"])
     head = list(template)[: list(template).index("bundle")]
     taken = {key: value for key, value in shared.items() if key in needed and key != "inferer"}
     return upgrade({key: template[key] for key in head} | taken | template)
+
+
+def segments(config: Mapping[str, Any]) -> bool:
+    return "segmentation" in config
+
+
+def _template(stem: str, train: Mapping[str, Any]) -> dict[str, Any]:
+    changes = read_json(TEMPLATES / "segmentation.json")[stem] if segments(train) else {}
+    return read_json(TEMPLATES / f"{stem}.json") | changes
 
 
 def write_bundle(
@@ -74,7 +85,7 @@ def write_bundle(
         own = upgrade(own) if stem == "inference" else own
         edits = {key: value for key, value in own.items() if value != unedited[stem].get(key, ...)}
         if stem == "inference":  # whose network and preprocessing must be those of the new weights
-            parts = read_json(TEMPLATES / "inference.json")
+            parts = _template("inference", train)
             edits = {key: value for key, value in edits.items() if key in parts or key not in config}
             edits["imports"] = list(dict.fromkeys([*edits.get("imports", ()), *config["imports"]]))
         write_json(output.config(stem), config | edits)

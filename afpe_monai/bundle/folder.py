@@ -102,8 +102,9 @@ class Bundle:
     @property
     def task(self) -> Task:
         names = self.metadata["network_data_format"]["outputs"]["pred"]["channel_def"]
+        own = self.metadata[METADATA_KEY]
         return build_task(
-            self.metadata[METADATA_KEY]["task"], tuple(names[str(i)].strip() for i in range(len(names)))
+            own["task"], [names[str(i)].strip() for i in range(len(names))], own.get("task_options")
         )
 
     @property
@@ -129,6 +130,11 @@ class Bundle:
     def target_range(self) -> list[list[float]] | None:
         """For a regression, the least and greatest training target of each output."""
         return self.metadata[METADATA_KEY].get("target_range")
+
+    @property
+    def chosen(self) -> dict[str, Any]:
+        """What was chosen on the validation split, for the epoch that was kept."""
+        return self.metadata[METADATA_KEY].get("chosen", {})
 
     def history(self) -> list[dict[str, float]]:
         if not self.history_file.is_file():

@@ -14,6 +14,7 @@ from afpe_monai.data.batches import collate
 from afpe_monai.data.cases import Cohort
 from afpe_monai.data.dataset import CachedCases
 from afpe_monai.data.identity import table_digests
+from afpe_monai.networks.patches import per_axis
 from afpe_monai.tasks import Task
 from afpe_monai.version import __version__
 from afpe_monai.versioning import stamp
@@ -31,6 +32,11 @@ def describe_run(
         collate([dataset.images(0)])["image"].shape[1:],
         channels if isinstance(channels, list) else (),
     )
+    if cohort.task.is_dense:
+        formats = metadata["network_data_format"]
+        # Scans differ in size, and every network takes that of its training crops.
+        crop = [*per_axis("image_size", config["image_size"], 2), config["slices"]][: config["spatial_dims"]]
+        formats["inputs"]["image"]["spatial_shape"] = formats["outputs"]["pred"]["spatial_shape"] = crop
     facts = {
         "target_range": cohort.task.target_range(dataset.labels().numpy()),
         "unlearned": list(map(as_plain_text, cohort.unlearned)),
@@ -60,15 +66,19 @@ def derive_metadata(source: Bundle, task: Task, trained_on: str, provenance: str
     if task != source.task:
         metadata["task"] = f"Custom {task.kind} task"
     metadata["network_data_format"]["outputs"]["pred"].update(
-        format="classification" if task.gives_probabilities else "regression",
-        num_channels=len(task.outputs),
-        channel_def={str(index): as_plain_text(name) for index, name in enumerate(task.outputs)},
+        format="segmentation"
+        if task.is_dense
+        else "classification"
+        if task.gives_probabilities
+        else "regression",
+        num_channels=len(task.channels),
+        channel_def={str(index): as_plain_text(name) for index, name in enumerate(task.channels)},
     )
     metadata[METADATA_KEY] = {
         **stamp("metadata"),
         "task": task.kind,
         "trained_on": as_plain_text(trained_on),
-    }
+    } | ({"task_options": task.options} if task.options else {})
     return metadata
 
 

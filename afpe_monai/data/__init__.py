@@ -7,6 +7,8 @@ from afpe_monai.data.features import cached_features
 from afpe_monai.data.feret import feret_diameters
 from afpe_monai.data.inputs import find_cases
 from afpe_monai.data.intensity import choose_intensity
+from afpe_monai.data.resolution import choose_pixel_size
+from afpe_monai.data.sources.label_maps import load_label_maps
 from afpe_monai.data.sources.medmnist import edge_length
 
 __all__ = [
@@ -14,9 +16,11 @@ __all__ = [
     "ReadableCases",
     "cached_features",
     "choose_intensity",
+    "choose_pixel_size",
     "collate",
     "edge_length",
     "feret_diameters",
     "find_cases",
     "load_cohort",
+    "load_label_maps",
 ]

@@ -26,7 +26,9 @@ def collate(items: Sequence[Any]) -> Batch:
     if "size" in samples[0]:  # Features state that of the image that they stand for.
         batch["size"] = torch.tensor([sample["size"] for sample in samples])
     if "label" in samples[0]:
-        batch["label"] = torch.stack([sample["label"] for sample in samples])
+        batch["label"] = torch.stack([_plain(sample["label"]) for sample in samples])
+    if "source" in samples[0]:
+        batch["source"] = [sample["source"] for sample in samples]
     return batch
 
 
@@ -47,6 +49,10 @@ def decollate(batch: Batch) -> Iterator[dict[str, Any]]:
 def geometry_of(batch: Mapping[str, Any]) -> dict[str, Tensor]:
     """The keyword arguments that the network takes beside the image."""
     return {key: batch[key] for key in GEOMETRY if key in batch}
+
+
+def _plain(tensor: Tensor) -> Tensor:
+    return tensor.as_tensor() if isinstance(tensor, MetaTensor) else tensor
 
 
 def _stack_images(images: Sequence[MetaTensor]) -> dict[str, Tensor]:

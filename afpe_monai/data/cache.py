@@ -24,6 +24,7 @@ from afpe_monai.version import __version__
 logger = logging.getLogger(__name__)
 
 CACHE_FORMAT = 3  # Raise it whenever a reader or a transform changes its result.
+KEPT = ("label", "label_indices", "source")  # What `reading` may leave beside the image.
 AFFINES = ("affine", "original_affine")
 
 Entry = dict[str, Any]
@@ -39,7 +40,7 @@ def folder_for(reading: Sequence[Callable]) -> Path:
 
 
 def fingerprint(case: Case) -> str:
-    files = [_file_stamps(path) for path in (case.mask, *case.channels)]
+    files = [_file_stamps(path) for path in (case.mask, *case.channels, *filter(None, [case.segmentation]))]
     digest = hashlib.sha256(repr((case.label, case.spacing, files)).encode())
     if isinstance(case.image, np.ndarray):
         digest.update(repr((case.image.shape, case.image.dtype.str)).encode())
@@ -59,8 +60,7 @@ def write_entry(sample: Mapping[str, Any], path: Path) -> Entry:
         "warnings": sample.get("warnings", []),
     }
     entry["meta"] |= {key: bool(image.meta[key]) for key in ("has_spacing", "in_memory") if key in image.meta}
-    if "label" in sample:
-        entry["label"] = sample["label"]
+    entry |= {key: sample[key] for key in KEPT if key in sample}
     try:
         save_tensors(entry, path)
     except (InputError, RuntimeError) as error:  # Torch raises its own error over that of a failed write.

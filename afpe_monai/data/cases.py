@@ -1,6 +1,6 @@
 """Cases and cohorts: what every source of data is turned into."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import compress
@@ -10,7 +10,6 @@ import numpy as np
 
 from afpe_monai.data.masks import PackedLabelMap
 from afpe_monai.tasks import Task
-from afpe_monai.tasks.base import varying_outputs
 
 SPLITS = ("train", "val", "test")
 
@@ -30,6 +29,8 @@ class Case:
         channels: Further images of the case, which follow `image` as channels on its grid.
         label_name: What the mask's file calls `label`, or the name of a file that holds one object.
         label_map: The mask, if it was read already to find its labels.
+        segmentation: The label map to learn.
+        cells: Its row of a labelled manifest, by column.
     """
 
     id: str
@@ -42,6 +43,8 @@ class Case:
     channels: tuple[Path, ...] = ()
     label_name: str | None = None
     label_map: PackedLabelMap | None = field(default=None, repr=False)
+    segmentation: Path | None = None
+    cells: Mapping[str, str] = field(default_factory=dict, repr=False)
 
 
 @dataclass(frozen=True)
@@ -68,7 +71,7 @@ class Cohort:
     def unlearned(self) -> tuple[str, ...]:
         """The outputs whose training targets never vary, as for a class without a case."""
         targets = np.array([case.target for case in self.splits["train"] if case.target], dtype=float)
-        return tuple(compress(self.task.outputs, ~varying_outputs(targets))) if targets.size else ()
+        return tuple(compress(self.task.outputs, ~self.task.varies(targets))) if targets.size else ()
 
     def map(self, change: Callable[[Case], Case]) -> "Cohort":
         return replace(self, splits={split: list(map(change, cases)) for split, cases in self.splits.items()})

@@ -12,7 +12,7 @@ from afpe_monai.data.cases import Case, Cohort
 from afpe_monai.data.scans import ScanType, scan_type
 from afpe_monai.data.sources.manifest import as_names, read_manifest, read_unlabelled
 from afpe_monai.data.sources.registry import Request, find_source
-from afpe_monai.data.sources.splitting import apply_split
+from afpe_monai.data.sources.splitting import with_saved_split
 from afpe_monai.errors import InputError, unknown_name
 from afpe_monai.tables import name_key
 from afpe_monai.tasks import Multilabel, Task, find_task
@@ -58,6 +58,8 @@ def load_cohort(
         channels: The manifest's columns that hold a case's images, in order.
     """
     scan, targets, meanings = scan_type(kind), as_names(targets), Meanings(blank, uncertain)
+    if isinstance(task, str) and find_task(task).is_dense:
+        raise InputError("This bundle does not segment. Train segment_afpe on label maps.")
     if manifest is not None:
         cohort = _own_data(
             scan,
@@ -87,18 +89,12 @@ def load_cohort(
         cohort = _with_blanks(cohort, blank)
         warn_unused(f"{cohort.name} has no uncertain findings", uncertain=uncertain)
         warn_unused(f"{cohort.name} is not a manifest", channels=channels)
-    if split_seed and not cohort.generated_split:
-        logger.warning("split_seed has no effect: %s brings its own split.", cohort.name)
     if isinstance(task, Task) and cohort.task != task:
         raise InputError(
             f"The weights predict {', '.join(task.outputs)}, but {cohort.name} has "
             f"{', '.join(cohort.task.outputs)}. Name the data that they were trained for."
         )
-    if cohort.generated_split and split_file is not None:
-        if Path(split_file).is_file():
-            return apply_split(cohort, Path(split_file))
-        logger.info("The split of %s is generated. To score every case, add --split all.", cohort.name)
-    return cohort
+    return with_saved_split(cohort, split_file, split_seed)
 
 
 def read_cases(path: Path | str, kind: str, channels: Sequence[str] | None = None) -> list[Case]:

@@ -43,7 +43,7 @@ class Preprocessor:
             channels=case.channels, spacing=case.spacing, group=case.group, label_map=case.label_map
         )
         sample.update(path=None if isinstance(case.image, np.ndarray) else case.image)
-        sample.update(opened=self._opened, warnings=[])
+        sample.update(segmentation=case.segmentation, opened=self._opened, warnings=[])
         try:
             with unwrapped():
                 return self.transform(sample)
@@ -100,10 +100,14 @@ class CachedCases(Dataset):
 
     def images(self, index: int) -> Sample | list[Sample]:
         """A case as `sampling` leaves it, also where the data set gives something else in its place."""
-        case, image = self.cases[index], cache.image_of(self._entry(index))
-        return self.transform(
-            {"id": case.id, "group": case.group, "image": image, "label": self._label(index)}
-        )
+        case, entry = self.cases[index], self._entry(index)
+        sample = {
+            "id": case.id,
+            "group": case.group,
+            "image": cache.image_of(entry),
+            "label": self._label(index),
+        }
+        return self.transform(sample | {key: entry[key] for key in cache.KEPT if key in entry})
 
     def with_cases(self, cases: Sequence[Case]) -> "CachedCases":
         """Other cases with the same preprocessing, none of them held in memory."""
@@ -176,7 +180,7 @@ class CachedCases(Dataset):
             logger.warning("%s", message)
         if has_room:
             self._held[index] = entry
-            self._room -= entry["image"].nbytes
+            self._room -= sum(entry[key].nbytes for key in ("image", "label") if key in entry)
         return entry
 
 

@@ -18,8 +18,9 @@ SAMPLED_PIXELS = 2**16
 
 
 def case_digest(case: Case) -> str:
-    """Sums up a case's images, its mask and its label there. Empty if a file cannot be read."""
-    parts = [scan_digest(scan) for scan in (case.image, *case.channels, case.mask) if scan is not None]
+    """Sums up a case's images, its label maps and its label there. Empty if a file cannot be read."""
+    scans = (case.image, *case.channels, case.mask, case.segmentation)
+    parts = [scan_digest(scan) for scan in scans if scan is not None]
     return _digest([*parts, case.label]) if all(parts) else ""
 
 

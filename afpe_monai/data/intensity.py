@@ -44,9 +44,7 @@ def decide_intensity(cases: Sequence[Case]) -> tuple[str | list[str], str]:
     """The scaling for all channels or for each, and the reason."""
     if all(isinstance(case.image, np.ndarray) for case in cases):
         return "by_file", "the volumes are windowed to 8 bits already"
-    scans = list({(str(case.image), case.channels): case for case in cases}.values())
-    sample = random.Random(0).sample(scans, min(len(scans), SAMPLED_SCANS))
-    examined = [evidence for case in sample if (evidence := _examine(case))]
+    examined = [evidence for case in some_scans(cases) if (evidence := _examine(case))]
     if not examined:
         return "by_file", "none of the sampled scans can be read"
     count = Counter(map(len, examined)).most_common(1)[0][0]
@@ -59,6 +57,11 @@ def decide_intensity(cases: Sequence[Case]) -> tuple[str | list[str], str]:
         logger.warning("Convert the scans to one kind, or state --intensity: %s.", reason)
     decided = [choice for choice, *_ in choices]
     return decided[0] if len(set(decided)) == 1 else decided, reason
+
+
+def some_scans(cases: Sequence[Case]) -> list[Case]:
+    scans = list({(str(case.image), case.channels): case for case in cases}.values())
+    return random.Random(0).sample(scans, min(len(scans), SAMPLED_SCANS))
 
 
 def _examine(case: Case) -> list[_Evidence]:

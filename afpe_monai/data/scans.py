@@ -3,16 +3,18 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 from monai.data import MetaTensor
 
 from afpe_monai.data.readers import read_mask, read_radiograph, read_video, read_volume
 from afpe_monai.data.readers.formats import Kind
+from afpe_monai.data.readers.planes import read_image_or_video
 from afpe_monai.data.readers.volume import mask_from_array, volume_from_array
 from afpe_monai.errors import unknown_name
 from afpe_monai.networks.positions import TIME_AXIS
-from afpe_monai.tasks import Multiclass, Multilabel, Regression, Task
+from afpe_monai.tasks import Multiclass, Multilabel, Regression, Segmentation, Task
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,7 @@ class ScanType:
     """
 
     name: str
-    files: Kind
+    files: Kind | Literal["image"]
     read: Callable[[Path], MetaTensor]
     axes: tuple[str, ...]
     usual_task: type[Task]
@@ -62,8 +64,10 @@ VOLUME = ScanType(
 )
 VIDEO = ScanType("video", "video", read_video, (TIME_AXIS, "row", "column"), Regression)
 MASK = ScanType("mask", "volume", read_mask, VOLUME.axes, Regression, mask_from_array, measured=FERET_TASK)
+# What a 2D segmentation reads. It takes a video frame by frame.
+IMAGE = ScanType("image", "image", read_image_or_video, RADIOGRAPH.axes, Segmentation)
 
-SCAN_TYPES = {scan.name: scan for scan in (RADIOGRAPH, VOLUME, VIDEO, MASK)}
+SCAN_TYPES = {scan.name: scan for scan in (RADIOGRAPH, VOLUME, VIDEO, MASK, IMAGE)}
 
 
 def scan_type(kind: str) -> ScanType:

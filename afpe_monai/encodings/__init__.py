@@ -4,6 +4,7 @@ from afpe_monai.encodings.base import NoEncoding, PositionEncoding
 from afpe_monai.encodings.factory import ENCODINGS, build_encoding
 from afpe_monai.encodings.fourier import AFPE, IFPE, LFPE
 from afpe_monai.encodings.learnable import LearnableEncoding
+from afpe_monai.encodings.relative import DistanceAFPE, RotaryAFPE
 from afpe_monai.encodings.sinusoidal import SPE
 
 __all__ = [
@@ -12,8 +13,10 @@ __all__ = [
     "IFPE",
     "LFPE",
     "SPE",
+    "DistanceAFPE",
     "LearnableEncoding",
     "NoEncoding",
     "PositionEncoding",
+    "RotaryAFPE",
     "build_encoding",
 ]

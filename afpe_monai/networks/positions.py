@@ -88,7 +88,7 @@ class Positions(nn.Module):
         if spacing is None:
             raise InputError("Physical coordinates need the image's spacing: call network(image, spacing).")
         if not torch.jit.is_scripting():
-            _check_spacing(spacing, self.encoding.axes)
+            check_spacing(spacing, self.encoding.axes)
         spacing = spacing.float().unsqueeze(-2)
         first = centred_origin(size, spacing) if origin is None else origin.float().unsqueeze(-2)
         return physical_coordinates(indices, patch_size, spacing, first)
@@ -119,7 +119,7 @@ def _text(frame: Tensor) -> str:
 
 
 @torch.jit.unused
-def _check_spacing(spacing: Tensor, axes: int) -> None:
+def check_spacing(spacing: Tensor, axes: int) -> None:
     if torch.compiler.is_compiling():  # a graph cannot branch on values
         return
     if spacing.shape[-1:] != (axes,) or not (spacing.isfinite() & (spacing > 0)).all():

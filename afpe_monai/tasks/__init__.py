@@ -1,15 +1,19 @@
 """What a network predicts. Each task is one class, which answers all that depends on its kind."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from afpe_monai.plugins import find_class
 from afpe_monai.tasks.base import Task
 from afpe_monai.tasks.classification import Multiclass, Multilabel
 from afpe_monai.tasks.regression import Regression
+from afpe_monai.tasks.segmentation import Segmentation
 
-__all__ = ["Multiclass", "Multilabel", "Regression", "Task"]
+__all__ = ["Multiclass", "Multilabel", "Regression", "Segmentation", "Task"]
 
-TASKS: dict[str, type[Task]] = {task.kind: task for task in (Multiclass, Multilabel, Regression)}
+TASKS: dict[str, type[Task]] = {
+    task.kind: task for task in (Multiclass, Multilabel, Regression, Segmentation)
+}
 
 
 def find_task(kind: str) -> type[Task]:
@@ -17,5 +21,5 @@ def find_task(kind: str) -> type[Task]:
     return TASKS.get(kind) or find_class("task", kind, Task, TASKS)
 
 
-def build_task(kind: str, outputs: Sequence[str]) -> Task:
-    return find_task(kind)(tuple(outputs))
+def build_task(kind: str, channels: Sequence[str], options: Mapping[str, Any] | None = None) -> Task:
+    return find_task(kind).restore(channels, options or {})

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 from torch import Tensor, nn
@@ -31,7 +31,9 @@ class Task(ABC):
         metrics: Which way each metric is better. The first is the default. Names hold no underscore.
         overall_metrics: Those that have no value for a single output.
         gives_probabilities: Whether predictions are probabilities of classes, and not measurements.
-        figures: The parts of the report, from "classes", "confusion", "roc", "precision-recall", "scatter".
+        figures: The parts of the report, from "classes", "confusion", "roc", "precision-recall", "scatter",
+            "structures".
+        is_dense: Whether the network gives its outputs for every voxel.
         unscorable: Why an output whose targets never vary has no score.
     """
 
@@ -43,6 +45,7 @@ class Task(ABC):
     gives_probabilities: ClassVar[bool] = False
     figures: ClassVar[tuple[str, ...]] = ()
     unscorable: ClassVar[str] = "its true values never vary"
+    is_dense: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
         if "kind" not in vars(cls):
@@ -52,6 +55,25 @@ class Task(ABC):
                 raise TypeError(
                     f"Rename the metric {name!r}: it has an underscore, or another direction elsewhere."
                 )
+
+    @classmethod
+    def restore(cls, channels: Sequence[str], options: Mapping[str, Any]) -> Self:
+        """The task that a bundle stored as its `channels` and `options`."""
+        return cls(tuple(channels))
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {}
+
+    @property
+    def channels(self) -> tuple[str, ...]:
+        """What each of the network's output channels stands for."""
+        return self.outputs
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        """What follows `pred_` and `true_` in predictions.csv, for each output."""
+        return self.outputs
 
     @classmethod
     def from_columns(cls, table: Table, columns: Sequence[str]) -> Self:
@@ -79,6 +101,10 @@ class Task(ABC):
     @abstractmethod
     def strata(self, targets: np.ndarray) -> list[str]:
         """For each case, the name of a subset that a split should spread evenly."""
+
+    def varies(self, targets: np.ndarray) -> np.ndarray:
+        """Which outputs have targets that something can be learned from, or scored on."""
+        return varying_outputs(targets)
 
     @abstractmethod
     def losses(self, output: Tensor, target: Tensor) -> Tensor:
@@ -115,10 +141,20 @@ class Task(ABC):
     def output_scorer(self, predicted: np.ndarray, true: np.ndarray) -> Scorer:
         """The scorer of one output."""
 
-    def scorer(self, predicted: np.ndarray, true: np.ndarray, left_out: Sequence[str] = ()) -> Scorer:
-        """The scorer of all `metric_names`. An overall score is the mean of the outputs that have one."""
+    def scorer(
+        self, predicted: np.ndarray, true: np.ndarray, left_out: Sequence[str] = (), **measures: np.ndarray
+    ) -> Scorer:
+        """The scorer of all `metric_names`. An overall score is the mean of the outputs that have one.
+
+        `measures` are scores of each case and output, such as Dice. `output_scorer` gets a column of each.
+        """
         true = np.where(np.isin(self.outputs, left_out), np.nan, true)
-        scorers = [self.output_scorer(*columns) for columns in zip(predicted.T, true.T, strict=True)]
+        scorers = [
+            self.output_scorer(
+                predicted[:, i], true[:, i], **{name: each[:, i] for name, each in measures.items()}
+            )
+            for i in range(len(self.outputs))
+        ]
 
         def score(weights: np.ndarray) -> dict[str, np.ndarray]:
             by_output, scores = [scorer(weights) for scorer in scorers], {}

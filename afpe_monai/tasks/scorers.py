@@ -1,6 +1,6 @@
 """Scores in which every case has a weight, so that one formula serves a plain score and its bootstrap."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Literal
 
 import numpy as np
@@ -57,6 +57,14 @@ def error_scorer(predicted: np.ndarray, true: np.ndarray) -> Scorer:
         }
 
     return scorer
+
+
+def mean_scorer(values: Mapping[str, np.ndarray]) -> Scorer:
+    """The mean of each of these scores of the cases, without those that are NaN."""
+    return lambda weights: {
+        name: divide(np.nan_to_num(scores) @ weights, ~np.isnan(scores) @ weights)
+        for name, scores in values.items()
+    }
 
 
 def divide(numerator: np.ndarray, denominator: np.ndarray) -> np.ndarray:

@@ -8,6 +8,7 @@ from afpe_monai.networks.plain import adapt
 from afpe_monai.workflow.checkpoint import Checkpoint, WeightsLoader
 from afpe_monai.workflow.configure import configure
 from afpe_monai.workflow.distributed import join_processes, leave_processes, parallel, shard, shuffled_shard
+from afpe_monai.workflow.ejection import BeatEjection, StackEjection
 from afpe_monai.workflow.fitting import fit_to_data
 from afpe_monai.workflow.history import BestModel, History
 from afpe_monai.workflow.optimization import (
@@ -24,22 +25,29 @@ from afpe_monai.workflow.resuming import saved_split
 from afpe_monai.workflow.run import TrainingRun
 from afpe_monai.workflow.scales import apply_scale_rule, default_scales
 from afpe_monai.workflow.scoring import CollectPredictions
+from afpe_monai.workflow.segmenting import CollectSegmentations
 from afpe_monai.workflow.steps import AutocastInferer, PrepareBatch, TaskLoss, ToPredictiond
+from afpe_monai.workflow.windows import PrepareStack, SegmentWindows
 
 __all__ = [
     "AutocastInferer",
     "AverageWeights",
+    "BeatEjection",
     "BestModel",
     "Bundle",
     "Checkpoint",
     "ClipGradients",
     "CollectPredictions",
+    "CollectSegmentations",
     "EvaluationWriter",
     "History",
     "PredictionWriter",
     "PrepareBatch",
+    "PrepareStack",
     "Schedule",
     "SeedEpochs",
+    "SegmentWindows",
+    "StackEjection",
     "TaskLoss",
     "ToPredictiond",
     "TrainingRun",

@@ -43,7 +43,7 @@ def fit_to_data(
     pretrained backbone gets the weights of the hub name or folder `backbone`.
     """
     fitted = adapt(run.size_network(network, dataset) if run else network)
-    fitted.reset_classifier(len(task.outputs))
+    fitted.reset_classifier(len(task.channels))
     if run and isinstance(fitted, PlainNetwork):
         _try_out(fitted, task, dataset)
     head = fitted.get_classifier()
@@ -64,9 +64,9 @@ def _try_out(network: PlainNetwork, task: Task, dataset: CachedCases) -> None:
     image, geometry = batch["image"], geometry_of(batch)
     with torch.no_grad():
         output = network.eval()(image, **geometry)
-    if output.shape[1:] != (len(task.outputs),):
+    if output.shape[1:] != (len(task.channels), *(image.shape[2:] if task.is_dense else ())):
         raise InputError(
-            f"{name} gives {list(output.shape[1:])} values for a case, but the task has {len(task.outputs)} "
+            f"{name} gives {list(output.shape[1:])} values for a case, but the task has {len(task.channels)} "
             'outputs. In network_def, write "@num_outputs" for their number.'
         )
     if geometry and "spacing" not in network.geometry:
@@ -75,16 +75,25 @@ def _try_out(network: PlainNetwork, task: Task, dataset: CachedCases) -> None:
 
 def _take_over(network: Network, task: Task, source: Bundle) -> None:
     weights, own = dict(read_weights(source)), network.state_dict(keep_vars=True)
-    head = network.get_classifier() or nn.Identity()
+    head = (_last_convolution(network, task) if task.is_dense else network.get_classifier()) or nn.Identity()
     head_keys = [key for key, value in own.items() if any(value is part for part in head.parameters())]
-    known = [class_key(name) for name in source.task.outputs] if source.task.kind == task.kind else []
-    if new := [name for name in task.outputs if class_key(name) not in known]:
+    known = [class_key(name) for name in source.task.channels] if source.task.kind == task.kind else []
+    if new := [name for name in task.channels if class_key(name) not in known]:
         logger.info("%s has no %s output %r, so the head starts afresh.", source.root.name, task.kind, new[0])
         weights.update({key: own[key].detach() for key in head_keys})
     else:
-        rows = [known.index(class_key(name)) for name in task.outputs]
+        rows = [known.index(class_key(name)) for name in task.channels]
         weights.update({key: weights[key][rows] for key in head_keys if key in weights})
     load_strictly(network, _with_own_scales(weights, network), source.weights)
+
+
+def _last_convolution(network: nn.Module, task: Task) -> nn.Module | None:
+    """The layer that gives a segmentation's channels."""
+    layers = [part for part in network.modules() if isinstance(part, nn.Conv2d | nn.Conv3d)]
+    fitting = [
+        layer for layer in layers if layer.out_channels == len(task.channels) and layer.bias is not None
+    ]
+    return next(reversed(fitting), None)
 
 
 def _with_own_scales(weights: dict[str, Tensor], network: nn.Module) -> dict[str, Tensor]:

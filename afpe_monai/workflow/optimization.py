@@ -15,24 +15,34 @@ from torch.optim import Optimizer
 from torch.optim.swa_utils import AveragedModel
 
 from afpe_monai.networks.backbone import find_backbone
+from afpe_monai.networks.unet import AFPEUNet
 from afpe_monai.workflow.distributed import rank
 
 
 def parameter_groups(
-    network: nn.Module, scale_learning_rate: float, backbone_learning_rate: float | None = None
+    network: nn.Module,
+    scale_learning_rate: float,
+    backbone_learning_rate: float | None = None,
+    attention_learning_rate: float | None = None,
 ) -> list[dict[str, Any]]:
-    """The network's parameters. Learned scales and a backbone get their own rates, and no weight decay."""
+    """The network's parameters. Learned scales and a backbone get their own rates, and no weight decay.
+
+    With `attention_learning_rate`, so do the attention blocks of an `AFPEUNet`.
+    """
     backbone = find_backbone(network)
-    pretrained = set(backbone.parameters()) if backbone and backbone_learning_rate else set()
+    slower = set(backbone.parameters()) if backbone and backbone_learning_rate else set()
+    slower_rate = backbone_learning_rate
+    if attention_learning_rate and isinstance(network, AFPEUNet):
+        slower, slower_rate = set(network.attention.parameters()), attention_learning_rate
     weights: list[nn.Parameter] = []
     scales: list[nn.Parameter] = []
     blocks: list[nn.Parameter] = []
     for name, parameter in network.named_parameters():
-        if parameter not in pretrained:
+        if parameter not in slower:
             (scales if name.endswith("log_gain") else weights).append(parameter)
         elif parameter.requires_grad:
             blocks.append(parameter)
-    apart = ((scales, scale_learning_rate), (blocks, backbone_learning_rate))
+    apart = ((scales, scale_learning_rate), (blocks, slower_rate))
     return [
         {"params": weights},
         *({"params": own, "lr": rate, "weight_decay": 0.0} for own, rate in apart if own),

@@ -16,6 +16,7 @@ from afpe_monai.data.cases import Cohort
 from afpe_monai.data.dataset import CachedCases
 from afpe_monai.errors import InputError
 from afpe_monai.files import read_json
+from afpe_monai.tasks.segmentation import CASE_METRICS
 from afpe_monai.terminal import format_table
 
 logger = logging.getLogger(__name__)
@@ -39,9 +40,11 @@ def describe_data(cohort: Cohort, datasets: Mapping[str, CachedCases]) -> None:
 def check_validation(cohort: Cohort, val: CachedCases, metric: str) -> None:
     true = val.labels().numpy()
     ids = [case.id for case in val.cases]
-    if math.isnan(
-        score(Predictions(cohort.task, ids, np.nan_to_num(true), true, unlearned=cohort.unlearned))[metric]
-    ):
+    measures = dict.fromkeys(CASE_METRICS if cohort.task.is_dense else (), np.where(true > 0, 0, np.nan))
+    flawless = Predictions(
+        cohort.task, ids, np.nan_to_num(true), true, unlearned=cohort.unlearned, measures=measures
+    )
+    if math.isnan(score(flawless)[metric]):
         raise InputError(
             f"The {len(val)} validation case(s) give no {metric}. They need differing labels, as do the "
             "training cases."

@@ -6,7 +6,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from afpe_monai.analysis.bootstrap import finite_or_none
 from afpe_monai.analysis.evaluation import unlearned_warning, write_evaluation
+from afpe_monai.analysis.metrics import score
 from afpe_monai.analysis.predictions import Predictions, holds_predictions
 from afpe_monai.analysis.report import check_report_folder
 from afpe_monai.bundle.folder import Bundle
@@ -66,19 +68,31 @@ class EvaluationWriter:
             "seen_in_training": learned,
         }
         predictions = collector.predictions()
+        derived = self._write_derived(collector, context)
         if flagged := unfamiliar_warnings(predictions):
             logger.info("%d of %d cases are unfamiliar. The scores include them.", len(flagged), len(scored))
         summary = write_evaluation(
             predictions,
             Path(self.output_dir),
-            context,
+            context | derived,
             seed=self.seed,
             resamples=self.resamples,
             history=self.bundle.history(),
             report=self.report,
             cautions=[leak_warning(learned, f"{len(scored):,} cases", "this model")] if learned else [],
+            sections=collector.sections() if self.report else (),
         )
         logger.info("%s\nWrote the results to %s.", summary, self.output_dir)
+
+    def _write_derived(self, collector: CollectPredictions, context: Mapping[str, Any]) -> dict[str, Any]:
+        """Evaluate what follows from several cases, each in a folder. Return their scores."""
+        scores = {}
+        for name, predictions in collector.derived().items():
+            options: dict[str, Any] = {"seed": self.seed, "resamples": self.resamples, "report": self.report}
+            summary = write_evaluation(predictions, Path(self.output_dir) / name, context, **options)
+            logger.info("%s:\n%s\n", name.replace("_", " ").capitalize(), summary)
+            scores[name] = {metric: finite_or_none(value) for metric, value in score(predictions).items()}
+        return scores
 
 
 @dataclass
@@ -102,7 +116,7 @@ class PredictionWriter:
 
 def write_predictions(predictions: Predictions, cases: Sequence[Case], path: Path) -> None:
     if predictions.ids:
-        replace(predictions, facts=_mask_columns(predictions.ids, cases)).write(path)
+        replace(predictions, facts={**predictions.facts, **_mask_columns(predictions.ids, cases)}).write(path)
         logger.info("Wrote %d prediction(s) to %s.", len(predictions.ids), path)
         if predictions.synthetic:
             logger.warning(SYNTHETIC_WARNING)

@@ -46,6 +46,7 @@ class TrainingRun:
 
     Attributes:
         output: Where files go now. That is beside the weights of a replaced run until there are new ones.
+        chosen: What the latest validation chose. It is saved with the weights of that epoch, if they are kept.
     """
 
     def __init__(
@@ -70,6 +71,7 @@ class TrainingRun:
         self._stated = config()
         self._network: nn.Module | None = None
         self._val: CachedCases | None = None
+        self.chosen: dict[str, Any] = {}
         # What belongs to this call alone must not become the new bundle's default.
         defaults = {
             "bundle_root": ".",
@@ -77,7 +79,12 @@ class TrainingRun:
             "overwrite": False,
             "resume": False,
         }
-        self.config = {**self._stated, **defaults, **(decided or {}), "num_outputs": len(cohort.task.outputs)}
+        self.config = {
+            **self._stated,
+            **defaults,
+            **(decided or {}),
+            "num_outputs": len(cohort.task.channels),
+        }
         self._check_output()
 
     @property
@@ -90,7 +97,7 @@ class TrainingRun:
             load, *_ = dataset.reading.transforms
             self.config["num_channels"] = len(Preprocessor(load)(dataset.cases[0])["image"])
         has_head = isinstance(getattr(network, "head", None), nn.Linear)
-        built_in = ["num_channels"] if has_head else ["num_channels", "num_outputs"]
+        built_in = ["num_channels", "spatial_dims", *["num_outputs"] * (not has_head)]
         changed = [name for name in built_in if self.config.get(name) != self._stated.get(name)]
         self._network = self._rebuild(changed[0]) if changed else network
         return self._network
@@ -159,7 +166,9 @@ class TrainingRun:
         metadata["eval_metrics"] = {
             name: value for name, value in row.items() if name.startswith("val_") and math.isfinite(value)
         }
-        metadata[METADATA_KEY]["best_epoch"] = row["epoch"]
+        metadata[METADATA_KEY] |= {"best_epoch": row["epoch"]} | (
+            {"chosen": self.chosen} if self.chosen else {}
+        )
         write_json(self.output.config("metadata"), metadata)
         if self.output != self.destination:
             output.promote(self.destination)
@@ -168,7 +177,8 @@ class TrainingRun:
     def _store_familiarity(self) -> None:
         if self._network is None or self._val is None or not self.output.weights.is_file():
             return
-        if read_familiarity(self.output) is None:  # or else a resumed run found no better weights
+        # A resumed run that found no better weights has its statistics already.
+        if not self.cohort.task.is_dense and read_familiarity(self.output) is None:
             store_familiarity(self.output, self._network, self.cohort.splits["train"], self._val)
 
     def _parent(self) -> Bundle | None:

@@ -9,6 +9,7 @@ from ignite.engine import Engine, Events
 
 from afpe_monai.analysis.metrics import score
 from afpe_monai.analysis.predictions import Predictions
+from afpe_monai.analysis.report import Section
 from afpe_monai.bundle.familiarity import Appearance, read_familiarity
 from afpe_monai.bundle.folder import Bundle
 from afpe_monai.errors import InputError
@@ -48,7 +49,7 @@ class CollectPredictions:
         self.unlearned = tuple(unlearned)
         self.familiarity = None if bundle is None else read_familiarity(bundle)
         self._features: np.ndarray | None = None
-        self._cases: dict[str, CaseOutputs] = {}
+        self._cases: dict[str, Any] = {}
 
     def attach(self, engine: Engine) -> None:
         engine.add_event_handler(Events.EPOCH_STARTED, lambda: self._cases.clear())
@@ -89,6 +90,14 @@ class CollectPredictions:
             self.unlearned,
             unfamiliar=self._judge(),
         )
+
+    def derived(self) -> dict[str, Predictions]:
+        """Predictions that follow from those of several cases, by name."""
+        return {}
+
+    def sections(self) -> list[Section]:
+        """Parts of the report that need more than the predictions."""
+        return []
 
     def _judge(self) -> list[str] | None:
         if self.familiarity is None or (cases := self.case_appearances()) is None:

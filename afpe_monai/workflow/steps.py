@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 import monai.engines
@@ -15,7 +16,8 @@ from afpe_monai.data.batches import geometry_of
 from afpe_monai.data.cases import Cohort
 from afpe_monai.data.transforms.augmentation import augment
 from afpe_monai.errors import InputError
-from afpe_monai.tasks import Multiclass, Task
+from afpe_monai.tasks import Multiclass, Segmentation, Task
+from afpe_monai.tasks.segmentation import without_unlabelled
 
 
 @dataclass
@@ -39,14 +41,34 @@ class PrepareBatch(monai.engines.PrepareBatch):
 
 @dataclass
 class AutocastInferer(Inferer):
-    """With `amp`, run the network in bfloat16 on a GPU that has it. That needs no gradient scaler."""
+    """Run the network in bfloat16, which needs no gradient scaler.
 
-    amp: bool = False
+    Args:
+        amp: True for a GPU that has it; "auto" for any device that has it natively; or "always".
+    """
+
+    amp: bool | str = False
 
     def __call__(self, inputs: Tensor, network: Callable, *args: Any, **kwargs: Any) -> Tensor:
-        enabled = self.amp and inputs.is_cuda and torch.cuda.is_bf16_supported(including_emulation=False)
+        enabled = uses_bfloat16(self.amp, inputs.device)
         with torch.autocast(inputs.device.type, torch.bfloat16, enabled):
             return network(inputs, *args, **kwargs).float()
+
+
+def uses_bfloat16(amp: bool | str, device: torch.device) -> bool:
+    if amp == "always" or not amp:
+        return bool(amp)
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return amp == "auto" and device.type == "cpu" and _cpu_has_bfloat16()
+
+
+@cache
+def _cpu_has_bfloat16() -> bool:
+    """oneDNN's own answer includes emulation, which is five times slower than float32."""
+    if hasattr(torch.cpu, "get_capabilities"):
+        return any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16"))
+    return torch.cpu._is_avx512_bf16_supported()  # before torch 2.11
 
 
 class TaskLoss(nn.Module):
@@ -75,14 +97,16 @@ class TaskLoss(nn.Module):
                 raise InputError("class_weights needs the task's own loss, and the cohort.")
             targets = np.array([case.target for case in cohort.splits["train"]], dtype=float)
             self.class_weights = torch.tensor(task.class_weights(class_weights, targets)).float()
-        if getattr(self.loss, "to_onehot_y", False) and not isinstance(task, Multiclass):
+        if getattr(self.loss, "to_onehot_y", False) and not isinstance(task, Multiclass | Segmentation):
             raise InputError(
                 f"to_onehot_y is for one class in each case, but the task is {task.kind}. Leave it out."
             )
 
     def forward(self, output: Tensor, target: Tensor) -> Tensor:
         known = ~target.isnan()
-        if self.loss is None:
+        if self.task.is_dense:
+            losses = (self.loss or self.task.losses)(*without_unlabelled(output, target)).mean()
+        elif self.loss is None:
             losses = self.task.losses(output, target.nan_to_num())
             if self.class_weights is not None:
                 losses = self.task.weigh(losses, target.nan_to_num(), self.class_weights.to(target.device))

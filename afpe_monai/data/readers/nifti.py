@@ -2,6 +2,7 @@
 
 import logging
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from nibabel import Nifti1Header, Nifti2Header, Spm2AnalyzeHeader
@@ -17,17 +18,21 @@ logger = logging.getLogger(__name__)
 _MM_PER_UNIT = {1: 1000.0, 3: 0.001}  # Metres and microns. Files that name no unit mean millimetres.
 
 
-def read_nifti(path: Path, file_format: str) -> StoredVolume:
+def read_header(path: Path) -> Any:
+    """The header as it is stored, which nibabel would mend."""
     start = read_start(path, Nifti2Header.sizeof_hdr)
     header_class = Nifti2Header if start[4:8] in (b"n+2\0", b"ni2\0") else Nifti1Header
     is_analyze = header_class is Nifti1Header and start[344:348] not in (b"n+1\0", b"ni1\0")
-    header = (Spm2AnalyzeHeader if is_analyze else header_class)(
-        start[: header_class.sizeof_hdr], check=False
-    )
+    return (Spm2AnalyzeHeader if is_analyze else header_class)(start[: header_class.sizeof_hdr], check=False)
+
+
+def read_nifti(path: Path, file_format: str) -> StoredVolume:
+    header = read_header(path)
     if data := data_file(path, file_format):
         channels = read_voxels(data, header, float(header["vox_offset"]))
     else:
-        channels = read_voxels(path, header, max(float(header["vox_offset"]), header_class.single_vox_offset))
+        least = getattr(header, "single_vox_offset", Nifti1Header.single_vox_offset)
+        channels = read_voxels(path, header, max(float(header["vox_offset"]), least))
     geometry = (
         _geometry(header, path) if isinstance(header, Nifti1Header) else _analyze_geometry(header, path)
     )

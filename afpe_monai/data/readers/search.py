@@ -56,15 +56,16 @@ class _Finding(NamedTuple):
     is_derived_still: bool = False
 
 
-def find_inputs(paths: Paths, kind: Kind | Literal["mask"]) -> list[Path]:
+def find_inputs(paths: Paths, kind: Kind | Literal["mask", "image"]) -> list[Path]:
     """List each input once, spelt as in `paths`: the files named, and those of `kind` below the folders.
 
     A DICOM series is one input. Files that are missing or damaged are listed, for a reader to report.
-    "mask" finds what "volume" does, and also DICOM SEG and .seg.nrrd. One warning names the scans left out.
+    "mask" finds what "volume" does, and also DICOM SEG and .seg.nrrd. "image" finds radiographs and
+    videos. One warning names the scans left out.
     """
-    if kind not in _SKIPPED_KINDS:
+    if kind not in (*_SKIPPED_KINDS, "image"):
         raise unknown_name("kind of input", kind, _SKIPPED_KINDS)
-    wanted = {kind, "damaged", "volume"} if kind == "mask" else {kind, "damaged"}
+    wanted = {kind, "damaged", *{"mask": ["volume"], "image": ["radiograph", "video"]}.get(kind, ())}
     inputs: dict[SeriesKey | Path, Path] = {}
     skipped: dict[Path, str] = {}
     for path in as_paths(paths):

@@ -29,7 +29,9 @@ _ROLES = {
     "mask": ("mask",),
     "label": ("mask_label",),
     "spacing": ("spacing",),
+    "fold": ("fold",),
 }
+_SEGMENTATION_NAMES = ("segmentation", "label", "labels", "label_map", "seg")
 _MASK_NAME = re.compile(r"mask|label|segmentation|annotation|truth|(?<![a-z])(segs?|roi|gt)(?![a-z])", re.I)
 _CHEXPERT_PATIENT = re.compile(r"(?:^|/)(patient\d+)/study\d+/view\d+_")
 _PATIENT_IN_PATH = "patient (from the path)"
@@ -53,18 +55,26 @@ class Manifest:
 
 
 def open_manifest(
-    path: Path, channels: Sequence[str], targets: Sequence[str], *, labelled: bool, label_is_value: bool
+    path: Path,
+    channels: Sequence[str],
+    targets: Sequence[str],
+    *,
+    labelled: bool,
+    label_is_value: bool,
+    segmented: bool = False,
 ) -> Manifest:
     """Read a manifest's table. A column named in `channels` or `targets` has no other role.
 
     Args:
         labelled: False where labels are ignored, and so may be missing or wrong.
         label_is_value: Whether a number under `label` is a value in the mask, and not a target.
+        segmented: Whether a column names the label maps to learn.
     """
     table = _read(path, channels, labelled=labelled, name_classes=not label_is_value)
     taken = {table.find(name) for name in targets}
     images = _image_columns(table, channels, taken)
-    roles = _find_roles(table, {*taken, *images}, label_is_value)
+    learned = {"segmentation": _segmentation_column(table, images)} if segmented else {}
+    roles = _find_roles(table, {*taken, *images, *learned.values()}, label_is_value) | learned
     others = [column for column in table.columns if column not in (*images, *roles.values())]
     if "split" in roles and not any(row[roles["split"]] for row in table.rows):
         del roles["split"]
@@ -127,6 +137,27 @@ def _find_roles(table: Table, taken: set[str | None], label_is_value: bool) -> d
         elif label_is_value:
             roles.setdefault("label", label)
     return roles
+
+
+def _segmentation_column(table: Table, images: Sequence[str]) -> str:
+    for name in _SEGMENTATION_NAMES:
+        if (
+            (column := table.find(name))
+            and column not in images
+            and (name == "segmentation" or _names_scans(table, column))
+        ):
+            return column
+    raise InputError(
+        f"{table.path} has no column 'segmentation'. It has: {', '.join(table.columns)}. "
+        "Give that name to the one with the label maps to learn."
+    )
+
+
+def names_label_maps(path: Path) -> bool:
+    """Whether a manifest is for segmentation: it has that column, or is a Decathlon list of label maps."""
+    table = _read(Path(path), (), labelled=False, name_classes=False)
+    column = table.find("segmentation") or (path.suffix.lower() == ".json" and table.find("label"))
+    return bool(column) and _names_scans(table, str(column))
 
 
 def _names_scans(table: Table, column: str) -> bool:

@@ -1,10 +1,12 @@
-"""Decathlon-style JSON lists, read as the table that a manifest would be."""
+"""The Decathlon's and nnU-Net's dataset.json, read as the table that a manifest would be."""
 
 import logging
 import re
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
+from afpe_monai.data.readers.formats import list_folder
 from afpe_monai.data.sources.problems import Problems
 from afpe_monai.data.sources.splitting import SPLIT_NAMES
 from afpe_monai.errors import InputError
@@ -33,6 +35,8 @@ def read_decathlon(path: Path, *, labelled: bool, name_classes: bool) -> Table:
     """
     content = read_json(path)
     lists = {key: value for key, value in _object(content).items() if name_key(key) in SPLIT_NAMES}
+    if not lists and "file_ending" in _object(content):
+        lists = _nnunet_lists(path.parent, str(content["file_ending"]))
     if not lists or not all(isinstance(entries, list) for entries in lists.values()):
         raise InputError(
             f'{path} is not a Decathlon list. It needs "training": [{{"image": ..., "label": ...}}].'
@@ -59,6 +63,21 @@ def listed_images(table: Table, column: str) -> list[str]:
     """`column`, and after it those that the rest of an entry's list of images went to."""
     further = filter(_FURTHER_IMAGE.fullmatch, table.columns)
     return [column, *further] if isinstance(table, _Entries) and column == "image" else [column]
+
+
+def _nnunet_lists(folder: Path, ending: str) -> dict[str, list[dict[str, Any]]]:
+    """nnU-Net lists no files. A case is imagesTr/CASE_0000, with further channels, and labelsTr/CASE."""
+    lists: dict[str, list[dict[str, Any]]] = {}
+    for split, part in (("training", "Tr"), ("test", "Ts")):
+        cases = defaultdict(list)
+        for file in list_folder(images)[0] if (images := folder / f"images{part}").is_dir() else ():
+            if match := re.fullmatch(rf"(.+)_\d{{4}}{re.escape(ending)}", file.name):
+                cases[f"labels{part}/{match[1]}{ending}"].append(f"{images.name}/{file.name}")
+        lists[split] = [
+            {"image": files} | ({"label": label} if part == "Tr" or (folder / label).exists() else {})
+            for label, files in cases.items()
+        ]
+    return lists
 
 
 def _object(value: Any) -> dict[str, Any]:

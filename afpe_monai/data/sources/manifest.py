@@ -59,9 +59,7 @@ def read_manifest(
     )
     problems = Problems()
     found_task: Task = Regression(())
-    readers = _readers(manifest, Files.existing)
-    if split_column := manifest.roles.get("split"):
-        readers["split"] = partial(read_split_name, manifest.table, column=split_column)
+    readers = _labelled_readers(manifest)
     if needs_targets:
         with problems.collect():
             found = find_targets(manifest, targets, default_kind, task, meanings)
@@ -73,12 +71,36 @@ def read_manifest(
     else:
         stated_task = isinstance(task, str) and task
         warn_unused("the targets are not listed", targets=targets, task=stated_task, **vars(meanings))
+    listed = _list_cases(path, manifest, readers, problems)
+    return replace(make_cohort(path.stem, found_task, listed, seed), tables=(path,))
 
+
+def read_segmented(path: Path, channels: Sequence[str] | None) -> list[tuple[str | None, Case]]:
+    """Each case of a manifest with label maps to learn, after its split if one is listed."""
+    manifest = open_manifest(path, as_names(channels), (), labelled=True, label_is_value=True, segmented=True)
+    if mask := manifest.roles.pop("mask", None):
+        logger.warning("%s: the column %s is not used. A segmentation sees the whole scan.", path.name, mask)
+    manifest.roles.pop("label", None)
+    label_maps = Files(manifest.table, manifest.roles["segmentation"], search=False)
+    readers = _labelled_readers(manifest) | {"segmentation": label_maps.existing}
+    return _list_cases(path, manifest, readers, Problems())
+
+
+def _labelled_readers(manifest: Manifest) -> _Readers:
+    readers = _readers(manifest, Files.existing) | {"cells": lambda row: row.cells}
+    if split_column := manifest.roles.get("split"):
+        readers["split"] = partial(read_split_name, manifest.table, column=split_column)
+    return readers
+
+
+def _list_cases(
+    path: Path, manifest: Manifest, readers: _Readers, problems: Problems
+) -> list[tuple[str | None, Case]]:
     listed = []
     lines: dict[tuple[Any, ...], int] = {}
     for row, split, case in _read_rows(manifest, readers, problems):
         if (first := lines.setdefault(_identity(case), row.line)) != row.line:
-            mend = ", or if each row names one finding, give --task multilabel" if needs_targets else ""
+            mend = ", or if each row names one finding, give --task multilabel" * ("target" in readers)
             problems.append(
                 f"{manifest.table.where(row)}: {case.id} is listed twice (also at {first}). Remove one{mend}."
             )
@@ -87,11 +109,11 @@ def read_manifest(
 
     if "group" in manifest.roles:
         _describe_patients(path, manifest.roles["group"], [case.group for _, case in listed])
-    elif not split_column:
+    elif "split" not in readers:
         logger.warning(
             "%s has no column patient_id, so each row is split as a patient of its own.", path.name
         )
-    return replace(make_cohort(path.stem, found_task, listed, seed), tables=(path,))
+    return listed
 
 
 def read_unlabelled(path: Path, channels: Sequence[str] | None, *, label_is_value: bool) -> list[Case]:

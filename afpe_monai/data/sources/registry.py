@@ -87,7 +87,12 @@ def _medmnist_files(request: Request) -> list[Path]:
 
 def _written_phantoms(write: Callable[[Path, int, int], None], scan: ScanType, count: int) -> Cohort:
     """Phantoms as files in the source's own layout, so that they pass through its reader."""
-    folder = cache_root() / "phantoms" / f"{scan.name}-{count}-{__version__}"
+    folder = phantom_folder(write, scan.name, count)
+    return find_source(scan, folder).read(Request(folder))
+
+
+def phantom_folder(write: Callable[[Path, int, int], None], name: str, count: int) -> Path:
+    folder = cache_root() / "phantoms" / f"{name}-{count}-{__version__}"
     complete = folder / "SYNTHETIC"
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
@@ -95,7 +100,7 @@ def _written_phantoms(write: Callable[[Path, int, int], None], scan: ScanType, c
             if not complete.exists():
                 write(folder, count, PHANTOM_SEED)
                 complete.touch()
-    return find_source(scan, folder).read(Request(folder))
+    return folder
 
 
 SOURCES = (

@@ -108,6 +108,17 @@ def write_split(path: Path, cohort: Cohort) -> None:
     write_table(path, ("id", "split", "group", "content", "place"), rows)
 
 
+def with_saved_split(cohort: Cohort, split_file: Path | None, split_seed: int) -> Cohort:
+    """`cohort`, with the split that training saved in place of a generated one."""
+    if split_seed and not cohort.generated_split:
+        logger.warning("split_seed has no effect: %s brings its own split.", cohort.name)
+    if cohort.generated_split and split_file is not None:
+        if Path(split_file).is_file():
+            return apply_split(cohort, Path(split_file))
+        logger.info("The split of %s is generated. To score every case, add --split all.", cohort.name)
+    return cohort
+
+
 def apply_split(cohort: Cohort, path: Path) -> Cohort:
     """Split the cases as a file from `write_split` says. Cases that it does not know go to test."""
     table = read_table(path, required=("id", "split"))

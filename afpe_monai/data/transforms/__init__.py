@@ -5,6 +5,8 @@ from afpe_monai.data.transforms.augmentation import (
     RandBatchBlurd,
     RandBatchIntensityd,
     RandBatchSliceStepd,
+    RandBatchToned,
+    RandBatchWarpd,
 )
 from afpe_monai.data.transforms.clips import Clipsd, RandClipd, ResampleFramesd
 from afpe_monai.data.transforms.cropping import CropToMaskd
@@ -19,10 +21,12 @@ from afpe_monai.data.transforms.shapes import (
     VoxelPointsd,
     WarnOfUnfamiliarShaped,
 )
+from afpe_monai.data.transforms.stacks import CropToMotiond, SplitPhasesd, ToStackd
 
 __all__ = [
     "Clipsd",
     "CropToMaskd",
+    "CropToMotiond",
     "DropSlicesd",
     "FitSized",
     "HullPointsd",
@@ -32,13 +36,17 @@ __all__ = [
     "RandBatchBlurd",
     "RandBatchIntensityd",
     "RandBatchSliceStepd",
+    "RandBatchToned",
+    "RandBatchWarpd",
     "RandClipd",
     "RandCropd",
     "RandDropSlicesd",
     "RandMirrorPointsd",
     "ResampleFramesd",
     "SelectShaped",
+    "SplitPhasesd",
     "Standardized",
+    "ToStackd",
     "VoxelPointsd",
     "WarnOfUnfamiliarShaped",
     "WindowVolumed",

@@ -16,6 +16,7 @@ from torch.nn import functional
 
 from afpe_monai.data.batches import Batch, collate, decollate
 from afpe_monai.errors import InputError
+from afpe_monai.tasks.segmentation import UNLABELLED
 
 
 def augment(batch: Batch, transform: Callable) -> Batch:
@@ -23,7 +24,7 @@ def augment(batch: Batch, transform: Callable) -> Batch:
     parts = list(_parts_of(transform))
     if not any(isinstance(part, MapTransform) for part in parts):
         return transform(batch)
-    if any(isinstance(part, BatchAugmentation | RandBatchSliceStepd) for part in parts):
+    if any(isinstance(part, BatchAugmentation | RandBatchSliceStepd | RandBatchWarpd) for part in parts):
         raise InputError(
             "A Compose in train#augmentation holds MONAI's transforms and ours. List them apart."
         )
@@ -88,6 +89,8 @@ class RandBatchAffined(BatchAugmentation):
 
     def change(self, data: Batch) -> Batch:
         images, first = data["image"], int(self.video)
+        if _has_label_maps(data):
+            raise InputError("RandBatchAffined would leave the label maps behind. Use RandBatchWarpd.")
         counts = torch.tensor(images.shape[2:], device=images.device)
         spacing = data["spacing"] if "spacing" in data else torch.ones_like(counts).expand(len(images), -1)
         turn, lengths, offset = self._draw(images, len(counts) - first)
@@ -122,6 +125,84 @@ class RandBatchAffined(BatchAugmentation):
         turn = torch.eye(axes, device=images.device).repeat(len(images), 1, 1)
         turn[:, :2, :2] = torch.stack([angle.cos(), -angle.sin(), angle.sin(), angle.cos()], 1).view(-1, 2, 2)
         return turn, lengths, offset
+
+
+@dataclass
+class RandBatchWarpd(Transform, RandomizableTrait):
+    """Turn, zoom, shift and mirror the slices of images and their label maps alike, and keep their middle.
+
+    The spacing stays, so structures change their size. What comes from outside is 0, and unlabelled.
+
+    Args:
+        size: The rows and columns to keep.
+        degrees: Greatest turn.
+        zoom: The least and the greatest magnification.
+        aspect: Greatest relative change of the ratio of the two sides.
+        shift: Greatest shift, as a part of `size`.
+        flip: The chance of mirroring the second axis.
+        outside_is_background: For images that are black beyond their edge, as ultrasound is.
+    """
+
+    size: Sequence[int]
+    degrees: float = 0.0
+    zoom: Sequence[float] = (1.0, 1.0)
+    aspect: float = 0.0
+    shift: float = 0.0
+    flip: float = 0.0
+    outside_is_background: bool = False
+
+    def __call__(self, data: Batch) -> Batch:
+        images = data["image"]
+        grid = self._draw(images)
+        outside = 0 if self.outside_is_background else UNLABELLED
+        labels = _read_slices(data["label"].float() - outside, grid, "nearest") + outside
+        return {**data, "image": _read_slices(images, grid, "bilinear"), "label": labels.to(torch.uint8)}
+
+    def _draw(self, images: Tensor) -> Tensor:
+        least, greatest = map(math.log, self.zoom)
+        zoom = (least + greatest) / 2 + _uniform(images, (greatest - least) / 2, 1)
+        lengths = (_uniform(images, math.log1p(self.aspect) / 2, 2) - zoom).exp()
+        lengths[:, 1] *= 1 - 2 * _chance(images, self.flip)
+        angle = _uniform(images, math.radians(self.degrees))
+        turn = torch.stack([angle.cos(), -angle.sin(), angle.sin(), angle.cos()], 1).view(-1, 2, 2)
+        new, old = (images.new_tensor(size[:2]) for size in (self.size, images.shape[2:]))
+        linear = turn * (lengths * new).unsqueeze(1) / old.unsqueeze(1)
+        offset = _uniform(images, 2 * self.shift, 2) * new / old
+        matrix = torch.cat([linear.flip(1, 2), offset.flip(1).unsqueeze(-1)], dim=-1)  # columns go first
+        return functional.affine_grid(matrix, [len(images), 1, *self.size[:2]], align_corners=False)
+
+
+@dataclass
+class RandBatchToned(BatchAugmentation):
+    """Make images of 0 to 1 look like another scanner's. Each change has the chance `prob`.
+
+    Args:
+        gamma: The greatest exponent. The least is its inverse.
+        black: Greatest part of the range that turns black.
+        gain: Greatest logarithm of a gain that varies smoothly within the slice.
+        speckle: Greatest deviation of noise that multiplies.
+        noise: Greatest deviation of noise that adds.
+    """
+
+    prob: float
+    gamma: float = 1.0
+    black: float = 0.0
+    gain: float = 0.0
+    speckle: float = 0.0
+    noise: float = 0.0
+
+    def augment(self, images: Tensor) -> Tensor:
+        def amount(greatest: float) -> Tensor:
+            return _per_image(_uniform(images, greatest) * _chance(images, self.prob), images)
+
+        black, plane = amount(self.black).abs(), images.shape[2:4]
+        changed = ((images - black) / (1 - black)).clamp_(0, 1).pow_(amount(math.log(self.gamma)).exp())
+        field = functional.interpolate(_uniform(images, 1, 1, 3, 3), plane, mode="bicubic")
+        changed *= (field.view(*field.shape, *[1] * (images.dim() - 4)) * amount(self.gain)).exp()
+        grain = torch.randn_like(images)
+        return changed.addcmul_(
+            grain, changed * amount(self.speckle).abs() + amount(self.noise).abs()
+        ).clamp_(0, 1)
 
 
 @dataclass
@@ -183,12 +264,18 @@ class RandBatchSliceStepd(Transform, RandomizableTrait):
         step = int(torch.randint(1, min(self.max_step, max(fewest // 2, 1)) + 1, ()))
         first = int(torch.randint(step, ()))
         batch = {**data, "image": data["image"][..., first::step]}
+        if _has_label_maps(data):
+            batch["label"] = data["label"][..., first::step]
         batch.update({key: data[key].clone() for key in ("spacing", "origin", "size") if key in data})
         batch["origin"][:, -1] += first * data["spacing"][:, -1]
         batch["spacing"][:, -1] *= step
         if "size" in batch:
             batch["size"][:, -1] = (data["size"][:, -1] - first + step - 1) // step
         return batch
+
+
+def _has_label_maps(batch: Batch) -> bool:
+    return "label" in batch and batch["label"].dim() == batch["image"].dim()
 
 
 def _centres(count: int, images: Tensor) -> Tensor:
@@ -203,6 +290,13 @@ def _warp_planes(images: Tensor, linear: Tensor, offset: Tensor) -> Tensor:
     grid = (linear[:, :, 0] * rows[:, None] + offset + linear[:, :, 1] * columns).movedim(1, -1)
     warped = functional.grid_sample(images.flatten(1, -3), grid, padding_mode="border", align_corners=False)
     return warped.view(images.shape)
+
+
+def _read_slices(images: Tensor, grid: Tensor, mode: str) -> Tensor:
+    """Sample the first two spatial axes of every slice at `grid`."""
+    planes = images.movedim((2, 3), (-2, -1))
+    read = functional.grid_sample(planes.flatten(1, -3), grid, mode, align_corners=False)
+    return read.view(*planes.shape[:-2], *grid.shape[1:3]).movedim((-2, -1), (2, 3))
 
 
 def _resample_depth(volumes: Tensor, zoom: Tensor, offset: Tensor) -> Tensor:

@@ -73,6 +73,24 @@ class CropToMaskd(ImageTransform):
             )
 
 
+def place_labels(label_map: LabelMap, image: MetaTensor, sample: Sample) -> np.ndarray:
+    """The values of a label map with one layer, on the grid of `image`."""
+    scan, own = Grid.of(image, scan_name_of(sample)), Grid.of(label_map.image, label_map.name)
+    if scan.shape == own.shape and not same_voxels(scan, own) and scan.corner_distances(own).max() >= 0.5:
+        raise InputError(
+            f"{own.name} has the size of {scan.name}, but its header places it elsewhere. "
+            "If it was drawn on this scan, copy the scan's header."
+        )
+    if (grid := _other_grid(label_map, image, sample)) is None:
+        return label_map.layers[0]
+    placed = np.zeros(scan.shape, label_map.layers.dtype)
+    if label_map.boxes:
+        box = _place(label_map.region(None), grid, scan, sample).box
+        to_labels = _shift([TIE] * 3) @ scan.indices_in(grid) @ _shift([part.start for part in box])
+        placed[box] = _nearest(label_map.layers[0], to_labels, placed[box].shape)
+    return placed
+
+
 def _other_grid(mask: LabelMap, image: MetaTensor, sample: Sample) -> Grid | None:
     """The mask's grid, or `None` if it goes with `image` voxel for voxel."""
     scan, grid = Grid.of(image, scan_name_of(sample)), Grid.of(mask.image, mask.name)

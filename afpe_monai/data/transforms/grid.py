@@ -35,9 +35,9 @@ class FitSized(ImageTransform):
             wanted if wanted and (stretch or wanted < count) else count
             for count, wanted, stretch in zip(old, size, enlarge, strict=True)
         ]
-        pixels = _resize_planes(image.as_tensor(), new[-2:])
+        pixels = resize_planes(image.as_tensor(), new[-2:])
         if new[0] != pixels.shape[1]:
-            pixels = _resize_planes(pixels.transpose(1, 2), [new[0], new[2]]).transpose(1, 2)
+            pixels = resize_planes(pixels.transpose(1, 2), [new[0], new[2]]).transpose(1, 2)
         pixels = pixels.round() if pixels.is_floating_point() else pixels
         step = [before / after for before, after in zip(old, new, strict=True)]
         start = [(width - 1) / 2 for width in step]  # The outer faces stay, so the first centre moves.
@@ -95,7 +95,7 @@ def _every(image: MetaTensor, step: int, first: int) -> MetaTensor:
     return take(image, [*[slice(None)] * (image.dim() - 2), slice(first, None, step)])
 
 
-def _resize_planes(pixels: Tensor, size: list[int]) -> Tensor:
+def resize_planes(pixels: Tensor, size: list[int]) -> Tensor:
     """Resize the last two axes, a few planes at a time so that a long video never exists as floats."""
     if list(pixels.shape[-2:]) == size:
         return pixels

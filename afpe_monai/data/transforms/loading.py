@@ -13,7 +13,7 @@ from afpe_monai.data.channels import join_pictures, join_volumes
 from afpe_monai.data.masks import LabelMap
 from afpe_monai.data.readers.formats import detect_format
 from afpe_monai.data.readers.pictures import read_colours
-from afpe_monai.data.scans import ScanType, scan_type
+from afpe_monai.data.scans import VIDEO, ScanType, scan_type
 from afpe_monai.data.transforms.base import ImageTransform, Sample, name_of, once, scan_name_of, with_pixels
 from afpe_monai.errors import InputError
 
@@ -61,7 +61,7 @@ class LoadScand(ImageTransform):
                 f"{self.num_channels}. {_channel_mend(kind, self.num_channels)}"
             )
         if not scan.meta["has_spacing"]:
-            self._set_spacing(scan, kind.spatial_axes, sample)
+            self._set_spacing(scan, (VIDEO if "timestamps" in scan.meta else kind).spatial_axes, sample)
         return scan
 
     def _set_spacing(self, scan: MetaTensor, axes: list[int], sample: Sample) -> None:

@@ -1,0 +1,160 @@
+"""From a scan and its label map to the stack of slices that a segmentation network sees."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from monai.data import MetaTensor
+from monai.transforms import Transform
+from scipy import ndimage
+from torch import Tensor
+from torch.nn import functional
+
+from afpe_monai.data.masks import LabelMap, bounding_box
+from afpe_monai.data.readers import read_mask
+from afpe_monai.data.readers.guards import MAX_VOXELS, format_shape
+from afpe_monai.data.readers.planes import read_label_picture
+from afpe_monai.data.source_grid import Source, stack_order
+from afpe_monai.data.structures import place_values
+from afpe_monai.data.transforms.base import ImageTransform, Sample, name_of, take, warn, with_pixels
+from afpe_monai.data.transforms.cropping import place_labels
+from afpe_monai.data.transforms.grid import resize_planes
+from afpe_monai.errors import InputError
+from afpe_monai.tasks.segmentation import UNLABELLED, Segmentation
+
+# An image that is measured in pixels counts as this wide, so that lengths in mm have a meaning.
+NOMINAL_WIDTH = 200.0
+MAX_SIDE = 2048
+INDICES_PER_CLASS = 2000
+LEAST_MOTION = 0.1  # Of that of the liveliest pixels.
+
+
+@dataclass
+class ToStackd(Transform):
+    """Put the axis of the slices or frames last, and resize within the slices alone.
+
+    It adds "source", the way back to the file's grid. For a case with a label map it adds "label", and
+    "label_indices" with some voxels of each class for MONAI's `RandCropByLabelClassesd`.
+
+    Args:
+        pixel_size: The new mm per pixel. With `None`, each slice is resized to `size`.
+        size: Rows and columns.
+        task: Says what the label map's values mean.
+    """
+
+    pixel_size: float | None
+    size: Sequence[int]
+    task: Segmentation
+
+    def __call__(self, data: Sample) -> dict[str, Any]:
+        image = data["image"]
+        order, is_still = stack_order(image), image.dim() == 3
+        source = Source.of(image, order, in_mm=self.task.unit != "px")
+        plane = self._plane(source, data)
+        slices = image.as_tensor().unsqueeze(1) if is_still else image.as_tensor().movedim(order[2] + 1, 1)
+        resized = resize_planes(slices, plane)
+        pixels = (resized.round() if resized.is_floating_point() else resized).to(torch.uint8).movedim(1, -1)
+        spacing = np.multiply(source.spacing, [*np.divide(source.shape[:2], plane), 1])
+        if self.task.unit == "px":
+            spacing[:2] = NOMINAL_WIDTH / max(plane)
+        sample = {**data, "image": MetaTensor(_finish(pixels, is_still), affine=np.diag([*spacing, 1]))}
+        if data.get("segmentation") is not None:
+            reference = self._read_labels(image, order, source, data)
+            source = source.with_reference(reference)
+            label = _finish(_resize_labels(reference, plane), is_still)
+            sample |= {"label": label, "label_indices": _class_indices(label, len(self.task.channels))}
+        return sample | {"source": source._asdict()}
+
+    def _plane(self, source: Source, sample: Sample) -> list[int]:
+        if self.pixel_size is None:
+            return list(self.size[:2])
+        extent = np.multiply(source.shape, source.spacing)[:2]
+        plane = (extent / self.pixel_size).round().clip(min=1)
+        if plane.max() > MAX_SIDE or plane.prod() * source.shape[2] > MAX_VOXELS:
+            raise InputError(
+                f"{name_of(sample)} is {extent.max():.0f} mm wide, too much for pixels of {self.pixel_size:g} "
+                "mm. Check the spacing in its header."
+            )
+        return plane.astype(int).tolist()
+
+    def _read_labels(self, image: MetaTensor, order: list[int], source: Source, sample: Sample) -> np.ndarray:
+        path = Path(sample["segmentation"])
+        if source.timestamps is not None:
+            raise InputError(f"{name_of(sample)} is a video. To train, save its labelled frames as pictures.")
+        if source.is_volume:
+            label_map = LabelMap(read_mask(path), str(path))
+            values, names = place_labels(label_map, image, sample).transpose(order), label_map.label_names
+        else:
+            values, names = _read_picture(path, source, sample), {}
+        labels = np.zeros(source.shape, np.uint8)
+        places = place_values(self.task, names)
+        known = np.array(sorted(places))
+        channels = np.array([places[value] for value in known], np.uint8)
+        for row, target in zip(values, labels, strict=True):  # A whole CT's indices would take gigabytes.
+            nearest = known.searchsorted(row).clip(max=len(known) - 1)
+            target[:] = np.where(known[nearest] == row, channels[nearest], 0)
+        if (labels == UNLABELLED).all():
+            raise InputError(f"{path} has no labelled voxel. Label some, or remove the row.")
+        return labels
+
+
+@dataclass
+class CropToMotiond(ImageTransform):
+    """Cut a video down to where it moves, which leaves out a scanner's borders and text. Stills pass."""
+
+    def apply(self, image: MetaTensor, sample: Sample) -> MetaTensor:
+        if "timestamps" not in image.meta:
+            return image
+        frames = image.as_tensor()[0, :: image.shape[1] // 32 + 1].float()
+        change = functional.avg_pool2d(frames.std(dim=0)[None], 5, stride=1, padding=2)[0].numpy()
+        regions, count = ndimage.label(change > LEAST_MOTION * np.percentile(change, 95))
+        if not count:
+            return image
+        # Dark chambers may split the sector, whereas a clock or an ECG trace is small.
+        sizes = np.bincount(regions.ravel())[1:]
+        box = bounding_box(np.isin(regions, 1 + np.flatnonzero(sizes > sizes.max() / 5)))
+        return take(image, [slice(None), *box])
+
+
+class SplitPhasesd(Transform):
+    """Take the channels of a 4D scan as its times, and give a sample for each."""
+
+    def __call__(self, data: Sample) -> list[dict[str, Any]]:
+        image = data["image"]
+        if len(image) > 1 and "label" in data:
+            raise InputError(f"{name_of(data)} has {len(image)} times, but one label map. List one volume.")
+        return [{**data, "image": with_pixels(image, phase)} for phase in image.as_tensor().split(1)]
+
+
+def _read_picture(path: Path, source: Source, sample: Sample) -> np.ndarray:
+    values = read_label_picture(path)
+    if list(values.shape) != source.stored_shape:
+        raise InputError(
+            f"{path} ({format_shape(values.shape)}) does not fit {name_of(sample)} "
+            f"({format_shape(source.stored_shape)}). Give this image's label map, at its size."
+        )
+    if not np.allclose(source.to_stored, np.eye(4)):
+        warn(sample, f"{name_of(sample)} is shown turned. {path} is taken to match its pixels as stored.")
+    return source.stack_in(values)
+
+
+def _resize_labels(labels: np.ndarray, plane: list[int]) -> Tensor:
+    for axis, count in enumerate(plane):
+        labels = labels.take(((np.arange(count) + 0.5) * labels.shape[axis] / count).astype(int), axis)
+    return torch.from_numpy(labels)[None]
+
+
+def _finish(stack: Tensor, is_still: bool) -> Tensor:
+    return (stack[..., 0] if is_still else stack).contiguous()
+
+
+def _class_indices(label: Tensor, classes: int) -> list[Tensor]:
+    random, voxels = np.random.default_rng(0), label.numpy().ravel()
+    found = (np.flatnonzero(voxels == place) for place in range(classes))
+    return [
+        torch.from_numpy(random.choice(indices, min(len(indices), INDICES_PER_CLASS), replace=False))
+        for indices in found
+    ]

@@ -1,0 +1,108 @@
+"""A label for every voxel."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from monai.losses import DiceCELoss
+from torch import Tensor
+
+from afpe_monai.tables import Row, Table
+from afpe_monai.tasks.base import Direction, Task
+from afpe_monai.tasks.scorers import Scorer, mean_scorer
+
+# Inside the workflow a label map holds 0 for background, each structure's place from 1, and this.
+UNLABELLED = 255
+MAX_STRUCTURES = UNLABELLED - 1
+BACKGROUND = "background"
+UNITS = ("ml", "mm2", "px")
+CASE_METRICS = ("dice", "surfacedice", "hd95")
+_CERTAIN = 30.0  # A logit that leaves the others no probability in float32.
+
+
+@dataclass(frozen=True)
+class Segmentation(Task):
+    """Structures in a label map. A case's target and prediction are the size of each.
+
+    Attributes:
+        values: Each structure's value in the files.
+        unlabelled: The value of voxels that nobody labelled, which count neither in the loss nor in a score.
+        unit: Of the sizes: "ml" for volumes, and "mm2" or "px" for images.
+    """
+
+    values: tuple[int, ...] = ()
+    unlabelled: int | None = None
+    unit: str = "ml"
+
+    kind = "segmentation"
+    metrics: ClassVar[Mapping[str, Direction]] = {
+        "dice": "higher",
+        "surfacedice": "higher",
+        "hd95": "lower",
+        "mae": "lower",
+    }
+    figures = ("structures", "scatter")
+    unscorable = "no case has it"
+    is_dense = True
+
+    @classmethod
+    def restore(cls, channels: Sequence[str], options: Mapping[str, Any]) -> Self:
+        return cls(tuple(channels[1:]), tuple(options["values"]), options["unlabelled"], options["unit"])
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {"values": list(self.values), "unlabelled": self.unlabelled, "unit": self.unit}
+
+    @property
+    def spatial_dims(self) -> int:
+        return 3 if self.unit == "ml" else 2
+
+    @property
+    def channels(self) -> tuple[str, ...]:
+        return (BACKGROUND, *self.outputs)
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return tuple(f"{name}_{self.unit}" for name in self.outputs)
+
+    def read_target(self, table: Table, row: Row, columns: Sequence[str]) -> tuple[float, ...]:
+        raise TypeError("The targets of a segmentation are in its label maps, and in no table.")
+
+    def strata(self, targets: np.ndarray) -> list[str]:
+        """The rarest structure of each case."""
+        present = targets > 0
+        by_rarity = sorted(range(len(self.outputs)), key=lambda i: (present[:, i].sum(), self.outputs[i]))
+        return [next((self.outputs[i] for i in by_rarity if case[i]), BACKGROUND) for case in present]
+
+    def varies(self, targets: np.ndarray) -> np.ndarray:
+        return np.logical_or.reduce(targets > 0, axis=0)
+
+    def losses(self, output: Tensor, target: Tensor) -> Tensor:
+        return DiceCELoss(include_background=False, to_onehot_y=True, softmax=True, batch=True)(
+            output, target
+        )
+
+    def describe(self, values: np.ndarray) -> str:
+        sizes = zip(self.outputs, values, strict=True)
+        return ", ".join(f"{name} {size:.4g} {self.unit}" for name, size in sizes)
+
+    def summarize(self, targets: np.ndarray) -> list[str]:
+        return [str(count) for count in (targets > 0).sum(axis=0)]
+
+    def output_scorer(self, predicted: np.ndarray, true: np.ndarray, **measures: np.ndarray) -> Scorer:
+        scores = {name: measures.get(name, np.full(len(true), np.nan)) for name in CASE_METRICS}
+        known = {name: np.where(np.isnan(true), np.nan, values) for name, values in scores.items()}
+        return mean_scorer(known | {"mae": np.abs(predicted - true)})
+
+    @property
+    def headline(self) -> list[str]:
+        return list(CASE_METRICS)
+
+
+def without_unlabelled(output: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+    """Make unlabelled voxels background that is predicted with certainty, which costs nothing in any loss."""
+    unlabelled = target == UNLABELLED
+    certain = output.new_zeros(output.shape[1], *[1] * (output.dim() - 2))
+    certain[0] = _CERTAIN
+    return certain.where(unlabelled, output), target.masked_fill(unlabelled, 0).long()

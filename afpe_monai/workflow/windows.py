@@ -1,0 +1,103 @@
+"""Segmenting a scan of any size in bounded memory."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+import torch
+from monai.inferers import Inferer, sliding_window_inference
+from torch import Tensor
+from torch.nn import functional
+
+from afpe_monai.errors import InputError
+from afpe_monai.workflow.steps import PrepareBatch
+
+# For a network that takes any size: the widest window, and how many training crops deep one is.
+WIDEST_WINDOW = 320
+CROPS_DEEP = 3
+FRAMES_AT_ONCE = 8
+
+
+class PrepareStack(PrepareBatch):
+    """Also tells `SegmentWindows` the rows and columns of the file's own grid."""
+
+    def __call__(
+        self, batchdata: dict[str, Any], *arguments: Any, **options: Any
+    ) -> tuple[Any, Any, tuple, dict]:
+        if len(set(batchdata["id"])) > 1:
+            raise InputError("Scans are segmented one at a time. Give their loader a batch_size of 1.")
+        image, label, _, geometry = super().__call__(batchdata, *arguments, **options)
+        return (
+            image,
+            label,
+            (),
+            {"spacing": geometry["spacing"], "plane": batchdata["source"][0]["shape"][:2]},
+        )
+
+
+@dataclass
+class SegmentWindows(Inferer):
+    """Gives each voxel of the file's grid its most likely channel: `(batch, rows, columns, slices)`.
+
+    MONAI's sliding windows cover one slab of slices at a time, so only that slab's logits ever exist.
+    A network for images takes the frames of a video one by one.
+
+    Args:
+        crop: The size of a training crop. It is that of the windows, unless the network takes any size.
+        overlap: The part of a window that the next one shares.
+    """
+
+    crop: Sequence[int]
+    overlap: float = 0.5
+
+    def __call__(self, inputs: Tensor, network: Callable, *, spacing: Tensor, plane: Sequence[int]) -> Tensor:  # type: ignore[override]
+        stacks = inputs if inputs.dim() == 5 else inputs.unsqueeze(-1)
+        labels = torch.empty(len(stacks), *plane, stacks.shape[-1], dtype=torch.uint8)
+        size, is_flat = list(self.crop), len(self.crop) == 2
+        if getattr(network, "takes_any_size", False):
+            largest = [max(WIDEST_WINDOW, side) for side in size[:2]] + [CROPS_DEEP * n for n in size[2:]]
+            size = list(map(min, largest, stacks.shape[2:]))
+        for stack, steps, result in zip(stacks, spacing, labels, strict=True):
+            predict = partial(self._predict, network=network, size=size, spacing=steps[None, : len(size)])
+            for slab, kept in _slabs(
+                stack.shape[-1], *((FRAMES_AT_ONCE, 0) if is_flat else (size[2], self.overlap))
+            ):
+                if is_flat:
+                    logits = predict(stack[..., slab].movedim(-1, 0))
+                else:
+                    logits = predict(stack[None, ..., slab])[0].movedim(-1, 0)
+                for index in kept:
+                    result[..., index] = _most_likely(logits[index - slab.start], plane)
+        return labels
+
+    def _predict(self, images: Tensor, network: Callable, size: list[int], spacing: Tensor) -> Tensor:
+        if list(images.shape[2:]) == size:
+            logits = network(images, spacing=spacing)
+        else:
+            logits = sliding_window_inference(
+                images, size, 2, network, self.overlap, "gaussian", spacing=spacing
+            )
+        if not logits.sum().isfinite():
+            raise InputError("The network gave outputs that are not finite.")
+        return logits
+
+
+def _slabs(slices: int, depth: int, overlap: float) -> list[tuple[slice, range]]:
+    """Each slab, and the slices that lie nearer to its middle than to that of any other."""
+    if not overlap:
+        return [(slice(i, i + depth), range(i, min(i + depth, slices))) for i in range(0, slices, depth)]
+    last = max(slices - depth, 0)
+    starts = [*range(0, last, max(round(depth * (1 - overlap)), 1)), last]
+    cuts = [0, *((start + following + depth) // 2 for start, following in pairwise(starts)), slices]
+    return [
+        (slice(start, start + depth), range(*ends))
+        for start, ends in zip(starts, pairwise(cuts), strict=True)
+    ]
+
+
+def _most_likely(logits: Tensor, plane: Sequence[int]) -> Tensor:
+    """The logits are resized, not the labels, which would leave steps."""
+    resized = functional.interpolate(logits[None].float(), list(plane), mode="bilinear")[0]
+    return resized.max(dim=0).indices  # many times faster than `argmax` over the first axis
