@@ -56,7 +56,9 @@ def format_json(value: Any, indent: str = "", taken: int = 0) -> str:
 
 def settings_page() -> Iterator[str]:
     trains = {name: read_json(bundle.config("train")) for name, bundle in shipped_bundles().items()}
-    bundles = {name: set(train).union(*derive_configs(name, train).values()) for name, train in trains.items()}
+    bundles = {
+        name: set(train).union(*derive_configs(name, train).values()) for name, train in trains.items()
+    }
     overlaid = {
         name: read_json(bundle.config("pretrained"))
         for name, bundle in shipped_bundles().items()

@@ -183,7 +183,7 @@ def _structure_table(predictions: Predictions, estimates: Mapping[str, Estimate]
             row += [estimates[f"{metric}_{name}"].value, *estimates[f"{metric}_{name}"].ci95]
         rows.append(row)
     note = (
-        "Low and high bound the 95% interval, and mae is the error of the size. A missed or a false structure "
+        "Low and high bound the 95% interval, and mae is the error of the size. A missed or a false one "
         "has Dice 0, and the scan's diagonal as HD95. One that is rightly absent is left out."
     )
     return TableSection(

@@ -103,7 +103,7 @@ def holds_predictions(path: Path) -> bool:
 
 
 def read_predictions(path: Path) -> Predictions:
-    """Read a predictions.csv, whose content says if it is multiclass, multilabel, a regression or a segmentation."""
+    """Read a predictions.csv. Its columns and values say what the task is."""
     table = read_table(path, ["id"])
     predicted_columns, true_columns = _prefixed(table, "pred_"), _prefixed(table, "true_")
     if not predicted_columns:
@@ -144,7 +144,7 @@ def read_predictions(path: Path) -> Predictions:
 
 
 def _segmentation_in(table: Table, columns: Sequence[str]) -> tuple[Task, dict[str, np.ndarray]] | None:
-    """The task and the scores of each case, if the table has sizes such as pred_liver_ml beside dice_liver."""
+    """The task and each case's scores, if the table has sizes such as pred_liver_ml beside dice_liver."""
     names, units = zip(*(column.rpartition("_")[::2] for column in columns), strict=True)
     scores = {metric: _prefixed(table, f"{metric}_") for metric in CASE_METRICS}
     scores = {metric: found for metric, found in scores.items() if set(names) <= found.keys()}

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from afpe_monai.bundle.folder import Bundle
+from afpe_monai.bundle.folder import METADATA_KEY, Bundle
 from afpe_monai.errors import InputError
 from afpe_monai.files import load_tensors
 from afpe_monai.networks.base import Network
@@ -40,8 +40,14 @@ def load_strictly(network: nn.Module, weights: Mapping[str, Tensor], source: Pat
         raise InputError(f"{source}: {error} {mend}") from error
 
 
-def read_weights(bundle: Bundle) -> Mapping[str, Tensor]:
+def require_weights(bundle: Bundle) -> None:
     if not bundle.weights.is_file():
+        if terms := bundle.metadata[METADATA_KEY].get("weights_licence"):
+            raise InputError(
+                f"{bundle.root} has no weights (models/model.pt). They are under {terms}, for non-commercial "
+                "research only, and so are not in the package. Name the bundle's folder in a clone of the "
+                f"repository, or install its release zip with `afpe-monai get`."
+            )
         imports = (
             ", or use `afpe-monai import-checkpoint`"
             if bundle.name in ("chestx_afpe", "echonet_afpe")
@@ -51,6 +57,10 @@ def read_weights(bundle: Bundle) -> Mapping[str, Tensor]:
             f"{bundle.root} has no weights (models/model.pt).\nTrain some with `python -m monai.bundle run "
             f"training --config_file {bundle.config('train')} --dataset_dir DATA --output_dir RUN`{imports}."
         )
+
+
+def read_weights(bundle: Bundle) -> Mapping[str, Tensor]:
+    require_weights(bundle)
     weights = load_tensors(bundle.weights)
     if not isinstance(weights, Mapping) or not all(isinstance(value, Tensor) for value in weights.values()):
         raise InputError(f"{bundle.weights} is not a bare state dict. Save `network.state_dict()` there.")

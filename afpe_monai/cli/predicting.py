@@ -25,6 +25,7 @@ def predict(
     intensity: Any = None,
     window: Any = None,
     embeddings: Path | None = None,
+    segmentations: Path | None = None,
 ) -> None:
     """Predict files and folders with a trained bundle.
 
@@ -44,6 +45,7 @@ def predict(
         intensity: How to scale a volume's values: hu, percentile, as_is or unit. By default as in training.
         window: The CT window, as in [-160,240]. By default as in training.
         embeddings: An .npz file for each case's features, which are what enters the network's last layer.
+        segmentations: A folder for the label maps of a bundle that segments.
     """
     check_values({"labels": labels})
     prediction.predict(
@@ -56,6 +58,7 @@ def predict(
         manifest=manifest,
         channels=words(channels),
         embeddings=embeddings,
+        segmentations=segmentations,
         **given(spacing=spacing, anisotropy=anisotropy, device=device, intensity=intensity, window=window),
     )
 

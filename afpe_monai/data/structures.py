@@ -55,7 +55,7 @@ def _read_contents(path: Path) -> Contents:
 
 
 def read_structures(stated: Any) -> dict[int, str]:
-    """Names by value, from {"1": "liver"}, {"liver": 1}, or a list of names from value 1. Background aside."""
+    """Names by value, from {"1": "liver"}, {"liver": 1}, or a list of names from value 1."""
     pairs = enumerate(stated, start=1) if isinstance(stated, list | tuple) else (stated or {}).items()
     structures: dict[int, str] = {}
     for first, second in pairs:

@@ -54,7 +54,8 @@ class Regression(Task):
         return [[min(values, default=0), max(values, default=0)] for values in known]
 
     def describe(self, values: np.ndarray) -> str:
-        return ", ".join(f"{name} {value:.4g}" for name, value in zip(self.outputs, values, strict=True))
+        named = zip(self.outputs, values, strict=True)
+        return ", ".join(f"{name} {value:.4g}" for name, value in named if not math.isnan(value))
 
     def summarize(self, targets: np.ndarray) -> list[str]:
         return [f"{low:.4g} to {high:.4g}" for low, high in self.target_range(targets)]

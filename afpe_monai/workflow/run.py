@@ -46,7 +46,7 @@ class TrainingRun:
 
     Attributes:
         output: Where files go now. That is beside the weights of a replaced run until there are new ones.
-        chosen: What the latest validation chose. It is saved with the weights of that epoch, if they are kept.
+        chosen: What the latest validation chose. It is saved with that epoch's weights, if they are kept.
     """
 
     def __init__(

@@ -29,6 +29,7 @@ def predict(
     manifest: Path | None = None,
     channels: Sequence[str] | None = None,
     embeddings: Path | None = None,
+    segmentations: Path | None = None,
     **settings: Any,
 ) -> None:
     """Print and write a prediction for each readable input, then raise if any was not readable."""
@@ -48,7 +49,7 @@ def predict(
         if manifest
         else predictor.find_cases(inputs, mask, labels)
     )
-    cases, collector = ReadableCases(listed, predictor.preprocessing), predictor.collector()
+    cases, collector = ReadableCases(listed, predictor.preprocessing), predictor.collector(segmentations)
     for samples in cases:
         batch = collate([samples])
         try:
@@ -68,6 +69,10 @@ def predict(
             writer.write(batch, predictor.task.describe(outputs.mean(axis=0)), samples)
     predictions = collector.predictions()
     if described := list(map(predictions.task.describe, predictions.predicted)):
+        if notes := predictions.facts.get("note"):
+            described = [
+                ". ".join(filter(None, map(str, texts))) for texts in zip(described, notes, strict=True)
+            ]
         print_rows(("id", "prediction"), list(zip(predictions.ids, described, strict=True)))
     write_predictions(predictions, listed, output)
     if embeddings and (seen := collector.case_appearances()):

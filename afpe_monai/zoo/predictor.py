@@ -14,7 +14,7 @@ from afpe_monai.bundle.familiarity import read_familiarity
 from afpe_monai.bundle.folder import Bundle
 from afpe_monai.bundle.resolve import resolve, warn_of_idle
 from afpe_monai.bundle.settings import settings_with
-from afpe_monai.bundle.weights import load_weights
+from afpe_monai.bundle.weights import load_weights, require_weights
 from afpe_monai.data.batches import Batch, collate
 from afpe_monai.data.cases import Case
 from afpe_monai.data.cohorts import read_cases
@@ -25,9 +25,12 @@ from afpe_monai.data.scans import scan_type
 from afpe_monai.errors import InputError
 from afpe_monai.files import read_json
 from afpe_monai.networks.plain import PlainNetwork
+from afpe_monai.tasks import Segmentation
 from afpe_monai.workflow.features import infer_with_features
 from afpe_monai.workflow.scoring import CollectPredictions
+from afpe_monai.workflow.segmenting import CollectSegmentations
 from afpe_monai.workflow.steps import PrepareBatch
+from afpe_monai.workflow.windows import PrepareStack
 
 logger = logging.getLogger(__name__)
 
@@ -60,6 +63,7 @@ class Predictor:
             self.bundle, overrides=settings | {"bundle_root": self.bundle.root}, config="inference"
         )
         warn_of_idle(self.resolved.idle)
+        require_weights(self.bundle)
         parts = ("network", "preprocessing", "inferer", "postprocessing", "device", "cases#kind")
         self.network, self.preprocessing, self.inferer, self.postprocessing, self.device, self.kind = map(
             self.resolved.build, parts
@@ -74,6 +78,8 @@ class Predictor:
         """The cases in files and folders, with `mask` and `labels` as for `afpe-monai predict`."""
         if not paths:
             raise InputError("Name the files or folders to predict.")
+        if mask is not None and self.task.is_dense:
+            raise InputError(f"{self.bundle.root.name} segments whole scans. Leave out the mask.")
         return find_cases(paths, self.kind, mask, labels, self.bundle.trained_on)
 
     def read_manifest(self, path: Path | str, channels: Sequence[str] | None = None) -> list[Case]:
@@ -84,15 +90,28 @@ class Predictor:
         """The network's inputs for one case: one sample, or a video's clips."""
         return collate([Preprocessor(self.preprocessing)(case)])
 
-    def predict(self, cases: Sequence[Case]) -> Predictions:
-        """Predict `cases`, and raise an `InputError` for the first that cannot be read."""
-        collector, preprocess = self.collector(), Preprocessor(self.preprocessing)
+    def predict(self, cases: Sequence[Case], segmentations: Path | None = None) -> Predictions:
+        """Predict `cases`, and raise an `InputError` for the first that cannot be read.
+
+        A segmentation's predictions are sizes. Its label maps go to the folder `segmentations`, if given.
+        """
+        collector, preprocess = self.collector(segmentations), Preprocessor(self.preprocessing)
         for case in cases:
             batch = collate([preprocess(case)])
             collector.add(batch, *self.run_with_features(batch, self.familiarity is not None))
         return collector.predictions()
 
-    def collector(self) -> CollectPredictions:
+    def collector(self, segmentations: Path | None = None) -> CollectPredictions:
+        if isinstance(self.task, Segmentation):
+            options = {
+                name: self.resolved.build(f"collector#{name}") for name in ("largest_piece", "readout")
+            }
+            flags = self.bundle.synthetic, False, self.bundle.unlearned
+            return CollectSegmentations(
+                self.task, *flags, folder=segmentations, bundle=self.bundle, **options
+            )
+        if segmentations is not None:
+            raise InputError(f"{self.bundle.root.name} does not segment. Leave out --segmentations.")
         collector = CollectPredictions(
             self.task, self.bundle.synthetic, scored=False, unlearned=self.bundle.unlearned
         )
@@ -100,12 +119,15 @@ class Predictor:
         return collector
 
     def run(self, batch: Batch) -> np.ndarray:
-        """The probabilities or values `(samples, outputs)` for a batch."""
+        """The probabilities or values `(samples, outputs)` for a batch, or a segmentation's labels."""
         return self.run_with_features(batch, wanted=False)[0]
 
     @torch.no_grad()
     def run_with_features(self, batch: Batch, wanted: bool = True) -> tuple[np.ndarray, np.ndarray | None]:
         """What `run` gives, and each sample's features if they are `wanted` and the network has any."""
+        if self.task.is_dense:
+            image, _, _, geometry = PrepareStack()(batch, self.device)
+            return self.inferer(image, self.network, **geometry).numpy(), None
         image, _, _, geometry = PrepareBatch()(batch, self.device)
         if wanted:
             outputs, features = infer_with_features(self.inferer, image, self.network, **geometry)

@@ -75,7 +75,7 @@ class ToStackd(Transform):
         plane = (extent / self.pixel_size).round().clip(min=1)
         if plane.max() > MAX_SIDE or plane.prod() * source.shape[2] > MAX_VOXELS:
             raise InputError(
-                f"{name_of(sample)} is {extent.max():.0f} mm wide, too much for pixels of {self.pixel_size:g} "
+                f"{name_of(sample)} is {extent.max():.0f} mm wide, too wide for pixels of {self.pixel_size:g} "
                 "mm. Check the spacing in its header."
             )
         return plane.astype(int).tolist()

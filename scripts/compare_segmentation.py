@@ -1,0 +1,71 @@
+"""Train five networks on ACDC for the same CPU time each, over three seeds. Repeat the command to go on.
+
+Usage: OMP_NUM_THREADS=1 .venv/bin/python scripts/compare_segmentation.py ACDC_FOLDER OUTPUT [SECONDS]
+"""
+
+import logging
+import math
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+from afpe_monai.data import CachedCases, collate
+from afpe_monai.experiments.recipe import Recipe
+from afpe_monai.experiments.study import study
+from afpe_monai.files import read_json, write_json
+from afpe_monai.workflow import Bundle, TaskLoss, adapt
+
+BUNDLE = Bundle.find("heart_mr_afpe")
+SHORT_RECIPE = {"pixel_size": 2.0, "image_size": 96}
+UNETR = {
+    "_target_": "UNETR",
+    "in_channels": "@num_channels",
+    "out_channels": "@num_outputs",
+    "img_size": "$[*@grid_size, @slices]",
+    "feature_size": 8,
+    "hidden_size": 96,
+    "mlp_dim": 192,
+    "num_heads": 4,
+}
+VARIANTS: dict[str, dict[str, Any]] = {
+    "ours": {},
+    "no attention": {"network_def#num_layers": 0},
+    "no positions": {"encoding": "none"},
+    "DynUNet": read_json(BUNDLE.config("baseline")),
+    "UNETR": {"network_def": UNETR, "slices": 16},  # Its patches are 16 slices deep.
+}
+WARM_STEPS, TIMED_STEPS = 3, 15
+
+
+def epoch_seconds(recipe: Recipe, overrides: dict[str, Any]) -> float:
+    """CPU time, which other programs on the machine disturb less than they do the clock."""
+    config = recipe.resolve(overrides)
+    cohort, batch_size = config.build("cohort"), config.build("batch_size")
+    dataset = CachedCases(cohort.splits["train"][:8], config.build("reading"), config.build("train#sampling"))
+    network, loss = adapt(config.build("network_def")), TaskLoss(cohort.task, config.build("loss"))
+    prepare, inferer = config.build("train#trainer#prepare_batch"), config.build("train#inferer")
+    dataset.find_problems()
+    for step in range(WARM_STEPS + TIMED_STEPS):
+        if step == WARM_STEPS:
+            started = time.process_time()
+        image, label, _, geometry = prepare(collate([dataset[(step + i) % 8] for i in range(batch_size)]))
+        loss(inferer(image, network, **geometry), label).backward()
+    return (time.process_time() - started) / TIMED_STEPS * math.ceil(len(cohort.splits["train"]) / batch_size)
+
+
+def main(data: str, output: str, seconds: str = "150") -> None:
+    logging.basicConfig(level=logging.INFO, format="%(message)s")
+    recipe = Recipe(BUNDLE, [], {"dataset_dir": data, **SHORT_RECIPE})
+    if not (file := Path(output) / "variants.json").is_file():
+        epochs = {
+            name: max(round(float(seconds) / epoch_seconds(recipe, v)), 1) for name, v in VARIANTS.items()
+        }
+        write_json(
+            file, {name: VARIANTS[name] | {"epochs": n, "val_interval": n} for name, n in epochs.items()}
+        )
+    print(study(recipe, Path(output), read_json(file)))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
