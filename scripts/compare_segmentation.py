@@ -17,7 +17,7 @@ from afpe_monai.files import read_json, write_json
 from afpe_monai.workflow import Bundle, TaskLoss, adapt
 
 BUNDLE = Bundle.find("heart_mr_afpe")
-SHORT_RECIPE = {"pixel_size": 2.0, "image_size": 96}
+SHORT_RECIPE = {"pixel_size": 2.5, "image_size": 64}
 UNETR = {
     "_target_": "UNETR",
     "in_channels": "@num_channels",
@@ -54,7 +54,7 @@ def epoch_seconds(recipe: Recipe, overrides: dict[str, Any]) -> float:
     return (time.process_time() - started) / TIMED_STEPS * math.ceil(len(cohort.splits["train"]) / batch_size)
 
 
-def main(data: str, output: str, seconds: str = "150") -> None:
+def main(data: str, output: str, seconds: str = "180") -> None:
     logging.basicConfig(level=logging.INFO, format="%(message)s")
     recipe = Recipe(BUNDLE, [], {"dataset_dir": data, **SHORT_RECIPE})
     if not (file := Path(output) / "variants.json").is_file():

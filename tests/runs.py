@@ -23,7 +23,16 @@ TINY = {
     "chestx_afpe": {**SMALL_VIT, "phantoms": 60, "image_size": 28, "patch_size": 7, "samples_at_once": 8},
     "echonet_afpe": {**SMALL_VIT, "phantoms": 20, "image_size": 16, "frames": 4, "clips": 2},
 }
-BUNDLES = tuple(TINY)
+BUNDLES = tuple(TINY)  # Those with one prediction for each case.
+TINY["segment_afpe"] = {
+    "network_def#features": [6, 8, 8],
+    "network_def#num_layers": 1,
+    "network_def#num_heads": 2,
+    "phantoms": 10,
+    "image_size": 32,
+    "slices": 3,
+    "batch_size": 2,
+}
 
 
 def configs(bundle, *names):
@@ -33,7 +42,7 @@ def configs(bundle, *names):
 def tiny(name, stock=False, **settings):
     """With `stock`, for a network that is not ours."""
     own = {key: value for key, value in TINY[name].items() if not (stock and key.startswith("network_def"))}
-    return {**own, "epochs": 2, "val_interval": 1, "batch_size": 16, "device": "cpu", **settings}
+    return {"batch_size": 16, **own, "epochs": 2, "val_interval": 1, "device": "cpu", **settings}
 
 
 def train(name, output, *overlays, **settings):

@@ -40,7 +40,7 @@ class Snapshot(NamedTuple):
         return Snapshot(self.image.T, self.predicted.T, self.true.T, self.extent[::-1])
 
 
-def colour_of(place: int) -> tuple[float, ...]:
+def colour_of(place: int) -> tuple[float, float, float]:
     return colormaps["Set1"]([1, 2, 0, 4, 3, 5, 7, 6][(place - 1) % 8])[:3]
 
 
@@ -61,7 +61,7 @@ def _draw(panel: Axes, snapshot: Snapshot, structures: int) -> None:
     for labels, style in ((snapshot.true, ":"), (snapshot.predicted, "-")):
         rows, columns = ((np.arange(-1, n + 1) + 0.5) / n for n in labels.shape)
         for place in np.unique(labels[(labels > 0) & (labels <= structures)]).tolist():
-            options = {"colors": [colour_of(place)], "linestyles": style, "linewidths": 1}
+            options: dict = {"colors": [colour_of(place)], "linestyles": style, "linewidths": 1}
             panel.contour(columns * width, rows * height, np.pad(labels == place, 1), [0.5], **options)
     panel.set(xlim=(0, width), ylim=(height, 0))
     _zoom_in(panel, snapshot)

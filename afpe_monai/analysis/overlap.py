@@ -29,8 +29,10 @@ def compare_labels(
     scores = {name: np.full(structures, np.nan) for name in CASE_METRICS[: 1 if tolerance is None else None]}
     worst = {"dice": 0, "surfacedice": 0, "hd95": math.hypot(*np.multiply(true.shape, spacing))}
     for place, box in _joint_boxes(predicted, true, structures):
-        pair = [torch.from_numpy(labels[box] == place)[None, None] for labels in (predicted, true)]
-        found = _compare_masks(*pair, list(spacing), tolerance) if all(map(torch.any, pair)) else worst
+        ours, theirs = (torch.from_numpy(labels[box] == place)[None, None] for labels in (predicted, true))
+        found = (
+            _compare_masks(ours, theirs, list(spacing), tolerance) if ours.any() and theirs.any() else worst
+        )
         for name, values in scores.items():
             values[place - 1] = found[name]
     return scores

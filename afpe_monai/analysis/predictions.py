@@ -71,6 +71,11 @@ class Predictions:
         if self.task.gives_probabilities and self.true is not None and not _holds_only(self.true, 0, 1):
             raise InputError("The true value of a class must be 0, 1 or unknown.")
 
+    def describe(self, row: int) -> str:
+        """One case's prediction in a few words, with its note."""
+        note = self.facts["note"][row] if "note" in self.facts else ""
+        return ". ".join(filter(None, [self.task.describe(self.predicted[row]), str(note)]))
+
     def write(self, path: Path) -> None:
         columns: dict[str, list | np.ndarray] = {"id": self.ids}
         if self.groups and any(self.groups):

@@ -26,7 +26,7 @@ RECORDED_SETTINGS = ("encoding", "coordinates", "anisotropy", "stride", "clips")
 def derive_configs(name: str, train: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     """The content of inference.json, evaluate.json and multi_gpu_train.json, by the file's stem."""
     inference = inference_config(name, train)
-    evaluate = _template("evaluate", train) | {"output_dir": f"runs/{name}_evaluation"}
+    evaluate: dict[str, Any] = _template("evaluate", train) | {"output_dir": f"runs/{name}_evaluation"}
     evaluate["output"]["settings"] = {each: f"@{each}" for each in RECORDED_SETTINGS if each in inference}
     parallel = read_json(TEMPLATES / "multi_gpu_train.json")
     return {"inference": inference, "evaluate": evaluate, "multi_gpu_train": parallel}
@@ -90,7 +90,16 @@ def write_bundle(
             edits["imports"] = list(dict.fromkeys([*edits.get("imports", ()), *config["imports"]]))
         write_json(output.config(stem), config | edits)
     write_text(output.root / "docs" / "README.md", model_card(metadata))
-    for name in ("LICENSE", "configs/logging.conf"):
+    _copy(source, output, "LICENSE", "configs/logging.conf")
+
+
+def copy_terms(parent: Bundle, output: Bundle) -> None:
+    """Weights that start from those of `parent` are bound by its licences."""
+    _copy(parent, output, "LICENSE", "docs/data_license.txt")
+
+
+def _copy(source: Bundle, output: Bundle, *names: str) -> None:
+    for name in names:
         if (source.root / name).is_file():
             with atomic_path(output.root / name) as scratch:
                 shutil.copyfile(source.root / name, scratch)

@@ -132,6 +132,11 @@ class Bundle:
         return self.metadata[METADATA_KEY].get("target_range")
 
     @property
+    def weights_licence(self) -> str | None:
+        """The terms of the weights, where their training data imposes any."""
+        return self.metadata[METADATA_KEY].get("weights_licence")
+
+    @property
     def chosen(self) -> dict[str, Any]:
         """What was chosen on the validation split, for the epoch that was kept."""
         return self.metadata[METADATA_KEY].get("chosen", {})

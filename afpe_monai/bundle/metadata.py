@@ -21,9 +21,9 @@ from afpe_monai.versioning import stamp
 
 
 def describe_run(
-    source: Bundle, cohort: Cohort, dataset: CachedCases, config: Mapping[str, Any]
+    source: Bundle, cohort: Cohort, dataset: CachedCases, config: Mapping[str, Any], parent: Bundle | None
 ) -> dict[str, Any]:
-    """The metadata of weights that are about to be trained on `cohort`."""
+    """The metadata of weights that are about to be trained on `cohort`, starting from those of `parent`."""
     data = "generated phantoms (SYNTHETIC)" if cohort.synthetic else cohort.name
     metadata = derive_metadata(source, cohort.task, cohort.name, f"Trained on {data}.")
     channels, backbone = config.get("channels"), config.get("backbone_config", {})
@@ -43,6 +43,8 @@ def describe_run(
         "intensity": config.get("intensity"),
         "backbone": {key: backbone[key] for key in ("name", "revision", "sha256") if backbone},
         "label_tables": table_digests(cohort),
+        "weights_licence": (parent and parent.weights_licence)
+        or (cohort.name == source.trained_on and source.weights_licence),
     }
     metadata[METADATA_KEY] |= {"synthetic": cohort.synthetic} | {
         name: fact for name, fact in facts.items() if fact
@@ -96,6 +98,8 @@ def model_card(metadata: Mapping[str, Any]) -> str:
     facts = "\n".join(f"    {line}" for line in [metadata["description"], f"Outputs: {', '.join(outputs)}"])
     if backbone := metadata[METADATA_KEY].get("backbone"):
         facts += f"\n    It holds weights of {backbone['name']}, whose licence applies to them."
+    if terms := metadata[METADATA_KEY].get("weights_licence"):
+        facts += f"\n    Its weights derive from data under {terms}, and so are under that licence too."
     return (
         f"# A model derived from {metadata['name']}\n\n{facts}\n\n"
         "The settings are in `configs/train.json`, and any validation scores in `configs/metadata.json`.\n\n"

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from afpe_monai.bundle.folder import METADATA_KEY, Bundle
+from afpe_monai.bundle.folder import Bundle
 from afpe_monai.errors import InputError
 from afpe_monai.files import load_tensors
 from afpe_monai.networks.base import Network
@@ -42,11 +42,11 @@ def load_strictly(network: nn.Module, weights: Mapping[str, Tensor], source: Pat
 
 def require_weights(bundle: Bundle) -> None:
     if not bundle.weights.is_file():
-        if terms := bundle.metadata[METADATA_KEY].get("weights_licence"):
+        if terms := bundle.weights_licence:
             raise InputError(
                 f"{bundle.root} has no weights (models/model.pt). They are under {terms}, for non-commercial "
                 "research only, and so are not in the package. Name the bundle's folder in a clone of the "
-                f"repository, or install its release zip with `afpe-monai get`."
+                "repository, or install its release zip with `afpe-monai get`."
             )
         imports = (
             ", or use `afpe-monai import-checkpoint`"

@@ -43,12 +43,12 @@ def deploy(
     spacing: Any = None,
     device: str | None = None,
 ) -> None:
-    """Write a DICOM structured report for each DICOM scan, with the MONAI Deploy App SDK.
+    """Write a DICOM structured report or SEG for each DICOM scan, with the MONAI Deploy App SDK.
 
     Args:
         bundle: A shipped bundle's name, or a bundle's folder. By default $HOLOSCAN_MODEL_PATH, or models.
         input: A DICOM file, or a folder to search. By default $HOLOSCAN_INPUT_PATH, or input.
-        output: The folder for the reports. By default $HOLOSCAN_OUTPUT_PATH, or output.
+        output: The folder for the results. By default $HOLOSCAN_OUTPUT_PATH, or output.
         modalities: The DICOM modalities to accept, as in CT,MR. By default the bundle's.
         spacing: mm per voxel, as 0.7 or [0.7,0.7,3], for scans that state none.
         device: Such as cpu or cuda:1. By default a GPU if there is one.

@@ -3,10 +3,11 @@
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from monai.transforms import Compose
 
+from afpe_monai.bundle.derive import segments
 from afpe_monai.bundle.folder import Bundle, shipped_bundles
 from afpe_monai.bundle.references import as_json, as_plain_text
 from afpe_monai.bundle.resolve import Resolved, find_overlay, resolve, warn_of_idle
@@ -14,13 +15,16 @@ from afpe_monai.bundle.settings import COLUMNS
 from afpe_monai.data.cases import Cohort
 from afpe_monai.data.cohorts import read_cases
 from afpe_monai.data.intensity import decide_intensity
+from afpe_monai.data.resolution import measure_stacks
 from afpe_monai.data.scans import RADIOGRAPH, VIDEO, VOLUME, ScanType, scan_type
-from afpe_monai.data.sources.columns import find_image_columns
+from afpe_monai.data.sources.columns import find_image_columns, names_label_maps
+from afpe_monai.data.sources.label_maps import LISTS
 from afpe_monai.data.sources.registry import sources_in
 from afpe_monai.data.transforms import FitSized
 from afpe_monai.errors import InputError
 from afpe_monai.experiments.measurements import Measurements, measure, time_frozen, time_step
 from afpe_monai.experiments.proposal import Proposal, add_time, propose_geometry, propose_schedule
+from afpe_monai.experiments.stack_proposal import propose_crops, propose_length, propose_pictures
 from afpe_monai.files import read_json, write_json
 from afpe_monai.networks.hub import describe_backbone
 from afpe_monai.terminal import bundle_command
@@ -32,6 +36,16 @@ BUNDLE_FOR = {VOLUME: "organ3d_afpe", VIDEO: "echonet_afpe", RADIOGRAPH: "chestx
 # The paper's radiograph and video networks learned from 78,000 and 7,500 cases.
 SMALL_DATA_SET = 5000
 TRIED_CASES = 5
+SEGMENTER = "segment_afpe"
+
+
+class Draft(NamedTuple):
+    """A proposed overlay, and the config that it gives."""
+
+    overlay: dict[str, Any]
+    recipe: Resolved
+    scan: ScanType
+    measured: Measurements
 
 
 def plan(bundle: str | None, output: Path, **settings: Any) -> str:
@@ -42,6 +56,32 @@ def plan(bundle: str | None, output: Path, **settings: Any) -> str:
         {name: value for name, value in settings.items() if name not in data and value != "auto"}
     )
     source = _choose_bundle(bundle, data, proposal)
+    propose = _plan_segmenter if segments(read_json(source.config("train"))) else _plan_predictor
+    overlay, recipe, scan, measured = propose(source, data, proposal, asked)
+    cohort = recipe.build("cohort")
+    seconds = _estimate(recipe, cohort, measured)
+    write_json(output, overlay)
+    options = [word for name, path in data.items() for word in (f"--{name}", str(path))]
+    command = bundle_command(
+        "training", [source.config("train"), output], "--output_dir", f"runs/{output.stem}", *options
+    )
+    return "\n".join(
+        [
+            f"{cohort.name}: a {cohort.task.kind} task, with the outputs {', '.join(cohort.task.outputs)}.",
+            f"{len(measured.size)} training cases of {measured.channels} channel(s). Median (10% to 90%):",
+            measured.describe(scan),
+            "",
+            *proposal.reasons,
+            "",
+            f"Wrote {output}. Training should take about {_duration(seconds)} here. To start it:",
+            f"  {command}",
+        ]
+    )
+
+
+def _plan_predictor(
+    source: Bundle, data: Mapping[str, Path], proposal: Proposal, asked: Mapping[str, Any]
+) -> Draft:
     if "backbone" in read_json(source.config("train")):  # whose network was built for one backbone
         source = shipped_bundles().get(source.name, source)
     scan = scan_type(read_json(source.config("train"))["cohort"]["kind"])
@@ -74,29 +114,41 @@ def plan(bundle: str | None, output: Path, **settings: Any) -> str:
     if not pretrained:
         propose_schedule(proposal, len(cases))
 
-    stated = {
-        name: recipe().config[name] if name in COLUMNS else value for name, value in proposal.stated.items()
-    }
+    stated = _as_resolved(proposal.stated, recipe())
     overlay = as_json({"encoding": "afpe", **network, **stated, **proposal.settings})
     channels = 3 if overlay.get("colour") else measured.channels
-    seconds = _estimate(recipe(overlay, {"num_channels": channels}), cohort, measured)
-    write_json(output, overlay)
-    options = [word for name, path in data.items() for word in (f"--{name}", str(path))]
-    command = bundle_command(
-        "training", [source.config("train"), output], "--output_dir", f"runs/{output.stem}", *options
-    )
-    return "\n".join(
-        [
-            f"{cohort.name}: a {cohort.task.kind} task, with the outputs {', '.join(cohort.task.outputs)}.",
-            f"{len(measured.size)} training cases of {measured.channels} channel(s). Median (10% to 90%):",
-            measured.describe(scan),
-            "",
-            *proposal.reasons,
-            "",
-            f"Wrote {output}. Training should take about {_duration(seconds)} here. To start it:",
-            f"  {command}",
-        ]
-    )
+    return Draft(overlay, recipe(overlay, {"num_channels": channels}), scan, measured)
+
+
+def _plan_segmenter(
+    source: Bundle, data: Mapping[str, Path], proposal: Proposal, asked: Mapping[str, Any]
+) -> Draft:
+    if asked:
+        raise InputError(f"{source.name} has no pretrained backbone. Leave out {', '.join(asked)}.")
+    given = resolve(source, overrides={**proposal.stated, **data})
+    warn_of_idle(given.idle)
+    cohort, scan = given.build("cohort"), scan_type(given.build("scan_kind"))
+    cases = cohort.splits["train"]
+    measured = measure(cases, Compose(given.build("reading#0")), scan)
+    if scan.has_slices:
+        stated = proposal.stated.get("intensity")
+        proposal.choose("intensity", *((stated, "") if stated else decide_intensity(cases)))
+        propose_crops(proposal, measure_stacks(cases, given.config["spacing"]))
+    else:
+        propose_pictures(proposal, measured.size)
+    propose_length(proposal, len(cases), given.build("batch_size"))
+    overlay = as_json({**_as_resolved(proposal.stated, given), **proposal.settings})
+    sizes = {
+        "num_channels": measured.channels,
+        "num_outputs": len(cohort.task.channels),
+        "spatial_dims": len(scan.axes),
+    }
+    return Draft(overlay, resolve(source, [overlay, sizes], data), scan, measured)
+
+
+def _as_resolved(stated: Mapping[str, Any], recipe: Resolved) -> dict[str, Any]:
+    """Names of columns as a config must spell them."""
+    return {name: recipe.config[name] if name in COLUMNS else value for name, value in stated.items()}
 
 
 def _check_request(output: Path, settings: Mapping[str, Any]) -> dict[str, Path]:
@@ -131,6 +183,9 @@ def _choose_bundle(named: str | None, data: Mapping[str, Path], proposal: Propos
         channels = proposal.choose("channels", list(map(as_plain_text, columns)), "these columns name scans")
     if named:
         return Bundle.find(named)
+    if _has_label_maps(manifest, data.get("dataset_dir")):
+        proposal.reasons.append(f"bundle {SEGMENTER}: the data has label maps to learn.")
+        return Bundle.find(SEGMENTER)
     if manifest:
         scan = _scan_type_in(manifest, channels)
     elif present := sources_in(data["dataset_dir"]):
@@ -141,6 +196,11 @@ def _choose_bundle(named: str | None, data: Mapping[str, Path], proposal: Propos
         )
     proposal.reasons.append(f"bundle {BUNDLE_FOR[scan]}: it reads {scan.name}s.")
     return Bundle.find(BUNDLE_FOR[scan])
+
+
+def _has_label_maps(manifest: Path | None, folder: Path | None) -> bool:
+    lists = [manifest] if manifest else [folder / name for name in LISTS] if folder else []
+    return any(path.is_file() and names_label_maps(path) for path in lists)
 
 
 def _choose_network(

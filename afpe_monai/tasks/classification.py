@@ -91,7 +91,9 @@ class Multiclass(Classification):
     def activate(self, output: Tensor) -> Tensor:
         return output.softmax(dim=-1)
 
-    def scorer(self, predicted: np.ndarray, true: np.ndarray, left_out: Sequence[str] = ()) -> Scorer:
+    def scorer(
+        self, predicted: np.ndarray, true: np.ndarray, left_out: Sequence[str] = (), **measures: np.ndarray
+    ) -> Scorer:
         by_class, labelled = super().scorer(predicted, true, left_out), ~np.isnan(true).any(axis=1)
         correct = labelled & (predicted.argmax(axis=1) == true.argmax(axis=1))
         return lambda weights: by_class(weights) | {"accuracy": divide(correct @ weights, labelled @ weights)}

@@ -27,8 +27,8 @@ class Reading(NamedTuple):
 class Readout:
     """The size of each structure; in a video, its mean over the frames."""
 
-    def read(self, task: Segmentation, labels: np.ndarray, source: Source) -> Reading:
-        """`labels` are `(times, *source.shape)`."""
+    def read(self, task: Segmentation, labels: np.ndarray, source: Source, image: np.ndarray) -> Reading:
+        """`labels` are `(times, *source.shape)`, and `image` is the first stack that the network saw."""
         return Reading(dict(zip(task.columns, measure_sizes(task, labels[0], source).tolist(), strict=True)))
 
     def summarize(self, task: Segmentation, stack: np.ndarray, source: Source) -> float:

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from afpe_monai.bundle.derive import write_bundle
+from afpe_monai.bundle.derive import copy_terms, write_bundle
 from afpe_monai.bundle.familiarity import read_familiarity
 from afpe_monai.bundle.fingerprint import write_fingerprint
 from afpe_monai.bundle.folder import METADATA_KEY, Bundle
@@ -217,10 +217,12 @@ class TrainingRun:
                 output.discard_successor(run)
             return
         run = output.start_afresh(self.destination)
-        write_bundle(
-            self.source, run, self.config, describe_run(self.source, self.cohort, dataset, self.config)
-        )
-        record_learned(run, None if self.cohort.synthetic else dataset, self._parent())
+        parent = self._parent()
+        metadata = describe_run(self.source, self.cohort, dataset, self.config, parent)
+        write_bundle(self.source, run, self.config, metadata)
+        if parent and parent.weights_licence:
+            copy_terms(parent, run)
+        record_learned(run, None if self.cohort.synthetic else dataset, parent)
         if not self.cohort.synthetic:
             write_fingerprint(run, self.cohort)
         if self.cohort.generated_split:

@@ -96,7 +96,8 @@ class CollectSegmentations(CollectPredictions):
         if self.scored:
             self._score(case, labels[0], source, batch)
         else:
-            case.values, case.facts["note"], write_more = self.readout.read(self.task, labels, source)
+            reading = self.readout.read(self.task, labels, source, _first_stack(batch))
+            case.values, case.facts["note"], write_more = reading
         if self.folder is not None:
             file = write_label_map(labels, source, self.task, Path(self.folder))
             case.facts["segmentation"] = file.name
@@ -155,9 +156,7 @@ class CollectSegmentations(CollectPredictions):
         if self.run is None:
             predicted, known = (self.readout.summarize(self.task, each, source) for each in (stack, true))
             case.summaries = predicted, known
-            snapshot = Snapshot.of(
-                np.atleast_3d(batch["image"][0, 0].cpu().numpy()), stack, true, source.spacing
-            )
+            snapshot = Snapshot.of(_first_stack(batch), stack, true, source.spacing)
             case.snapshot = snapshot.transposed() if source.is_volume else snapshot
 
     def _compare(self, stack: np.ndarray, true: np.ndarray, source: Source) -> dict[str, np.ndarray]:
@@ -198,6 +197,10 @@ class CollectSegmentations(CollectPredictions):
                 name: np.where(helps, case.cleaned[name], raw) for name, raw in case.scores.items()
             }
         return list(compress(self.task.outputs, helps))
+
+
+def _first_stack(batch: Batch) -> np.ndarray:
+    return np.atleast_3d(batch["image"][0, 0].cpu().numpy())
 
 
 def _clean(stack: np.ndarray, source: Source, places: Sequence[int]) -> np.ndarray:

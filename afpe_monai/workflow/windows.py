@@ -52,7 +52,7 @@ class SegmentWindows(Inferer):
     crop: Sequence[int]
     overlap: float = 0.5
 
-    def __call__(self, inputs: Tensor, network: Callable, *, spacing: Tensor, plane: Sequence[int]) -> Tensor:  # type: ignore[override]
+    def __call__(self, inputs: Tensor, network: Callable, *, spacing: Tensor, plane: Sequence[int]) -> Tensor:
         stacks = inputs if inputs.dim() == 5 else inputs.unsqueeze(-1)
         labels = torch.empty(len(stacks), *plane, stacks.shape[-1], dtype=torch.uint8)
         size, is_flat = list(self.crop), len(self.crop) == 2

@@ -68,12 +68,10 @@ def predict(
         if writer is not None:
             writer.write(batch, predictor.task.describe(outputs.mean(axis=0)), samples)
     predictions = collector.predictions()
-    if described := list(map(predictions.task.describe, predictions.predicted)):
-        if notes := predictions.facts.get("note"):
-            described = [
-                ". ".join(filter(None, map(str, texts))) for texts in zip(described, notes, strict=True)
-            ]
-        print_rows(("id", "prediction"), list(zip(predictions.ids, described, strict=True)))
+    if predictions.ids:
+        print_rows(
+            ("id", "prediction"), [(name, predictions.describe(i)) for i, name in enumerate(predictions.ids)]
+        )
     write_predictions(predictions, listed, output)
     if embeddings and (seen := collector.case_appearances()):
         write_embeddings(embeddings, predictions.ids, np.stack([case.features for case in seen]))

@@ -4,6 +4,7 @@ import logging
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 
 from afpe_monai.analysis.evaluation import unlearned_warning
 from afpe_monai.analysis.predictions import Predictions
@@ -14,10 +15,12 @@ from afpe_monai.zoo.predictor import Predictor
 RESEARCH_ONLY = "For research only. Not for diagnosis or treatment."
 
 
-def predict_with_warnings(predictor: Predictor, cases: Sequence[Case]) -> tuple[Predictions, list[str]]:
+def predict_with_warnings(
+    predictor: Predictor, cases: Sequence[Case], segmentations: Path | None = None
+) -> tuple[Predictions, list[str]]:
     """Predict, and return what `afpe-monai predict` would warn of. An app's users never see its log."""
     with _collected_warnings() as warnings:
-        predictions = predictor.predict(cases)
+        predictions = predictor.predict(cases, segmentations)
     warnings += [unlearned_warning(predictions.unlearned)] if predictions.unlearned else []
     warnings += unfamiliar_warnings(predictions)
     return predictions, [SYNTHETIC_WARNING] * predictions.synthetic + list(dict.fromkeys(warnings))

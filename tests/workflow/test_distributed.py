@@ -13,7 +13,7 @@ from afpe_monai.analysis.predictions import read_predictions
 from afpe_monai.files import read_json
 from afpe_monai.tables import read_table
 from afpe_monai.workflow import Bundle
-from tests.runs import BUNDLES, configs, evaluate, tiny
+from tests.runs import TINY, configs, evaluate, tiny
 
 # One pair of processes makes all the runs, as starting a pair takes longer than a run.
 WORKER = """
@@ -41,7 +41,7 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def output(folder):
     runs = []
-    for name in BUNDLES:
+    for name in TINY:
         files = configs(name, "train", "multi_gpu_train")
         runs.append(
             {"run_id": "training", "config_file": files, "output_dir": str(folder / name), **tiny(name)}
@@ -73,7 +73,7 @@ def test_only_the_first_process_writes(output):
 
 
 @pytest.mark.usefixtures("output")
-@pytest.mark.parametrize("name", BUNDLES)
+@pytest.mark.parametrize("name", TINY)
 def test_two_processes_score_each_case_once_and_as_one_does(folder, name):
     trained = Bundle(folder / name)
     alone = evaluate(trained, trained.root / "one")["metrics"]
@@ -84,4 +84,5 @@ def test_two_processes_score_each_case_once_and_as_one_does(folder, name):
     assert values(together) == pytest.approx(values(alone), abs=1e-4)
     assert len(trained.history()) == 2
     tables = [read_table(trained.root / part / "predictions.csv") for part in ("one", "two")]
-    assert [row["unfamiliar"] for row in tables[0].rows] == [row["unfamiliar"] for row in tables[1].rows]
+    last = "segmentation" if trained.task.is_dense else "unfamiliar"
+    assert [row[last] for row in tables[0].rows] == [row[last] for row in tables[1].rows]

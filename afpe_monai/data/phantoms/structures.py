@@ -17,7 +17,7 @@ def write_structure_phantoms(folder: Path, count: int, seed: int) -> None:
         spacing = np.array([*[random.uniform(0.8, 1.2)] * 2, random.uniform(4, 8)])
         shape = np.array([SIDE, SIDE, random.integers(8, 13)])
         centre = shape * spacing * random.uniform(0.4, 0.6, 3)
-        distance = np.linalg.norm(np.moveaxis(np.indices(shape), 0, -1) * spacing - centre, axis=-1)
+        distance = np.linalg.norm(np.moveaxis(np.indices(shape.tolist()), 0, -1) * spacing - centre, axis=-1)
         radius = random.uniform(14, 24)
         labels = np.select([distance < 0.65 * radius, distance < radius], [4, 1]).astype(np.uint8)
         image = np.select([labels == 4, labels == 1], [900, 500], 200) + random.normal(0, 40, shape)

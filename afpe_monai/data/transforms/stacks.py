@@ -60,7 +60,10 @@ class ToStackd(Transform):
         spacing = np.multiply(source.spacing, [*np.divide(source.shape[:2], plane), 1])
         if self.task.unit == "px":
             spacing[:2] = NOMINAL_WIDTH / max(plane)
-        sample = {**data, "image": MetaTensor(_finish(pixels, is_still), affine=np.diag([*spacing, 1]))}
+        sample = {
+            **data,
+            "image": MetaTensor(_finish(pixels, is_still), affine=torch.tensor([*spacing, 1]).diag()),
+        }
         if data.get("segmentation") is not None:
             reference = self._read_labels(image, order, source, data)
             source = source.with_reference(reference)
@@ -75,8 +78,8 @@ class ToStackd(Transform):
         plane = (extent / self.pixel_size).round().clip(min=1)
         if plane.max() > MAX_SIDE or plane.prod() * source.shape[2] > MAX_VOXELS:
             raise InputError(
-                f"{name_of(sample)} is {extent.max():.0f} mm wide, too wide for pixels of {self.pixel_size:g} "
-                "mm. Check the spacing in its header."
+                f"{name_of(sample)} is {extent.max():.0f} mm wide, too wide for pixels of "
+                f"{self.pixel_size:g} mm. Check the spacing in its header."
             )
         return plane.astype(int).tolist()
 

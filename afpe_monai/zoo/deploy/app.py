@@ -1,18 +1,22 @@
-"""The application: DICOM scans in, one structured report for each out."""
+"""The application: DICOM scans in, structured reports or segmentations out."""
 
 import logging
 import sys
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from monai.deploy.conditions import CountCondition
 from monai.deploy.core import Application, Operator, OperatorSpec, RuntimeEnv
+from pydicom import Dataset
 
+from afpe_monai.data.readers import dicom
 from afpe_monai.errors import InputError, list_problems
 from afpe_monai.files import atomic_path
 from afpe_monai.zoo.deploy.report import build_report
 from afpe_monai.zoo.deploy.scans import Scan, find_scans
+from afpe_monai.zoo.deploy.segments import build_segmentations
 from afpe_monai.zoo.predictor import Predictor
 from afpe_monai.zoo.serving import predict_with_warnings
 
@@ -34,7 +38,7 @@ class ScanSource(Operator):
 
 
 class BundleReporter(Operator):
-    """Turns a scan into a report. A scan that cannot be read goes to `problems`, and stops no other."""
+    """Turns a scan into results. A scan that cannot be read goes to `problems`, and stops no other."""
 
     def __init__(self, app: Application, predictor: Predictor, problems: list[str]) -> None:
         self._predictor = predictor
@@ -43,26 +47,34 @@ class BundleReporter(Operator):
 
     def setup(self, spec: OperatorSpec) -> None:
         spec.input("scan")
-        spec.output("report")
+        spec.output("results")
 
     def compute(self, op_input: Any, op_output: Any, context: Any) -> None:
         scan = op_input.receive("scan")
         try:
-            predictions, warnings = predict_with_warnings(self._predictor, [scan.case])
+            op_output.emit((scan, self._results(scan)), "results")
         except InputError as error:
             self._problems.append(str(error))
-            return
-        # A report travels, and a path means nothing elsewhere.
-        warnings = [text.replace(scan.case.id, "The scan") for text in warnings]
-        unfamiliar = None if predictions.unfamiliar is None else bool(predictions.unfamiliar[0])
-        report = build_report(
-            self._predictor.bundle, predictions.predicted[0], warnings, scan.headers, unfamiliar
-        )
-        op_output.emit((scan, report), "report")
+
+    def _results(self, scan: Scan) -> list[Dataset]:
+        """A segmentation gives a DICOM SEG. What moves gives a report too, and a video that alone."""
+        predictor, results = self._predictor, []
+        is_video = not predictor.scan.has_slices and dicom.frame_count(scan.headers[0]) > 1
+        with tempfile.TemporaryDirectory() as scratch:
+            folder = Path(scratch) if predictor.task.is_dense and not is_video else None
+            predictions, warnings = predict_with_warnings(predictor, [scan.case], folder)
+            if folder:
+                label_map = folder / str(predictions.facts["segmentation"][0])
+                results = build_segmentations(predictor.bundle, label_map, scan)
+        if len(results) != 1:
+            # A report travels, and a path means nothing elsewhere.
+            warnings = [text.replace(scan.case.id, "The scan") for text in warnings]
+            results.append(build_report(predictor.bundle, predictions, warnings, scan.headers))
+        return results
 
 
 class ReportWriter(Operator):
-    """Writes each report whole, under the name of its new UID."""
+    """Writes each result whole, under the name of its new UID."""
 
     def __init__(self, app: Application, folder: Path, problems: list[str]) -> None:
         self._folder = folder
@@ -70,18 +82,17 @@ class ReportWriter(Operator):
         super().__init__(app, name="writer")
 
     def setup(self, spec: OperatorSpec) -> None:
-        spec.input("report")
+        spec.input("results")
 
     def compute(self, op_input: Any, op_output: Any, context: Any) -> None:
-        scan, report = op_input.receive("report")
-        path = self._folder / f"{report.SOPInstanceUID}.dcm"
+        scan, results = op_input.receive("results")
         try:
-            with atomic_path(path) as scratch:
-                report.save_as(scratch, enforce_file_format=True)
+            for result in results:
+                with atomic_path(path := self._folder / f"{result.SOPInstanceUID}.dcm") as scratch:
+                    result.save_as(scratch, enforce_file_format=True)
+                logger.info("Wrote the %s of %s to %s.", result.Modality, scan.case.id, path)
         except InputError as error:
             self._problems.append(f"{scan.case.id}: {error}")
-        else:
-            logger.info("Wrote the report on %s to %s.", scan.case.id, path)
 
 
 class ReportApp(Application):

@@ -4,16 +4,17 @@ The SDK's own writer holds one text, cites no image, and writes Latin-1, which g
 """
 
 import copy
+import math
 import re
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 from highdicom import sr
 from monai.deploy.core.domain.dicom_series import DICOMSeries
 from monai.deploy.operators.dicom_utils import EquipmentInfo, write_common_modules
 from pydicom import Dataset, uid
 
+from afpe_monai.analysis.predictions import Predictions
 from afpe_monai.bundle.folder import Bundle
 from afpe_monai.version import __version__
 from afpe_monai.zoo.serving import RESEARCH_ONLY
@@ -35,7 +36,7 @@ _ANSWERS = {
 }
 _PROBABILITY = sr.CodedConcept("1", "UCUM", "no units")
 _UNKNOWN_UNIT = sr.CodedConcept("[arb'U]", "UCUM", "arbitrary unit")
-_UNITS = {"ef": sr.CodedConcept("%", "UCUM", "%")}
+_UNITS = {"ef": sr.CodedConcept("%", "UCUM", "%"), "ml": sr.CodedConcept("mL", "UCUM", "milliliter")}
 
 _CITATION = ("StudyInstanceUID", "SeriesInstanceUID", "SOPClassUID", "SOPInstanceUID")
 _UNCITED = "The source lacks some of its UIDs, so this report cannot refer to its images."
@@ -44,12 +45,12 @@ _MAX_MEANING = 64
 
 def build_report(
     bundle: Bundle,
-    values: np.ndarray,
+    predictions: Predictions,
     warnings: Sequence[str],
     headers: Sequence[Dataset],
-    unfamiliar: bool | None = None,
 ) -> Dataset:
-    """An Enhanced SR with one scan's `values`, for the patient and study of its `headers`."""
+    """An Enhanced SR with one scan's `predictions`, for the patient and study of its `headers`."""
+    task, values = predictions.task, predictions.predicted[0]
     citable = all(header.get(keyword) for header in headers for keyword in _CITATION)
     images = list({header.SOPInstanceUID: header for header in headers}.values()) if citable else []
     texts = [
@@ -57,14 +58,15 @@ def build_report(
         (_ALGORITHM, bundle.name),
         (_ALGORITHM_VERSION, bundle.metadata["version"]),
         (_TRAINED_ON, f"Trained on {bundle.trained_on or 'unstated data'}"),
-        (_SUMMARY, bundle.task.describe(values)),
+        (_SUMMARY, predictions.describe(0)),
     ]
     root = sr.ContainerContentItem(_TITLE, is_content_continuous=False)
     content: list[Any] = [
         *(sr.TextContentItem(name, text, "CONTAINS") for name, text in texts),
         *(
-            _number(name, value, bundle.task.gives_probabilities)
-            for name, value in zip(bundle.task.outputs, values.tolist(), strict=True)
+            _number(name, value, task.gives_probabilities)
+            for name, value in zip(task.outputs, values.tolist(), strict=True)
+            if not math.isnan(value)
         ),
         *(
             sr.ImageContentItem(
@@ -73,15 +75,25 @@ def build_report(
             for image in images
         ),
     ]
-    if unfamiliar is not None:
-        content.insert(len(texts), sr.CodeContentItem(_UNFAMILIAR, _ANSWERS[unfamiliar], "CONTAINS"))
+    if predictions.unfamiliar is not None:
+        answer = _ANSWERS[bool(predictions.unfamiliar[0])]
+        content.insert(len(texts), sr.CodeContentItem(_UNFAMILIAR, answer, "CONTAINS"))
     root.ContentSequence = sr.ContentSequence(content)
     report = _empty_report(headers[0])
     report.update(root)
-    report.SeriesDescription = f"{'SYNTHETIC. ' * bundle.synthetic}{RESEARCH_ONLY}"
+    report.SeriesDescription = series_description(bundle)
     if images:
         report.CurrentRequestedProcedureEvidenceSequence = [_evidence(images)]
     return report
+
+
+def series_description(bundle: Bundle) -> str:
+    return f"{'SYNTHETIC. ' * bundle.synthetic}{RESEARCH_ONLY}"
+
+
+def coded_name(name: str) -> sr.CodedConcept:
+    name = re.sub(r"[\\\x00-\x1f]", " ", name)  # In DICOM, a backslash separates values.
+    return sr.CodedConcept(name, SCHEME, name.encode()[:_MAX_MEANING].decode(errors="ignore"))
 
 
 def _empty_report(source: Dataset) -> Dataset:
@@ -109,12 +121,8 @@ def _empty_report(source: Dataset) -> Dataset:
 
 
 def _number(name: str, value: float, is_probability: bool) -> Dataset:
-    name = re.sub(r"[\\\x00-\x1f]", " ", name)  # In DICOM, a backslash separates values.
-    meaning = name.encode()[:_MAX_MEANING].decode(errors="ignore")
-    unit = _PROBABILITY if is_probability else _UNITS.get(name.lower(), _UNKNOWN_UNIT)
-    return sr.NumContentItem(
-        sr.CodedConcept(name, SCHEME, meaning), value, unit, relationship_type="CONTAINS"
-    )
+    unit = _PROBABILITY if is_probability else _UNITS.get(name.lower().rpartition("_")[2], _UNKNOWN_UNIT)
+    return sr.NumContentItem(coded_name(name), value, unit, relationship_type="CONTAINS")
 
 
 def _evidence(images: Sequence[Dataset]) -> Dataset:

@@ -20,6 +20,7 @@ from afpe_monai.zoo.predictor import Predictor
 logger = logging.getLogger(__name__)
 
 _DICOM_MODALITIES = {"X-RAY": ["CR", "DX"], "MRI": ["MR"]}
+ANY = "ANY"
 _IDENTITY = ("PatientID", "PatientName", "StudyInstanceUID")
 
 
@@ -57,7 +58,7 @@ def find_scans(
         except InputError as error:
             problems.append(str(error))
             continue
-        if (modality := dicom.modality(headers[0]) or "OT") in modalities:
+        if (modality := dicom.modality(headers[0]) or "OT") in modalities or ANY in modalities:
             scans.append(Scan(case, headers))
         else:
             logger.warning("Skipping %s. To predict it too, add %s to --modalities.", path, modality)
@@ -78,7 +79,8 @@ def _modalities_of(predictor: Predictor) -> list[str]:
 def _read_headers(path: Path, scan: ScanType) -> list[Dataset]:
     with reading(path):
         headers = list(series_headers(path).values()) if scan.has_slices else [dicom.read_header(path)]
-        dicom.require_kind(headers[0], scan.files)
+        if scan.files != "image":  # which may be still or moving
+            dicom.require_kind(headers[0], scan.files)
         for keyword in _IDENTITY:
             if len({str(header.get(keyword) or "") for header in headers}) > 1:
                 raise InputError(f"its slices differ in {keyword}. Give each series a folder of its own.")

@@ -1,12 +1,17 @@
 """One bundle as a MONAI Label model."""
 
+import tempfile
+import uuid
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import SimpleITK
 from monailabel.interfaces.tasks.infer_v2 import InferTask, InferType
 
+from afpe_monai.analysis.bootstrap import finite_or_none
+from afpe_monai.analysis.predictions import Predictions
 from afpe_monai.bundle.settings import check_value
 from afpe_monai.data.cases import Case
 from afpe_monai.errors import InputError
@@ -24,9 +29,11 @@ class BundleTask(InferTask):
         self.predictor = predictor
         bundle = predictor.bundle
         caveats = [RESEARCH_ONLY] + [SYNTHETIC_WARNING] * bundle.synthetic
+        task = predictor.task
+        values = dict(zip(task.outputs, task.options["values"], strict=True)) if task.is_dense else None
         super().__init__(
-            type=InferType.CLASSIFICATION,
-            labels=list(predictor.task.outputs),
+            type=InferType.SEGMENTATION if values else InferType.CLASSIFICATION,
+            labels=values or list(task.outputs),
             dimension=len(predictor.scan.axes),
             description=" ".join([f"{bundle.metadata['task']}.", *caveats]),
         )
@@ -34,11 +41,22 @@ class BundleTask(InferTask):
     def is_valid(self) -> bool:
         return True
 
-    def __call__(self, request: Mapping[str, Any]) -> tuple[None, dict[str, Any]]:
+    def __call__(self, request: Mapping[str, Any]) -> tuple[str | None, dict[str, Any]]:
         cases = self._cases(request)
-        predictions, warnings = predict_with_warnings(self.predictor, cases)
+        if not self.predictor.task.is_dense:
+            return None, self._answer(cases, *predict_with_warnings(self.predictor, cases))
+        with tempfile.TemporaryDirectory() as folder:
+            predictions, warnings = predict_with_warnings(self.predictor, cases, Path(folder))
+            file = _hand_over(Path(folder, str(predictions.facts["segmentation"][0])), request)
+        more = {"label_names": self.labels, "note": predictions.facts.get("note", [""])[0]}
+        return file, self._answer(cases, predictions, warnings) | more
+
+    def _answer(self, cases: list[Case], predictions: Predictions, warnings: list[str]) -> dict[str, Any]:
         bundle, task = self.predictor.bundle, self.predictor.task
-        scores = [dict(zip(task.outputs, row, strict=True)) for row in predictions.predicted.tolist()]
+        scores = [
+            dict(zip(predictions.task.outputs, map(finite_or_none, row), strict=True))
+            for row in predictions.predicted.tolist()
+        ]
         reasons = predictions.unfamiliar
         flags = [None if reasons is None else bool(reasons[row]) for row in range(len(cases))]
         answer = {
@@ -54,12 +72,13 @@ class BundleTask(InferTask):
                 for case, named, flag in zip(cases, scores, flags, strict=True)
             ],
         }
-        if len(cases) == 1:  # The layout of MONAI Label's own classifiers, which has room for one case.
+        # The layout of MONAI Label's own classifiers, which has room for one case.
+        if len(cases) == 1 and not task.is_dense:
             answer["prediction"] = [
                 {"idx": index, "label": name, "score": score}
                 for index, (name, score) in enumerate(scores[0].items())
             ]
-        return None, answer
+        return answer
 
     def _cases(self, request: Mapping[str, Any]) -> list[Case]:
         # For an unknown id MONAI Label passes on "", which as a path is the server's working folder.
@@ -76,3 +95,15 @@ class BundleTask(InferTask):
             raise InputError(f"{image} holds several scans. Send one scan with each request.")
         channels = tuple(request.get("channels") or ())
         return [replace(case, spacing=request.get("spacing"), channels=channels) for case in cases]
+
+
+def _hand_over(label_map: Path, request: Mapping[str, Any]) -> str:
+    """Move it to where MONAI Label deletes it once it is sent. Slicer and OHIF ask for NRRD."""
+    stem = Path(tempfile.gettempdir(), uuid.uuid4().hex)
+    if request.get("result_extension") != ".nrrd":
+        return str(label_map.rename(stem.with_suffix(".png" if label_map.suffix == ".png" else ".nii.gz")))
+    labels, file = SimpleITK.ReadImage(label_map), stem.with_suffix(".nrrd")
+    if request.get("result_dtype") == "uint16":
+        labels = SimpleITK.Cast(labels, SimpleITK.sitkUInt16)
+    SimpleITK.WriteImage(labels, file, bool(request.get("result_compress")))
+    return str(file)
