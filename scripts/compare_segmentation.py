@@ -17,7 +17,9 @@ from afpe_monai.files import read_json, write_json
 from afpe_monai.workflow import Bundle, TaskLoss, adapt
 
 BUNDLE = Bundle.find("heart_mr_afpe")
-SHORT_RECIPE = {"pixel_size": 2.5, "image_size": 64}
+# So short a run could not learn hearts at every angle, and mirrored.
+WARP = "train#augmentation#0"
+SHORT_RECIPE = {"pixel_size": 2.5, "image_size": 64, f"{WARP}#degrees": 20, f"{WARP}#flip": 0}
 UNETR = {
     "_target_": "UNETR",
     "in_channels": "@num_channels",
@@ -33,7 +35,7 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "no attention": {"network_def#num_layers": 0},
     "no positions": {"encoding": "none"},
     "DynUNet": read_json(BUNDLE.config("baseline")),
-    "UNETR": {"network_def": UNETR, "slices": 16},  # Its patches are 16 slices deep.
+    "UNETR": {"network_def": UNETR, "slices": 16, "batch_size": 1},  # Its patches are 16 slices deep.
 }
 WARM_STEPS, TIMED_STEPS = 3, 15
 
@@ -54,7 +56,7 @@ def epoch_seconds(recipe: Recipe, overrides: dict[str, Any]) -> float:
     return (time.process_time() - started) / TIMED_STEPS * math.ceil(len(cohort.splits["train"]) / batch_size)
 
 
-def main(data: str, output: str, seconds: str = "180") -> None:
+def main(data: str, output: str, seconds: str = "120") -> None:
     logging.basicConfig(level=logging.INFO, format="%(message)s")
     recipe = Recipe(BUNDLE, [], {"dataset_dir": data, **SHORT_RECIPE})
     if not (file := Path(output) / "variants.json").is_file():

@@ -92,14 +92,7 @@ def _align(run: Predictions, path: Path, reference: Predictions, reference_path:
             f"{reference_path} is {reference.task.kind}, but {path} is {run.task.kind}. "
             "Multiclass probabilities must sum to 1 in every row."
         )
-    groups = [run.groups[row] for row in rows] if run.groups else None
-    return replace(
-        reference,
-        predicted=run.predicted[np.ix_(rows, columns)],
-        groups=groups,
-        synthetic=run.synthetic,
-        unlearned=run.unlearned,
-    )
+    return replace(run.take(rows, columns), task=reference.task, true=reference.true)
 
 
 def _merge_groups(runs: Mapping[Path, Predictions]) -> list[str] | None:

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -70,6 +71,24 @@ class Predictions:
             raise ValueError(f"There are {len(self.groups)} groups for {len(self.ids)} ids.")
         if self.task.gives_probabilities and self.true is not None and not _holds_only(self.true, 0, 1):
             raise InputError("The true value of a class must be 0, 1 or unknown.")
+
+    def take(self, rows: Sequence[int], columns: Sequence[int] | None = None) -> "Predictions":
+        """These cases, in this order. `columns` reorder the arrays alone, and not the task's outputs."""
+        cells = np.ix_(rows, range(len(self.task.outputs)) if columns is None else columns)
+
+        def pick(values: Sequence[Any] | None) -> Any:
+            return None if values is None else [values[row] for row in rows]
+
+        return replace(
+            self,
+            ids=pick(self.ids),
+            predicted=self.predicted[cells],
+            true=None if self.true is None else self.true[cells],
+            groups=pick(self.groups),
+            facts={name: pick(values) for name, values in self.facts.items()},
+            unfamiliar=pick(self.unfamiliar),
+            measures={name: values[cells] for name, values in self.measures.items()},
+        )
 
     def describe(self, row: int) -> str:
         """One case's prediction in a few words, with its note."""

@@ -35,7 +35,7 @@ def describe_run(
     if cohort.task.is_dense:
         formats = metadata["network_data_format"]
         # Scans differ in size, and every network takes that of its training crops.
-        crop = [*per_axis("image_size", config["image_size"], 2), config["slices"]][: config["spatial_dims"]]
+        crop = training_crop(config)
         formats["inputs"]["image"]["spatial_shape"] = formats["outputs"]["pred"]["spatial_shape"] = crop
     facts = {
         "target_range": cohort.task.target_range(dataset.labels().numpy()),
@@ -50,6 +50,11 @@ def describe_run(
         name: fact for name, fact in facts.items() if fact
     }
     return metadata
+
+
+def training_crop(config: Mapping[str, Any]) -> list[int]:
+    """The size of what a segmentation's network sees in training."""
+    return [*per_axis("image_size", config["image_size"], 2), config["slices"]][: config["spatial_dims"]]
 
 
 def derive_metadata(source: Bundle, task: Task, trained_on: str, provenance: str) -> dict[str, Any]:

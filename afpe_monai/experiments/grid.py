@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from afpe_monai.bundle.derive import segments
 from afpe_monai.bundle.references import is_computed, reachable
 from afpe_monai.bundle.resolve import resolve
 from afpe_monai.bundle.settings import check_as, check_values
@@ -13,6 +14,7 @@ from afpe_monai.encodings import ENCODINGS
 from afpe_monai.errors import InputError
 from afpe_monai.experiments.recipe import Recipe, refuse_reserved
 from afpe_monai.files import read_json
+from afpe_monai.networks import unet
 
 Variants = dict[str, dict[str, Any]]
 
@@ -43,7 +45,7 @@ def list_variants(
     ifpe_scales: Sequence[float] = (),
     files: Sequence[Path] = (),
 ) -> Variants:
-    """The rows of a study, each with its overrides. If nothing is asked for, they are the six encodings."""
+    """The rows of a study, each with its overrides. If nothing is asked for, they are the encodings."""
     swept = {"spe": ("temperature", temperatures), "ifpe": ("scales", ifpe_scales)}
     asked = [*encodings, *(encoding for encoding, (_, values) in swept.items() if values)]
     config = recipe.resolve({}).config
@@ -59,9 +61,10 @@ def list_variants(
     variants: Variants = {name: {}} if only_overlays else {}
     if asked or not files:
         refuse_reserved(recipe.settings, ["encoding"])
-    for encoding in asked if asked or files else ENCODINGS:
+    every = unet.ENCODINGS if segments(config) else ENCODINGS
+    for encoding in asked if asked or files else every:
         check_values({"encoding": encoding})
-        overrides = {"encoding": encoding} | _own_scales(recipe, encoding)
+        overrides = {"encoding": encoding} | ({} if segments(config) else _own_scales(recipe, encoding))
         setting, values = swept.get(encoding, ("", ()))
         for value in values:
             check_as("positive", **{f"The {setting} of {encoding}": value})

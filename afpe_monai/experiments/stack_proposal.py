@@ -10,9 +10,9 @@ from afpe_monai.data.source_grid import Source
 from afpe_monai.experiments.proposal import Proposal
 
 STRIDE = 16  # AFPEUNet's. UNETR takes only multiples of it.
-CROP_MM = 60
-CROP_SLICES = (4, 12)
-CROP_VOXELS = 2**17
+CROP_MM = 40
+CROP_SLICES = (3, 8)  # For the same time, more scans in a batch teach more than deeper crops do.
+CROP_VOXELS = 100_000
 WIDEST_CROP = 128
 STEPS = 7000
 VALIDATIONS = 15
@@ -28,8 +28,8 @@ def propose_crops(proposal: Proposal, stacks: Sequence[Source]) -> None:
     depth = proposal.choose("slices", int(depth), why)
     side = min(WIDEST_CROP, math.sqrt(CROP_VOXELS / depth), extent[:2].min() / (pixel or 1))
     side = proposal.choose("image_size", _in_strides(side), f"a crop has at most {CROP_VOXELS:,} voxels")
-    within, across = np.mean(side) * (pixel or 1) / 4, depth * step / 3
-    why = "a quarter of a crop within the slices, and a third of it across them"
+    within, across = np.mean(side) * (pixel or 1) / 4, depth * step / 2
+    why = "a quarter of a crop within the slices, and half of it across them"
     proposal.choose("scales", f"{within:.3g} mm, {within:.3g} mm, {across:.3g} mm", why)
 
 

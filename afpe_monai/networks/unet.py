@@ -14,8 +14,10 @@ from afpe_monai.errors import InputError
 from afpe_monai.networks.base import Network
 from afpe_monai.networks.positions import TIME_AXIS, check_spacing, name_axes
 
+ENCODINGS = ("none", "afpe")
 # Attention that starts at full strength slows the convolutions' first steps.
 FIRST_GAIN = 0.1
+BACKGROUND_LOGIT = 3.0  # Most voxels are background, so a new network starts by saying so.
 
 
 class AFPEUNet(Network):
@@ -52,7 +54,7 @@ class AFPEUNet(Network):
         super().__init__()
         if spatial_dims not in (2, 3):
             raise InputError(f"AFPEUNet takes 2 or 3 spatial_dims, not {spatial_dims}.")
-        if encoding not in ("afpe", "none"):
+        if encoding not in ENCODINGS:
             raise InputError(f"AFPEUNet takes the encoding afpe or none, not {encoding!r}.")
         if features[-1] % num_heads:
             raise InputError(f"{num_heads} heads do not divide the last level's {features[-1]} features.")
@@ -71,14 +73,14 @@ class AFPEUNet(Network):
             for layer in range(num_layers)
         )
         self.up = nn.ModuleList(UpBlock(*widths) for widths in pairwise(reversed(features)))
-        self.output = nn.Conv2d(features[0], out_channels, 1)
+        self.output = _output_layer(features[0], out_channels)
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def get_classifier(self) -> None:
         return None
 
     def reset_classifier(self, num_classes: int) -> None:
-        self.output = nn.Conv2d(self.output.in_channels, num_classes, 1)
+        self.output = _output_layer(self.output.in_channels, num_classes)
 
     def example_inputs(self, shape: list[int], variant: int) -> dict[str, Tensor]:
         sizes = [(3 + variant) * self.stride + 3, (5 + variant) * self.stride, 5 + variant]
@@ -150,6 +152,8 @@ class UpBlock(nn.Module):
     def __init__(self, in_channels: int, out_channels: int) -> None:
         super().__init__()
         self.enlarge = nn.ConvTranspose2d(in_channels, out_channels, 2, stride=2, bias=False)
+        # torch's default is so small that the deep levels would take hundreds of steps to be heard.
+        nn.init.normal_(self.enlarge.weight, std=(2 / in_channels) ** 0.5)
         self.mix = nn.Sequential(*_convolution(out_channels, out_channels))
 
     def forward(self, maps: Tensor, skip: Tensor) -> Tensor:
@@ -199,8 +203,14 @@ def _attend_in_float32(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
 
 def _convolution(in_channels: int, out_channels: int, stride: int = 1) -> list[nn.Module]:
     """With BatchNorm, since statistics of the image itself would differ between a crop and a whole scan."""
-    return [
-        nn.Conv2d(in_channels, out_channels, 3, stride, padding=1, bias=False),
-        nn.BatchNorm2d(out_channels),
-        nn.ReLU(inplace=True),
-    ]
+    convolution = nn.Conv2d(in_channels, out_channels, 3, stride, padding=1, bias=False)
+    nn.init.kaiming_normal_(convolution.weight)
+    return [convolution, nn.BatchNorm2d(out_channels), nn.ReLU(inplace=True)]
+
+
+def _output_layer(in_channels: int, out_channels: int) -> nn.Conv2d:
+    layer = nn.Conv2d(in_channels, out_channels, 1)
+    assert layer.bias is not None
+    nn.init.zeros_(layer.bias)
+    nn.init.constant_(layer.bias[:1], BACKGROUND_LOGIT)
+    return layer

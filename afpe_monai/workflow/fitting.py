@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from afpe_monai.bundle.folder import Bundle
+from afpe_monai.bundle.metadata import training_crop
 from afpe_monai.bundle.weights import load_strictly, read_weights
 from afpe_monai.data.batches import collate, geometry_of
 from afpe_monai.data.dataset import CachedCases
@@ -45,7 +46,7 @@ def fit_to_data(
     fitted = adapt(run.size_network(network, dataset) if run else network)
     fitted.reset_classifier(len(task.channels))
     if run and isinstance(fitted, PlainNetwork):
-        _try_out(fitted, task, dataset)
+        _try_out(fitted, task, dataset, training_crop(run.config) if task.is_dense else [])
     head = fitted.get_classifier()
     if head is not None and head.bias is not None and head.out_features == len(task.outputs):
         with torch.no_grad():
@@ -58,10 +59,10 @@ def fit_to_data(
     return fitted.to(device)
 
 
-def _try_out(network: PlainNetwork, task: Task, dataset: CachedCases) -> None:
+def _try_out(network: PlainNetwork, task: Task, dataset: CachedCases, crop: list[int]) -> None:
     """Say in one line why a network from elsewhere does not fit, or what it goes without."""
     name, batch = type(network.module).__name__, collate([dataset[0]])
-    image, geometry = batch["image"], geometry_of(batch)
+    image, geometry = batch["image"][(..., *map(slice, crop))], geometry_of(batch)
     with torch.no_grad():
         output = network.eval()(image, **geometry)
     if output.shape[1:] != (len(task.channels), *(image.shape[2:] if task.is_dense else ())):

@@ -125,7 +125,7 @@ def test_the_beats_the_curve_and_the_contours_are_written(tmp_path):
     assert len(frames) == stack.shape[-1]
     row = frames[0][3 * 50].astype(int)
     coloured = np.flatnonzero(row[:, 2] - row[:, 0] > 60) / 3  # the cavity's contour is blue
-    assert (coloured.min(), coloured.max()) == pytest.approx((56 - 20.3, 56 + 21.3), abs=1.5)
+    assert coloured[[0, -1]] == pytest.approx(np.flatnonzero(stack[50, :, 0] == 1)[[0, -1]] + [0, 0.7], abs=1)
 
 
 def test_a_cine_stack_gives_its_sizes_at_end_diastole_and_its_ef():

@@ -153,7 +153,7 @@ def test_unlabelled_voxels_count_neither_in_the_loss_nor_in_a_score(trained, res
             values[:15] = 99
         write_nifti(path, values, SPACING)
 
-    settings = {"manifest": str(write_cases(tmp_path, write)), "unlabelled": 99, "learning_rate": 0}
+    settings = {"manifest": str(write_cases(tmp_path, write)), "unlabelled": 99, "learning_rate": 1e-9}
     partial = train(
         "segment_afpe", tmp_path / "run", finetune_from=str(trained.root), structures=NAMES, **settings
     )
@@ -215,11 +215,14 @@ def test_a_stock_network_trains_and_predicts(name, manifest, tmp_path):
 
 def test_a_resumed_run_ends_with_the_same_weights(manifest, tmp_path):
     settings = {"manifest": str(manifest), "epochs": 3, "val_interval": 3}
+    settings["imports"] = ["$import afpe_monai", "$import ignite"]
     whole = train("segment_afpe", tmp_path / "whole", **settings)
     stop = "$@train#trainer.add_event_handler(ignite.engine.Events.EPOCH_COMPLETED, @train#trainer.terminate)"
-    halting = {"train#setup": [stop], "imports": ["$import afpe_monai", "$import ignite"]}
+    halting = {"train#setup": [stop]}
     assert len(train("segment_afpe", tmp_path / "parts", **settings, **halting).history()) == 1
-    assert_same_weights(whole, train("segment_afpe", tmp_path / "parts", resume=True, **settings))
+    for _ in range(2):
+        parts = train("segment_afpe", tmp_path / "parts", resume=True, **settings, **halting)
+    assert_same_weights(whole, parts)
 
 
 @pytest.mark.parametrize("suffix", [".ts", ".onnx"])
@@ -278,7 +281,7 @@ def test_missing_heart_weights_are_explained_by_their_licence(manifest, tmp_path
 
 @pytest.mark.parametrize("parent", ["heart_mr_afpe", "heart_echo_afpe"])
 def test_fine_tuning_a_heart_to_other_labels_keeps_its_weights_and_licence(parent, manifest, tmp_path):
-    settings = {"manifest": str(manifest), "finetune_from": parent, "learning_rate": 0, "epochs": 1}
+    settings = {"manifest": str(manifest), "finetune_from": parent, "learning_rate": 1e-9, "epochs": 1}
     tuned = train("segment_afpe", tmp_path / "run", stock=True, **settings)
     ours, theirs = torch.load(tuned.weights), torch.load(Bundle.find(parent).weights)
     torch.testing.assert_close(ours["down.1.0.weight"], theirs["down.1.0.weight"])
