@@ -8,6 +8,7 @@ from afpe_monai.errors import InputError
 FORMAT_VERSIONS = {
     "checkpoint": 1,
     "comparison": 1,
+    "crossval": 1,
     "embeddings": 1,
     "familiarity": 1,
     "fingerprint": 1,

@@ -2,14 +2,16 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
-from afpe_monai.analysis.metrics import build_scorer, score
+from afpe_monai.analysis.metrics import build_scorer
 from afpe_monai.analysis.predictions import Predictions
 from afpe_monai.errors import InputError
+from afpe_monai.tasks.scorers import Scorer
 
+FEW_UNITS = 30
 MAX_RESAMPLES = 100_000
 WEIGHTS_PER_BATCH = 1_000_000  # Bounds the memory, whatever the number of cases and resamples.
 
@@ -20,6 +22,7 @@ class Estimate:
 
     value: float
     replicates: np.ndarray
+    stated_interval: tuple[float, float] | None = None  # where the resamples cannot give one
 
     @property
     def defined(self) -> np.ndarray:
@@ -35,8 +38,8 @@ class Estimate:
 
     @property
     def ci95(self) -> tuple[float, float]:
-        if len(self.defined) < 2:
-            return math.nan, math.nan
+        if self.stated_interval or len(self.defined) < 2:
+            return self.stated_interval or (math.nan, math.nan)
         low, high = np.percentile(self.defined, [2.5, 97.5])
         return float(low), float(high)
 
@@ -63,27 +66,39 @@ def bootstrap(predictions: Predictions, *, resamples: int = 1000, seed: int = 0)
     The draws depend on the seed and on the set of ids and groups, not on the order of the rows.
     So two runs on the same cases are paired, and their estimates can be subtracted.
     """
-    check_resamples(resamples)
-    if not isinstance(seed, int | np.integer) or seed < 0:
-        raise InputError(f"seed must be a whole number from 0 up, not {seed!r}.")
+    return Resampler.of(predictions, resamples, seed)(build_scorer(predictions))
 
-    values = score(predictions)
-    unit_of_case = _unit_of_each_case(predictions)
-    units = count_units(predictions)
-    if units < 2:  # Every resample would be the same, which would pass for certainty.
-        return {name: Estimate(value, np.full(resamples, np.nan)) for name, value in values.items()}
 
-    scorer, random = build_scorer(predictions), np.random.default_rng(seed)
-    batch_size = max(1, WEIGHTS_PER_BATCH // len(unit_of_case))
-    batches = []
-    for start in range(0, resamples, batch_size):
-        draws = random.integers(units, size=(min(batch_size, resamples - start), units))
-        counts = np.stack([np.bincount(draw, minlength=units) for draw in draws], axis=1, dtype=np.float64)
-        batches.append(scorer(counts[unit_of_case]))
-    return {
-        name: Estimate(value, np.concatenate([batch[name] for batch in batches]))
-        for name, value in values.items()
-    }
+@dataclass(frozen=True, eq=False)
+class Resampler:
+    """Estimates what any scorer gives, each time with the same draws."""
+
+    unit_of_case: np.ndarray
+    resamples: int
+    seed: int
+
+    @classmethod
+    def of(cls, predictions: Predictions, resamples: int, seed: int) -> Self:
+        check_resamples(resamples)
+        if not isinstance(seed, int | np.integer) or seed < 0:
+            raise InputError(f"seed must be a whole number from 0 up, not {seed!r}.")
+        return cls(_unit_of_each_case(predictions), resamples, seed)
+
+    def __call__(self, scorer: Scorer) -> dict[str, Estimate]:
+        cases, units = len(self.unit_of_case), len(np.unique(self.unit_of_case))
+        values = {name: float(value[0]) for name, value in scorer(np.ones((cases, 1))).items()}
+        if units < 2:  # Every resample would be the same, which would pass for certainty.
+            return {name: Estimate(value, np.full(self.resamples, np.nan)) for name, value in values.items()}
+        random, batch_size = np.random.default_rng(self.seed), max(1, WEIGHTS_PER_BATCH // cases)
+        batches = []
+        for start in range(0, self.resamples, batch_size):
+            draws = random.integers(units, size=(min(batch_size, self.resamples - start), units))
+            counts = np.stack([np.bincount(draw, minlength=units) for draw in draws], axis=1, dtype=float)
+            batches.append(scorer(counts[self.unit_of_case]))
+        return {
+            name: Estimate(value, np.concatenate([batch[name] for batch in batches]))
+            for name, value in values.items()
+        }
 
 
 def check_resamples(resamples: int) -> None:

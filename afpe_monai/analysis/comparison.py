@@ -1,13 +1,14 @@
 """Comparing runs on the same cases: `afpe-monai compare`."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from afpe_monai.analysis import plots
-from afpe_monai.analysis.bootstrap import bootstrap, count_units, finite_or_none
-from afpe_monai.analysis.evaluation import describe_cases, estimate_table, list_cautions
+from afpe_monai.analysis.bootstrap import Estimate, bootstrap, count_units, finite_or_none
+from afpe_monai.analysis.cautions import list_cautions
+from afpe_monai.analysis.evaluation import describe_cases, estimate_table
 from afpe_monai.analysis.matching import read_runs
 from afpe_monai.analysis.metrics import score
 from afpe_monai.analysis.predictions import Predictions
@@ -16,10 +17,12 @@ from afpe_monai.analysis.report import (
     PlotSection,
     Section,
     TableSection,
+    TextSection,
     check_report_folder,
     write_report,
 )
 from afpe_monai.analysis.significance import ALPHA, TESTS, Pair, compare_pairs
+from afpe_monai.analysis.verdict import Verdict, judge_folds, judge_runs
 from afpe_monai.data.readers.search import Paths, as_paths
 from afpe_monai.errors import InputError, unknown_name
 from afpe_monai.files import write_json
@@ -55,6 +58,7 @@ def compare(
     metric = _choose_metric(metric, first)
     estimates = {name: bootstrap(run, resamples=resamples, seed=seed)[metric] for name, run in runs.items()}
     pairs = compare_pairs(estimates, count_units(first), test)
+    verdict = _judge(runs, estimates, metric) if pairs else None
 
     synthetic = any(run.synthetic for run in runs.values())
     facts = {"metric": metric, "test": test, **describe_cases(first), "seed": seed, "resamples": resamples}
@@ -70,12 +74,15 @@ def compare(
             "files": {name: str(file) for name, file in zip(runs, files, strict=True)},
             "runs": {name: estimate.to_json() for name, estimate in estimates.items()},
             "pairs": [_pair_to_json(pair) for pair in pairs],
+            "verdict": verdict and verdict._asdict(),
         },
     )
 
     label = f"{metric} ({'higher' if higher_is_better(metric) else 'lower'} is better)"
     bars = [(name, estimate.value, estimate.ci95) for name, estimate in estimates.items()]
+    closing = [verdict.sentence] if verdict else []
     sections: list[Section] = [
+        *(TextSection("Verdict", sentence) for sentence in closing),
         estimate_table("runs", f"Runs: {label}", "run", estimates),
         PlotSection(
             "Scores with 95% intervals",
@@ -91,7 +98,19 @@ def compare(
     blocks += [f"{each.title}\n{each.to_text()}" for each in sections if isinstance(each, TableSection)]
     grouped = f" in {facts['groups']:,} groups" if facts["groups"] else ""
     footer = [f"{len(first.ids):,} cases{grouped}, {resamples:,} resamples.", *cautions, f"Report: {page}"]
-    return "\n\n".join([*blocks, "\n".join(footer)])
+    return "\n\n".join([*blocks, "\n".join(footer), *closing])
+
+
+def _judge(runs: Mapping[str, Predictions], estimates: Mapping[str, Estimate], metric: str) -> Verdict:
+    """Cross-validations on the same folds are judged by those, which also covers the luck of training."""
+    first = next(iter(runs.values()))
+    folds = first.facts.get("fold", [])
+    if len(set(folds)) > 1 and all(run.facts.get("fold") == folds for run in runs.values()):
+        rows = [[row for row, own in enumerate(folds) if own == fold] for fold in dict.fromkeys(folds)]
+        return judge_folds(
+            {name: [score(run.take(own))[metric] for own in rows] for name, run in runs.items()}, metric
+        )
+    return judge_runs({name: [estimate] for name, estimate in estimates.items()}, count_units(first), metric)
 
 
 def pair_sections(pairs: Sequence[Pair], metric: str, test: str) -> list[Section]:

@@ -3,22 +3,30 @@
 import platform
 from collections.abc import Mapping, Sequence
 from importlib import metadata
-from itertools import compress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from afpe_monai.analysis import plots
-from afpe_monai.analysis.bootstrap import Estimate, bootstrap, count_units, finite_or_none
-from afpe_monai.analysis.metrics import known_truth, scorable_outputs
+from afpe_monai.analysis.bootstrap import Estimate, Resampler, bootstrap, count_units, finite_or_none
+from afpe_monai.analysis.cautions import doubt_the_model, left_out, list_cautions
+from afpe_monai.analysis.clinical import Findings, add_clinical
+from afpe_monai.analysis.decisions import Decisions
+from afpe_monai.analysis.metrics import build_scorer, known_truth, scorable_outputs
 from afpe_monai.analysis.predictions import Predictions
-from afpe_monai.analysis.report import SYNTHETIC_WARNING, PlotSection, Section, TableSection, write_report
+from afpe_monai.analysis.report import (
+    SYNTHETIC_WARNING,
+    PlotSection,
+    Section,
+    TableSection,
+    TextSection,
+    write_report,
+)
+from afpe_monai.analysis.subgroups import add_subgroups
 from afpe_monai.files import write_json
 from afpe_monai.version import __version__
 from afpe_monai.versioning import stamp
-
-FEW_UNITS = 30
 
 
 def write_evaluation(
@@ -32,6 +40,10 @@ def write_evaluation(
     report: bool = True,
     cautions: Sequence[str] = (),
     sections: Sequence[Section] = (),
+    metric: str | None = None,
+    decisions: Decisions | None = None,
+    subgroups: Mapping[str, Mapping[str, Sequence[int]]] | None = None,
+    methods: str = "",
 ) -> str:
     """Write predictions.csv, metrics.json and the report into `folder`, and return a summary to print.
 
@@ -42,9 +54,20 @@ def write_evaluation(
         report: Whether to write the page and its tables.
         cautions: Shown beside those that follow from the predictions themselves.
         sections: Further parts of the report.
+        metric: The main one. By default the task's usual one.
+        decisions: What made the predictions' `extras`.
+        subgroups: For some columns of the manifest, the rows of each subgroup.
+        methods: How the model was trained, in sentences.
     """
     predictions.write(folder / "predictions.csv")
-    estimates = bootstrap(predictions, resamples=resamples, seed=seed)
+    resample, metric = Resampler.of(predictions, resamples, seed), predictions.task.choose_metric(metric)
+    estimates, findings = resample(build_scorer(predictions)), Findings()
+    _add_folds(findings, predictions, resample)
+    add_clinical(findings, predictions, resample, decisions or Decisions())
+    add_subgroups(findings, predictions, metric, subgroups or {}, resample)
+    cautions = [*cautions, *list_cautions(predictions), *doubt_the_model(predictions, estimates, metric)]
+    scoring = _describe_scoring(predictions, metric, estimates[metric], resamples)
+    methods = " ".join(filter(None, [SYNTHETIC_WARNING * predictions.synthetic, methods, scoring]))
     facts = {name: str(fact) if isinstance(fact, Path) else fact for name, fact in context.items()}
     facts |= {**describe_cases(predictions), "seed": int(seed), "resamples": resamples}
     versions = {"afpe_monai": __version__, "python": platform.python_version()}
@@ -54,18 +77,17 @@ def write_evaluation(
         **facts,
         "synthetic": predictions.synthetic,
         "unknown_labels": int(np.isnan(known_truth(predictions)).sum()),
-        "left_out": _left_out(predictions),
+        "left_out": left_out(predictions),
         "versions": versions,
     }
     chance = predictions.task.chance(known_truth(predictions)[:, scorable_outputs(predictions)])
     for name, value in chance.items():
         facts[f"prevalence_{name}"] = record[f"prevalence_{name}"] = finite_or_none(value)
     record["metrics"] = {name: estimate.to_json() for name, estimate in estimates.items()}
-    write_json(folder / "metrics.json", record)
+    write_json(folder / "metrics.json", record | findings.record | {"warnings": cautions, "methods": methods})
 
     shown = predictions.task.headline
     scores = estimate_table("scores", "Scores", "metric", {name: estimates[name] for name in shown})
-    cautions = [*cautions, *list_cautions(predictions)]
     lines = [SYNTHETIC_WARNING] if predictions.synthetic else []
     lines += [scores.to_text(), f"{len(predictions.ids):,} cases, {resamples:,} resamples.", *cautions]
     lines += [
@@ -77,7 +99,16 @@ def write_evaluation(
         page = write_report(
             folder,
             "Evaluation",
-            [scores, *_detail_sections(predictions, estimates), *sections, *_history_sections(history)],
+            [
+                scores,
+                *_detail_sections(predictions, estimates),
+                *findings.sections,
+                *sections,
+                *_history_sections(history),
+                TextSection(
+                    "Methods", methods, "From what the run recorded. Add how the data were collected."
+                ),
+            ],
             facts={**facts, "versions": versions},
             cautions=cautions,
             synthetic=predictions.synthetic,
@@ -105,32 +136,25 @@ def describe_cases(predictions: Predictions) -> dict[str, Any]:
     }
 
 
-def list_cautions(predictions: Predictions) -> list[str]:
-    """What a reader must know before trusting the scores of these predictions."""
-    cautions = []
-    if broken := int((~np.isfinite(predictions.predicted)).any(axis=1).sum()):
-        cautions.append(f"No scores: the prediction is NaN or infinite for {broken:,} of the cases.")
-    if unknown := int(np.isnan(known_truth(predictions)).sum()):
-        cautions.append(f"Unknown labels, left out of the scores: {unknown:,}.")
-    if predictions.unlearned:
-        cautions.append(unlearned_warning(predictions.unlearned))
-    if left_out := [name for name in _left_out(predictions) if name not in predictions.unlearned]:
-        cautions.append(f"Left out of the mean ({predictions.task.unscorable}): {', '.join(left_out)}.")
-    if (units := count_units(predictions)) < FEW_UNITS:
-        noun = "groups" if predictions.groups else "cases"
-        cautions.append(f"Too few {noun} ({units}) for intervals and p-values that can be trusted.")
-    return cautions
+def _add_folds(findings: Findings, predictions: Predictions, resample: Resampler) -> None:
+    names = np.array(predictions.facts.get("fold", ()))
+    rows = {}
+    for name in dict.fromkeys(names.tolist()):
+        fold = predictions.take(np.flatnonzero(names == name).tolist())
+        scores = bootstrap(fold, resamples=resample.resamples, seed=resample.seed)
+        rows[name] = {"cases": len(fold.ids)} | {metric: scores[metric] for metric in fold.task.headline}
+    findings.add_table("folds", "Scores by fold", "fold", rows, "The scores above pool all folds.")
 
 
-def unlearned_warning(outputs: Sequence[str]) -> str:
+def _describe_scoring(predictions: Predictions, metric: str, estimate: Estimate, resamples: int) -> str:
+    unit = "patients" if predictions.groups else "cases"
+    patients = f" of {count_units(predictions):,} patients" * bool(predictions.groups)
+    low, high = estimate.ci95
     return (
-        f"Not learned, since the training labels were all alike or unknown: {', '.join(outputs)}. "
-        "These get no score, and their predictions mean nothing."
+        f"On {len(predictions.ids):,} cases{patients}, the {metric} was {estimate.value:.3g} (95% interval "
+        f"{low:.3g} to {high:.3g}). Intervals are percentiles of {resamples:,} bootstrap resamples of "
+        f"the {unit}."
     )
-
-
-def _left_out(predictions: Predictions) -> list[str]:
-    return list(compress(predictions.task.outputs, ~scorable_outputs(predictions)))
 
 
 def _detail_sections(predictions: Predictions, estimates: Mapping[str, Estimate]) -> list[Section]:

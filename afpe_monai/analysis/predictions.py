@@ -1,7 +1,7 @@
 """Predictions beside their true values, and the file predictions.csv."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -25,7 +25,8 @@ OWN_COLUMNS = (
     "segmentation",
     "note",
 )
-OWN_PREFIXES = ("pred_", "true_", *(f"{name}_" for name in CASE_METRICS))
+EXTRAS = ("uncalibrated", "positive", "low", "high")
+OWN_PREFIXES = tuple(f"{name}_" for name in ("pred", "true", "disagreement", *CASE_METRICS, *EXTRAS))
 logger = logging.getLogger(__name__)
 
 ROUNDING = 0.05  # How far from 1 the class probabilities of a case may sum, once rounded for a file.
@@ -49,6 +50,8 @@ class Predictions:
         facts: Further columns of the file, such as each case's label in its mask.
         unfamiliar: Why each case is unlike those of training, or "". `None` where the bundle cannot tell.
         measures: For a segmentation, each of `CASE_METRICS` for each case and structure.
+        extras: Some of `EXTRAS` for each case and output: the probability before the temperature, whether
+            it reaches the threshold, and the ends of the prediction interval.
     """
 
     task: Task
@@ -61,6 +64,7 @@ class Predictions:
     facts: Mapping[str, Sequence[object]] = field(default_factory=dict)
     unfamiliar: list[str] | None = None
     measures: Mapping[str, np.ndarray] = field(default_factory=dict)
+    extras: Mapping[str, np.ndarray] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         shape = (len(self.ids), len(self.task.outputs))
@@ -88,12 +92,22 @@ class Predictions:
             facts={name: pick(values) for name, values in self.facts.items()},
             unfamiliar=pick(self.unfamiliar),
             measures={name: values[cells] for name, values in self.measures.items()},
+            extras={name: values[cells] for name, values in self.extras.items()},
         )
 
     def describe(self, row: int) -> str:
         """One case's prediction in a few words, with its note."""
         note = self.facts["note"][row] if "note" in self.facts else ""
-        return ". ".join(filter(None, [self.task.describe(self.predicted[row]), str(note)]))
+        called = [name for name, is_positive in self.decided(row).items() if is_positive]
+        decision = f"Above threshold: {', '.join(called) or 'none'}" * ("positive" in self.extras)
+        return ". ".join(filter(None, [self.task.describe(self.predicted[row]), decision, str(note)]))
+
+    def decided(self, row: int) -> dict[str, bool]:
+        """For each class that has a threshold, whether this case reaches it."""
+        flags = self.extras["positive"][row] if "positive" in self.extras else ()
+        return {
+            name: bool(flag) for name, flag in zip(self.task.outputs, flags, strict=False) if flag in (0, 1)
+        }
 
     def write(self, path: Path) -> None:
         columns: dict[str, list | np.ndarray] = {"id": self.ids}
@@ -104,7 +118,10 @@ class Predictions:
             columns[f"pred_{name}"] = self.predicted[:, index]
         if self.true is not None:
             for name, true in zip(self.task.columns, self.true.T, strict=True):
-                columns[f"true_{name}"] = [int(value) if value in (0, 1) else value for value in true]
+                columns[f"true_{name}"] = _with_whole_flags(true)
+        for extra, values in self.extras.items():
+            for name, own in zip(self.task.columns, values.T, strict=True):
+                columns[f"{extra}_{name}"] = _with_whole_flags(own)
         for metric, values in self.measures.items():
             columns |= {f"{metric}_{name}": values[:, index] for index, name in enumerate(self.task.outputs)}
         if self.unfamiliar is not None:
@@ -114,6 +131,41 @@ class Predictions:
         if self.unlearned:
             columns["not_learned"] = ["|".join(self.unlearned)] * len(self.ids)
         write_table(path, list(columns), zip(*columns.values(), strict=True))
+
+
+def _with_whole_flags(values: np.ndarray) -> list[Any]:
+    return [int(value) if value in (0, 1) else value for value in values]
+
+
+def join_predictions(parts: Sequence[Predictions]) -> Predictions:
+    """The cases of all `parts`, which share a task and their facts."""
+    first = parts[0]
+
+    def arrays(kind: str, stand_in: Callable[[Predictions, str], np.ndarray]) -> dict[str, np.ndarray]:
+        names = dict.fromkeys(name for part in parts for name in getattr(part, kind))
+        return {
+            name: np.concatenate([getattr(part, kind).get(name, stand_in(part, name)) for part in parts])
+            for name in names
+        }
+
+    def missing(part: Predictions, name: str) -> np.ndarray:
+        return part.predicted if name == "uncalibrated" else np.full_like(part.predicted, np.nan)
+
+    groups = [group for part in parts for group in part.groups or [""] * len(part.ids)]
+    flagged = all(part.unfamiliar is not None for part in parts)
+    return Predictions(
+        first.task,
+        [name for part in parts for name in part.ids],
+        np.concatenate([part.predicted for part in parts]),
+        None if first.true is None else np.concatenate([part.true for part in parts]),
+        groups if any(groups) else None,
+        any(part.synthetic for part in parts),
+        tuple(name for name in first.task.outputs if any(name in part.unlearned for part in parts)),
+        {name: [cell for part in parts for cell in part.facts[name]] for name in first.facts},
+        [reason for part in parts for reason in part.unfamiliar or ()] if flagged else None,
+        arrays("measures", missing),
+        arrays("extras", missing),
+    )
 
 
 def holds_predictions(path: Path) -> bool:
@@ -126,8 +178,8 @@ def holds_predictions(path: Path) -> bool:
     return first == "id" and not unknown and any(name.startswith("pred_") for name in others)
 
 
-def read_predictions(path: Path) -> Predictions:
-    """Read a predictions.csv. Its columns and values say what the task is."""
+def read_predictions(path: Path, task: Task | None = None) -> Predictions:
+    """Read a predictions.csv. Without its `task`, its columns and values say what that is."""
     table = read_table(path, ["id"])
     predicted_columns, true_columns = _prefixed(table, "pred_"), _prefixed(table, "true_")
     if not predicted_columns:
@@ -147,10 +199,9 @@ def read_predictions(path: Path) -> Predictions:
     if true is not None and _ends_in_summary(predicted, true, has_id=bool(table.rows[-1][ids])):
         table, predicted, true = _without(table, table.rows[-1:]), predicted[:-1], true[:-1]
     groups = ["" if is_missing(group) else group for group in _texts(table, "group")]
-    task, measures = _segmentation_in(table, outputs) or (
-        build_task(_infer_kind(path, predicted, true), outputs),
-        {},
-    )
+    segmentation, measures = _segmentation_in(table, outputs) or (None, {})
+    task = task or segmentation or build_task(_infer_kind(path, predicted, true), outputs)
+    extras = {extra: _prefixed(table, f"{extra}_") for extra in EXTRAS}
     return Predictions(
         task,
         _texts(table, "id"),
@@ -163,7 +214,14 @@ def read_predictions(path: Path) -> Predictions:
             for name in task.outputs
             if any(f"|{name}|" in f"|{cell}|" for cell in _texts(table, "not_learned")[:1])
         ),
-        measures=measures,
+        {"fold": _texts(table, "fold")} if table.find("fold") else {},
+        ["flagged" * (cell == "1") for cell in _texts(table, "unfamiliar")] or None,
+        measures,
+        {
+            extra: _numbers(table, [found[name] for name in outputs])
+            for extra, found in extras.items()
+            if found.keys() >= set(outputs)
+        },
     )
 
 

@@ -69,7 +69,14 @@ class PlotSection:
         return "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()
 
 
-Section = TableSection | PlotSection
+@dataclass(frozen=True)
+class TextSection:
+    title: str
+    text: str
+    note: str = ""
+
+
+Section = TableSection | PlotSection | TextSection
 
 
 def check_report_folder(folder: Path, what: str, record: str, *parts: str) -> None:

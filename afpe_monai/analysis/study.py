@@ -4,7 +4,7 @@ import math
 import statistics
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -12,8 +12,19 @@ from typing import Any
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from afpe_monai.analysis.bootstrap import bootstrap, count_units
 from afpe_monai.analysis.canvas import BLUE, GREY, PAGE_WIDTH, new_panels, plain
-from afpe_monai.analysis.report import SYNTHETIC_WARNING, PlotSection, Section, TableSection, write_report
+from afpe_monai.analysis.matching import read_runs
+from afpe_monai.analysis.report import (
+    SYNTHETIC_WARNING,
+    PlotSection,
+    Section,
+    TableSection,
+    TextSection,
+    write_report,
+)
+from afpe_monai.analysis.verdict import Verdict, judge_folds, judge_runs
+from afpe_monai.errors import InputError
 from afpe_monai.tasks.base import higher_is_better
 
 Record = Mapping[str, Any]
@@ -22,11 +33,14 @@ SPREADS = (
     "Over seeds: the standard deviation between runs that differ only in their seed. Over cases: a run's "
     "bootstrap deviation over the test cases, averaged over the seeds."
 )
+FOLDED = (
+    "Each run is scored on its own fold. Over cases: its bootstrap deviation there, averaged over the runs."
+)
 
 
 @dataclass(frozen=True)
 class Entry:
-    """The finished runs of one variant under one condition. They differ only in their seeds."""
+    """The finished runs of one variant under one condition. They differ only in seed and fold."""
 
     variant: str
     dataset: str | None
@@ -42,6 +56,9 @@ class Entry:
     def scores(self, metric: str, key: str = "value") -> list[float]:
         scores = [run["metrics"][metric][key] if metric in run["metrics"] else None for run in self.runs]
         return [math.nan if score is None else score for score in scores]
+
+    def in_fold(self, fold: int) -> "Entry":
+        return replace(self, runs=[run for run in self.runs if run["fold"] == fold])
 
     def mean(self, metric: str) -> float:
         return statistics.fmean(self.scores(metric) or [math.nan])
@@ -66,16 +83,60 @@ def list_entries(record: Record) -> list[Entry]:
     )
 
 
+def judge_study(record: Record, runs: Path) -> list[dict[str, Any]]:
+    """A verdict for each condition under which two or more variants have finished."""
+    metric, verdicts = record["metric"], []
+    for condition, group in groupby(list_entries(record), lambda entry: entry.condition):
+        if len(entries := [entry for entry in group if entry.runs]) < 2:
+            continue
+        if "folds" in record:
+            folds = range(1 + max(run["fold"] for entry in entries for run in entry.runs))
+            scores = {
+                entry.variant: [entry.in_fold(fold).mean(metric) for fold in folds] for entry in entries
+            }
+            verdict = judge_folds(scores, metric)
+        else:
+            verdict = _judge_seeds(record, entries, runs)
+        verdicts.append({"condition": condition, **verdict._asdict()})
+    return verdicts
+
+
+def _judge_seeds(record: Record, entries: Sequence[Entry], runs: Path) -> Verdict:
+    metric, names = (
+        record["metric"],
+        {id(run): run.get("same_as", name) for name, run in record["runs"].items()},
+    )
+    files = {
+        entry.variant: [runs / names[id(run)] / "test" / "predictions.csv" for run in entry.runs]
+        for entry in entries
+    }
+    distinct = list(dict.fromkeys(file for own in files.values() for file in own))
+    try:
+        read = dict(zip(distinct, read_runs(distinct).values(), strict=True))
+        estimates = {
+            file: bootstrap(run, resamples=record["resamples"])[metric] for file, run in read.items()
+        }
+    except (InputError, KeyError):  # The last, for the metric of a task from outside the package.
+        return Verdict(
+            "There is no verdict, since the runs' predictions.csv cannot be compared. Try `compare`."
+        )
+    units = count_units(read[distinct[0]])
+    return judge_runs({name: [estimates[file] for file in own] for name, own in files.items()}, units, metric)
+
+
 def write_study_report(record: Record, folder: Path) -> str:
     """Write the report into `folder`, and return a summary to print."""
     entries, metric = list_entries(record), record["metric"]
     finished = {name: run for name, run in record["runs"].items() if "metrics" in run}
     others = dict.fromkeys(name for run in finished.values() for name in run["metrics"] if name != metric)
     table = _score_table(entries, metric)
-    sections: list[Section] = [table]
+    verdicts = [
+        ": ".join(filter(None, [each["condition"], each["sentence"]])) for each in record.get("verdicts", ())
+    ]
+    sections: list[Section] = [*(TextSection("Verdict", verdict) for verdict in verdicts), table]
     if finished:
-        note = "A point for each seed. The grey bar is their mean, plus and minus the deviation over cases."
-        sections.append(PlotSection("Seeds and test cases", spread_plot(entries, metric), note))
+        note = "A point for each run. The grey bar is their mean, plus and minus the deviation over cases."
+        sections.append(PlotSection("Runs and test cases", spread_plot(entries, metric), note))
         sections += [_run_table(finished, metric), *(_score_table(entries, name) for name in others)]
     cautions = []
     if missing := len(record["runs"]) - len(finished):
@@ -83,14 +144,15 @@ def write_study_report(record: Record, folder: Path) -> str:
     if any(len(entry.runs) == 1 for entry in entries):
         cautions.append("With one seed, a difference may be the luck of training.")
     facts = {
-        name: record.get(name) or None for name in ("bundle", "overlays", "settings", "resamples", "versions")
+        name: record.get(name) or None
+        for name in ("bundle", "overlays", "settings", "folds", "resamples", "versions")
     }
     facts["data"] = sorted({run["data"] for run in finished.values()}) or None
     page = write_report(
         folder, "Study", sections, facts=facts, cautions=cautions, synthetic=record["synthetic"]
     )
     banner = [SYNTHETIC_WARNING] if record["synthetic"] else []
-    return "\n".join([*banner, table.title, table.to_text(), *cautions, f"Report: {page}"])
+    return "\n".join([*banner, table.title, table.to_text(), *cautions, f"Report: {page}", *verdicts])
 
 
 def spread_plot(entries: Sequence[Entry], metric: str) -> Figure:
@@ -138,6 +200,10 @@ def _score_table(entries: Sequence[Entry], metric: str) -> TableSection:
     # A user's output names, as in r2_NAME, may hold anything.
     name = "".join(character if character.isalnum() else "_" for character in metric)
     title = f"Test {metric} ({'higher' if higher_is_better(metric) else 'lower'} is better)"
+    if any("fold" in run for each in entries for run in each.runs):
+        return TableSection(
+            name, title, [*keys, "runs", "mean", "std over runs", "std over cases"], rows, FOLDED
+        )
     return TableSection(
         name, title, [*keys, "seeds", "mean", "std over seeds", "std over cases"], rows, SPREADS
     )

@@ -46,6 +46,8 @@ def inference_config(name: str, train: Mapping[str, Any]) -> dict[str, Any]:
     train |= {item[1:]: f"@{setting}" for setting, item in decided.items() if is_computed(item)}
     if train.get("intensity") == "auto":
         train["intensity"] = "by_file"
+    if train.get("calibration_temperature") == "auto":  # until the run has fitted it
+        train["calibration_temperature"] = 1
     if not {"train", "validate", "cohort"} & set(reachable(train, referred_to(train["validate"]["inferer"]))):
         template["inferer"] = train["validate"]["inferer"]
 

@@ -82,6 +82,10 @@ class Bundle:
         return self.root / "fingerprint.json"
 
     @property
+    def validation_file(self) -> Path:
+        return self.root / "validation.csv"
+
+    @property
     def history_file(self) -> Path:
         return self.root / "history.json"
 
@@ -125,6 +129,11 @@ class Bundle:
     def intensity(self) -> str | list[str]:
         """How the weights' training volumes were scaled."""
         return read_json(self.config("inference")).get("intensity", "by_file")
+
+    @property
+    def temperature(self) -> float:
+        """What the logits are divided by."""
+        return read_json(self.config("inference")).get("calibration_temperature", 1)
 
     @property
     def target_range(self) -> list[list[float]] | None:

@@ -38,6 +38,7 @@ def describe_run(
         crop = training_crop(config)
         formats["inputs"]["image"]["spatial_shape"] = formats["outputs"]["pred"]["spatial_shape"] = crop
     facts = {
+        "cases": {split: len(cohort.splits[split]) for split in ("train", "val")},
         "target_range": cohort.task.target_range(dataset.labels().numpy()),
         "unlearned": list(map(as_plain_text, cohort.unlearned)),
         "intensity": config.get("intensity"),

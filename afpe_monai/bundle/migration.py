@@ -106,16 +106,26 @@ def _new_arguments(part: Mapping[str, Any], config: Mapping[str, Any]) -> dict[s
             labels = ("channels", "task", "blank", "uncertain") if "targets" in part else ()
             split = {"split_file": "$afpe_monai.workflow.saved_split(@output_dir, @resume)"}
             return {name: f"@{name}" for name in labels} | split
-        case "TrainingRun" if any(
-            step["_target_"].endswith("WindowVolumed") for step in _components(config.get("reading"))
-        ):
-            return {"decided": {"intensity": "@scaling"}}
+        case "TrainingRun" if "segmentation" not in config:
+            scales = any(
+                step["_target_"].endswith("WindowVolumed") for step in _components(config.get("reading"))
+            )
+            return ({"decided": {"intensity": "@scaling"}} if scales else {}) | {
+                "sensitivity": "@sensitivity"
+            }
+        case "EvaluationWriter":
+            return {"subgroups": "@subgroups"}
+        case "ToPredictiond":
+            return {"temperature": "@calibration_temperature"}
         case "TaskLoss" if part is config.get("loss") and "targets" in config:
             return {"class_weights": "@class_weights", "cohort": "@cohort"}
         case "fit_to_data":
             return {"run": "@output"}
+        case "CollectPredictions" if trains and not evaluates:
+            return {"unlearned": "$@cohort.unlearned"}
         case "CollectPredictions":
-            return {"unlearned": "$@cohort.unlearned" if trains and not evaluates else "$@bundle.unlearned"}
+            decisions = "$afpe_monai.workflow.read_decisions(@bundle, @calibration_temperature, @sensitivity)"
+            return {"unlearned": "$@bundle.unlearned", "decisions": decisions}
     return {}
 
 

@@ -30,6 +30,11 @@ def record_learned(output: Bundle, dataset: CachedCases | None, parent: Bundle |
         write_table(output.learned_file, Learned._fields, dict.fromkeys(rows))
 
 
+def join_learned(output: Bundle, members: Iterable[Bundle]) -> None:
+    if rows := [row for member in members for row in _read(member)]:
+        write_table(output.learned_file, Learned._fields, dict.fromkeys(rows))
+
+
 def count_learned(bundle: Bundle, cases: CachedCases | Iterable[Case]) -> int:
     """How many of `cases` share their image or their patient with one that `bundle` was trained on."""
     learned = {mark for row in _read(bundle) for mark in row.marks(by_name=not row.content)}

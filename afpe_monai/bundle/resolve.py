@@ -75,6 +75,8 @@ def resolve(
         _keep_decisions(merged)
     if merged.get("intensity") == "auto" and ("evaluation" in merged or config == "inference"):
         merged["intensity"] = bundle.intensity
+    if merged.get("calibration_temperature") == "auto" and ("evaluation" in merged or config == "inference"):
+        merged["calibration_temperature"] = bundle.temperature
     _place_paths(merged, base, bundle)
     return Resolved(merged, dict(_find_idle(merged, overrides, bundle, run_id)))
 

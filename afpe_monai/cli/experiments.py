@@ -11,6 +11,7 @@ from afpe_monai.bundle.resolve import find_overlay
 from afpe_monai.bundle.settings import COLUMNS, check_as, check_values
 from afpe_monai.cli.arguments import command, words
 from afpe_monai.errors import missing_extra
+from afpe_monai.experiments import crossval as folding
 from afpe_monai.experiments import plan as planning
 from afpe_monai.experiments import study as studies
 from afpe_monai.experiments.grid import list_variants
@@ -41,7 +42,8 @@ def study(
     variants: str = "",
     datasets: str = "",
     anisotropies: str = "",
-    seeds: str = "0,1,2",
+    seeds: str | None = None,
+    folds: str = "",
     overlay: str = "",
     jobs: int = 1,
     resamples: int = 1000,
@@ -58,7 +60,8 @@ def study(
         variants: Further rows: overlays such as baseline, or a JSON file that maps names to settings.
         datasets: Repeats the study on each of these, as in adrenalmnist3d,vesselmnist3d.
         anisotropies: Repeats the study at each of these slice steps, as in 1,4,7.
-        seeds: One run for each.
+        seeds: One run for each. By default 0,1,2, or with folds 0.
+        folds: Test every row on the same folds, as for crossval, and not on the test split.
         overlay: Config overlays, in order: files, or names in the bundle such as paper.
         jobs: How many runs go at once.
         resamples: The number of bootstrap resamples of each run's test cases.
@@ -77,11 +80,49 @@ def study(
         rows,
         datasets=words(datasets),
         anisotropies=_numbers(anisotropies),
-        seeds=_numbers(seeds) or [0],
+        seeds=([0] if folds else [0, 1, 2]) if seeds is None else _numbers(seeds) or [0],
+        folds=_folds(folds) if folds else None,
         jobs=jobs,
         resamples=resamples,
     )
     print(summary)
+
+
+@command("crossval")
+def crossval(
+    bundle: str,
+    *,
+    output: Path = Path("crossval"),
+    folds: str = "5",
+    subgroups: str = "",
+    overlay: str = "",
+    seed: int = 0,
+    jobs: int = 1,
+    resamples: int = 1000,
+    **settings: str,
+) -> None:
+    """Cross-validate by patient, and join the folds' models into an ensemble. Repeat the command to go on.
+
+    Args:
+        bundle: A shipped bundle's name, or a bundle's folder.
+        output: The folder for the folds, the predictions, the report and the ensemble.
+        folds: Their number, or a column of the manifest with a fold for each value, such as site.
+        subgroups: Columns of the manifest to give the main metric by, as in site,sex.
+        overlay: Config overlays, in order: files, or names in the bundle such as pretrained.
+        seed: Seeds the training and the bootstrap. --split_seed seeds the folds.
+        jobs: How many folds train at once.
+        resamples: The number of bootstrap resamples.
+        settings: Any setting of the bundle, such as --manifest or --epochs.
+    """
+    check_as("count", jobs=jobs)
+    recipe = Recipe.find(bundle, words(overlay), _parse(settings))
+    options: dict[str, Any] = {
+        "subgroups": words(subgroups),
+        "seed": seed,
+        "jobs": jobs,
+        "resamples": resamples,
+    }
+    print(folding.crossval(recipe, output, _folds(folds), **options))
 
 
 @command("tune")
@@ -165,6 +206,10 @@ def _parse(settings: Mapping[str, str]) -> dict[str, Any]:
         (*COLUMNS, "key_metric"), typed_names
     )
     return {name: readers.get(name, DefaultParseValue)(text) for name, text in settings.items()}
+
+
+def _folds(text: str) -> int | str:
+    return int(text) if text.removeprefix("-").isdecimal() else text
 
 
 def _numbers(text: str) -> list[Any]:

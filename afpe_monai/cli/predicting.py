@@ -26,6 +26,7 @@ def predict(
     window: Any = None,
     embeddings: Path | None = None,
     segmentations: Path | None = None,
+    sensitivity: float | None = None,
 ) -> None:
     """Predict files and folders with a trained bundle.
 
@@ -46,6 +47,7 @@ def predict(
         window: The CT window, as in [-160,240]. By default as in training.
         embeddings: An .npz file for each case's features, which are what enters the network's last layer.
         segmentations: A folder for the label maps of a bundle that segments.
+        sensitivity: What each class's threshold is to reach on validation. By default as in training.
     """
     check_values({"labels": labels})
     prediction.predict(
@@ -60,6 +62,7 @@ def predict(
         embeddings=embeddings,
         segmentations=segmentations,
         **given(spacing=spacing, anisotropy=anisotropy, device=device, intensity=intensity, window=window),
+        **given(sensitivity=sensitivity),
     )
 
 

@@ -2,13 +2,14 @@
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from afpe_monai.data.cases import Case, Cohort
+from afpe_monai.data.folds import hold_out
 from afpe_monai.data.scans import ScanType, scan_type
 from afpe_monai.data.sources.manifest import as_names, read_manifest, read_unlabelled
 from afpe_monai.data.sources.registry import Request, find_source
@@ -38,6 +39,7 @@ def load_cohort(
     blank: str | None = None,
     uncertain: str | None = None,
     channels: Sequence[str] | None = None,
+    fold: Mapping[str, Any] | None = None,
 ) -> Cohort:
     """The labelled data that the settings name.
 
@@ -56,6 +58,7 @@ def load_cohort(
         blank: What an empty cell means among findings: "unknown" (the default), "negative" or "positive".
         uncertain: The same for -1.
         channels: The manifest's columns that hold a case's images, in order.
+        fold: In a cross-validation, `by` what the folds go, and the `index` of the one to test on.
     """
     scan, targets, meanings = scan_type(kind), as_names(targets), Meanings(blank, uncertain)
     if isinstance(task, str) and find_task(task).is_dense:
@@ -94,7 +97,7 @@ def load_cohort(
             f"The weights predict {', '.join(task.outputs)}, but {cohort.name} has "
             f"{', '.join(cohort.task.outputs)}. Name the data that they were trained for."
         )
-    return with_saved_split(cohort, split_file, split_seed)
+    return with_saved_split(hold_out(cohort, fold, split_seed), split_file, split_seed)
 
 
 def read_cases(path: Path | str, kind: str, channels: Sequence[str] | None = None) -> list[Case]:

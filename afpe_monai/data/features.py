@@ -17,6 +17,7 @@ from afpe_monai.data.cases import Case
 from afpe_monai.data.dataset import MEMORY_BUDGET, CachedCases, Sample
 from afpe_monai.errors import InputError
 from afpe_monai.files import cache_root
+from afpe_monai.networks.ensemble import Ensemble
 from afpe_monai.networks.slices import AFPESliceViT
 
 FEATURE_FORMAT = 1  # Raise it whenever `AFPESliceViT.extract` changes its result.
@@ -38,6 +39,7 @@ def cached_features(
     one_sample: bool = False,
 ) -> CachedCases:
     """The cases as the features of the frozen backbone of `network`, and as images if it has none."""
+    network = network.members[0] if isinstance(network, Ensemble) else network
     if isinstance(network, AFPESliceViT) and network.backbone.frozen:
         return CachedFeatures(cases, reading, sampling, network, one_sample=one_sample)
     return CachedCases(cases, reading, sampling)

@@ -32,9 +32,10 @@ class Cell:
         settings = {"dataset": self.dataset, "anisotropy": self.anisotropy}
         return {name: value for name, value in settings.items() if value is not None}
 
-    def run_name(self, seed: int) -> str:
+    def run_name(self, seed: int, fold: int | None = None) -> str:
         """The name of a run's folder, which is the same on any file system."""
         parts = [self.variant, self.dataset, self.anisotropy and f"a{self.anisotropy}", f"seed{seed}"]
+        parts += [] if fold is None else [f"fold{fold}"]
         return "_".join(re.sub(r"[^\w.]+", "-", part).strip("-.").lower() for part in parts if part)
 
 

@@ -104,7 +104,7 @@ class Recipe:
         workflow.run()
 
 
-def evaluate(trained: Bundle, split: str, output: Path, resamples: int) -> dict[str, Any]:
+def evaluate(trained: Bundle, split: str, output: Path, resamples: int, **more: Any) -> dict[str, Any]:
     """Score one split into the folder `output`, and return its metrics.json."""
     settings = {
         "split": split,
@@ -113,7 +113,7 @@ def evaluate(trained: Bundle, split: str, output: Path, resamples: int) -> dict[
         "report": False,
         "resamples": resamples,
     }
-    Workflow(trained, resolve(trained, [trained.config("evaluate")], settings)).run()
+    Workflow(trained, resolve(trained, [trained.config("evaluate")], settings | more)).run()
     return read_json(output / "metrics.json")
 
 

@@ -1,33 +1,30 @@
 """`afpe-monai study`: train and score variants × data sets × anisotropies × seeds of one bundle."""
 
 import logging
-import time
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import asdict, dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from afpe_monai.analysis.bootstrap import check_resamples
 from afpe_monai.analysis.report import check_report_folder, format_cell
-from afpe_monai.analysis.study import write_study_report
-from afpe_monai.bundle.folder import METADATA_KEY, Bundle
+from afpe_monai.analysis.study import judge_study, write_study_report
 from afpe_monai.bundle.resolve import warn_of_idle
 from afpe_monai.bundle.settings import check_values
 from afpe_monai.errors import InputError, list_problems
 from afpe_monai.experiments.grid import Cell, Variants, list_cells
-from afpe_monai.experiments.processes import Job, run_jobs
+from afpe_monai.experiments.processes import run_jobs
 from afpe_monai.experiments.progress import Progress, resumable
 from afpe_monai.experiments.recipe import (
     Checker,
     Recipe,
     Setup,
-    evaluate,
     portable,
     refuse_changes,
     refuse_reserved,
 )
+from afpe_monai.experiments.runs import has_begun, in_fold, job_for, plan_folds, result_file
 from afpe_monai.files import claim, read_json, write_json
 from afpe_monai.versioning import check_format, stamp
 
@@ -43,10 +40,11 @@ class Run:
     overrides: Mapping[str, Any]
     setup: Setup
     same_as: str | None
+    fold: int | None = None
 
     @property
     def name(self) -> str:
-        return self.cell.run_name(self.seed)
+        return self.cell.run_name(self.seed, self.fold)
 
 
 def study(
@@ -59,21 +57,25 @@ def study(
     seeds: Sequence[int] = (0, 1, 2),
     jobs: int = 1,
     resamples: int = 1000,
+    folds: int | str | None = None,
 ) -> str:
     """Do the runs that `output` still lacks, write study.json and a report, and return a summary to print.
 
     Raises `InputError` at the end if any run failed.
     """
     check_resamples(resamples)
-    runs = _list_runs(recipe, variants, list_cells(variants, datasets, anisotropies), seeds)
+    runs = _list_runs(recipe, variants, list_cells(variants, datasets, anisotropies), seeds, folds)
     with claim(output, "study"), resumable():
-        record = _open_record(output, recipe, variants, runs, resamples)
+        record = _open_record(output, recipe, variants, runs, resamples, folds)
         distinct = [run for run in runs if "same_as" not in record["runs"][run.name]]
-        waiting = [run for run in distinct if not _result_file(output, run.name).is_file()]
+        waiting = [run for run in distinct if not result_file(_folder(output, run.name)).is_file()]
         logger.info("%d runs: %d distinct, and %d left to train.", len(runs), len(distinct), len(waiting))
         progress, failures = Progress(len(distinct), len(distinct) - len(waiting), jobs), []
         summary = _update(output, record)
-        with closing(run_jobs((_job(recipe, run, output, resamples) for run in waiting), jobs)) as ended:
+        work = (
+            job_for(recipe, run.overrides, _folder(output, run.name), resamples, run.name) for run in waiting
+        )
+        with closing(run_jobs(work, jobs)) as ended:
             for job, failure in ended:
                 summary = _update(output, record)
                 if failure:
@@ -82,6 +84,8 @@ def study(
                 else:
                     score = record["runs"][job.name]["metrics"][record["metric"]]["value"]
                     progress.announce(f"{job.name}: test {record['metric']} {format_cell(score)}")
+        record["verdicts"] = judge_study(record, output / "runs")
+        summary = _update(output, record)
     if failures:
         logger.info("%s", summary)
         heading = f"{len(failures)} of {len(distinct)} runs failed. Repeat the command to try them again."
@@ -89,15 +93,21 @@ def study(
     return summary
 
 
-def _list_runs(recipe: Recipe, variants: Variants, cells: Sequence[Cell], seeds: Sequence[int]) -> list[Run]:
+def _list_runs(
+    recipe: Recipe, variants: Variants, cells: Sequence[Cell], seeds: Sequence[int], folds: int | str | None
+) -> list[Run]:
     """Seed by seed, so that a study that is stopped early is a whole table with fewer seeds."""
     for seed in seeds:
         check_values({"seed": seed})
     checker, setups = Checker(recipe), {}
+    parts: dict[Cell, dict[int | None, dict[str, Any]]] = {cell: {None: {}} for cell in cells}
+    by_data: dict[str | None, Any] = {}
     for cell in cells:
         refuse_reserved({**recipe.settings, **variants[cell.variant]}, list(cell.condition))
         setups[cell] = setup = checker.check(variants[cell.variant] | cell.condition)
-        if not setup.cohort.splits["test"]:
+        if folds is not None:
+            parts[cell] = _fold_overrides(setup, folds, by_data, cell.dataset)
+        elif not setup.cohort.splits["test"]:
             raise InputError(f"{setup.cohort.name} has no test cases. Add some, or change the split.")
     idle = [setup.idle for setup in setups.values()]
     warn_of_idle({name: idle[0][name] for name in recipe.settings if all(name in each for each in idle)})
@@ -108,14 +118,33 @@ def _list_runs(recipe: Recipe, variants: Variants, cells: Sequence[Cell], seeds:
         for cell, setup in setups.items():
             first = next(other for other in cells if setups[other].trains_like(setup))
             overrides = variants[cell.variant] | cell.condition | {"seed": seed}
-            runs.append(Run(cell, seed, overrides, setup, None if first == cell else first.run_name(seed)))
+            for fold, part in parts[cell].items():
+                same_as = None if first == cell else first.run_name(seed, fold)
+                runs.append(Run(cell, seed, overrides | part, setup, same_as, fold))
     if len({run.name for run in runs}) < len(runs):
         raise InputError("Two variants have names that differ only in case or punctuation. Rename one.")
     return runs
 
 
+def _fold_overrides(
+    setup: Setup, folds: int | str, seen: dict[str | None, Any], dataset: str | None
+) -> dict[int | None, dict[str, Any]]:
+    by, cases = plan_folds(setup.cohort, folds, setup.config["split_seed"])
+    members = [[case.id for case in own] for own in cases.values()]
+    if seen.setdefault(dataset, members) != members:
+        raise InputError(
+            "The rows would get different folds. Give them the same cases, labels and split_seed."
+        )
+    return {index: in_fold(by, index) for index in range(len(cases))}
+
+
 def _open_record(
-    output: Path, recipe: Recipe, variants: Variants, runs: Sequence[Run], resamples: int
+    output: Path,
+    recipe: Recipe,
+    variants: Variants,
+    runs: Sequence[Run],
+    resamples: int,
+    folds: int | str | None,
 ) -> dict[str, Any]:
     """The content of study.json: the runs of earlier calls that have begun, and those asked for now."""
     record: dict[str, Any] = {
@@ -128,12 +157,14 @@ def _open_record(
         "synthetic": any(run.setup.cohort.synthetic for run in runs),
         "variants": {name: portable(overrides) for name, overrides in variants.items()},
         "runs": {},
-    }
+    } | ({} if folds is None else {"folds": folds})
     path = output / "study.json"
     check_report_folder(output, "study", path.name, "runs")
     if path.is_file():
         earlier = check_format("study", read_json(path), path)
-        record["runs"] = {name: row for name, row in earlier["runs"].items() if _has_begun(output, name, row)}
+        record["runs"] = {
+            name: row for name, row in earlier["runs"].items() if has_begun(_folder(output, name, row))
+        }
         if record["runs"]:
             refuse_changes(_shared(earlier), _shared(record), f"The study in {output}")
         for row in record["runs"].values():
@@ -142,6 +173,7 @@ def _open_record(
     rows = record["runs"]
     for run in runs:
         row = {**asdict(run.cell), "seed": run.seed, "digest": run.setup.digest}
+        row |= {} if run.fold is None else {"fold": run.fold}
         if run.name not in rows:
             source = run.same_as and rows[run.same_as].get("same_as", run.same_as)
             rows[run.name] = row | ({"same_as": source} if source else {})
@@ -153,15 +185,8 @@ def _open_record(
     return record
 
 
-def _result_file(output: Path, name: str) -> Path:
-    """The last file that a run writes, and so the sign that it has finished."""
-    return output / "runs" / name / "result.json"
-
-
-def _has_begun(output: Path, name: str, row: Mapping[str, Any]) -> bool:
-    """Whether a run has anything to lose. Until then, a setting that made it fail can be mended."""
-    finished = _result_file(output, row.get("same_as", name)).is_file()
-    return finished or Bundle(output / "runs" / name / "bundle").checkpoint.is_file()
+def _folder(output: Path, name: str, row: Mapping[str, Any] | None = None) -> Path:
+    return output / "runs" / (row or {}).get("same_as", name)
 
 
 def _shared(record: Mapping[str, Any]) -> dict[str, Any]:
@@ -169,6 +194,7 @@ def _shared(record: Mapping[str, Any]) -> dict[str, Any]:
         "bundle": record["bundle"],
         "resamples": record["resamples"],
         "metric": record["metric"],
+        "folds": record.get("folds"),
         **record["settings"],
     }
 
@@ -176,41 +202,10 @@ def _shared(record: Mapping[str, Any]) -> dict[str, Any]:
 def _update(output: Path, record: dict[str, Any]) -> str:
     """Take in the finished runs, write study.json and the report, and return the summary."""
     for name, row in record["runs"].items():
-        path = _result_file(output, row.get("same_as", name))
+        path = result_file(_folder(output, name, row))
         if path.is_file():
             result = check_format("result", read_json(path), path)
             record["versions"] = result["versions"]
             row |= {key: value for key, value in result.items() if key not in ("format_version", "versions")}
     write_json(output / "study.json", record)
     return write_study_report(record, output)
-
-
-def _job(recipe: Recipe, run: Run, output: Path, resamples: int) -> Job:
-    result = _result_file(output, run.name)
-    work = partial(_train_and_score, recipe, run.overrides, result, resamples)
-    return Job(run.name, work, result.with_name("log.txt"))
-
-
-def _train_and_score(recipe: Recipe, overrides: Mapping[str, Any], path: Path, resamples: int) -> None:
-    started = time.monotonic()
-    trained = Bundle(path.with_name("bundle"))
-    recipe.train(trained, overrides)
-    scored = evaluate(trained, "test", path.with_name("test"), resamples)
-    best_epoch, validation = trained.metadata[METADATA_KEY]["best_epoch"], trained.metadata["eval_metrics"]
-    kept = [*trained.task.headline, *(name.removeprefix("val_") for name in validation)]
-    result = {
-        **stamp("result"),
-        "versions": scored["versions"],
-        "data": Path(scored["data"]).name,
-        "cases": scored["cases"],
-        "best_epoch": best_epoch,
-        "seconds": round(time.monotonic() - started, 1),
-        "cpu_seconds": round(time.process_time(), 1),
-        "validation": validation,
-        "metrics": {name: scored["metrics"][name] for name in kept},
-    }
-    best = trained.history()[best_epoch - 1]
-    if scales := [value for name, value in best.items() if name.startswith("scale_")]:
-        result["learned_scales"] = scales
-    write_json(path, result)
-    trained.checkpoint.unlink()  # several times the size of the weights, and of no more use

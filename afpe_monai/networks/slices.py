@@ -130,13 +130,17 @@ class AFPESliceViT(Encoder):
         shape = list(stacks.shape[:-3]) + [self.feature_channels] + self.backbone.grid  # noqa: RUF005 (TorchScript)
         return features.reshape(shape).permute(self.from_pictures)
 
+    def features_of(self, image: Tensor, size: Tensor | None) -> Tensor:
+        """`image` itself, if it holds features already."""
+        if image.shape[1] == self.feature_channels:
+            return image
+        return self.extract(image) if size is None else self._extract_unpadded(image, size)
+
     def tokenize(
         self, image: Tensor, spacing: Tensor | None, size: Tensor | None, origin: Tensor | None
     ) -> Tokens:
         """A token for each cell of each slice; while training, perhaps for a random few."""
-        features = image
-        if image.shape[1] != self.feature_channels:
-            features = self.extract(image) if size is None else self._extract_unpadded(image, size)
+        features = self.features_of(image, size)
         whole = torch.tensor(list(image.shape[2:]), device=image.device) if size is None else size
         counts = torch.where(self.cell_counts > 0, self.cell_counts, whole)
         voxels = whole / counts

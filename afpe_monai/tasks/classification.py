@@ -1,10 +1,12 @@
 """One class for each case, or any number of findings."""
 
+from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import ClassVar, Self
 
 import numpy as np
+from scipy import special
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -32,6 +34,10 @@ class Classification(Task):
         positive, keys = targets == 1, list(map(name_key, self.outputs))
         order = np.lexsort((keys, positive.sum(axis=0)))
         return [keys[order[row.argmax()]] if row.any() else "" for row in positive[:, order]]
+
+    @abstractmethod
+    def tempered(self, probabilities: np.ndarray, temperature: float) -> np.ndarray:
+        """What the probabilities become when their logits are divided by `temperature`."""
 
     def class_weights(self, stated: str | Sequence[float], targets: np.ndarray) -> np.ndarray:
         if isinstance(stated, str):
@@ -90,6 +96,9 @@ class Multiclass(Classification):
 
     def activate(self, output: Tensor) -> Tensor:
         return output.softmax(dim=-1)
+
+    def tempered(self, probabilities: np.ndarray, temperature: float) -> np.ndarray:
+        return special.softmax(np.log(probabilities.clip(1e-300)) / temperature, axis=-1)
 
     def scorer(
         self, predicted: np.ndarray, true: np.ndarray, left_out: Sequence[str] = (), **measures: np.ndarray
@@ -161,6 +170,9 @@ class Multilabel(Classification):
 
     def activate(self, output: Tensor) -> Tensor:
         return output.sigmoid()
+
+    def tempered(self, probabilities: np.ndarray, temperature: float) -> np.ndarray:
+        return special.expit(special.logit(probabilities.clip(1e-300, 1 - 1e-16)) / temperature)
 
     def start_head(self, head: nn.Linear, targets: Tensor, match_targets: bool) -> None:
         if match_targets:

@@ -1,7 +1,9 @@
 """What the bundles' JSON configs name."""
 
+from afpe_monai.bundle.decisions import read_decisions
 from afpe_monai.bundle.folder import Bundle
 from afpe_monai.bundle.weights import load_weights
+from afpe_monai.networks.ensemble import ensemble
 from afpe_monai.networks.hub import describe_backbone
 from afpe_monai.networks.patches import per_axis
 from afpe_monai.networks.plain import adapt
@@ -57,6 +59,7 @@ __all__ = [
     "configure",
     "default_scales",
     "describe_backbone",
+    "ensemble",
     "fit_to_data",
     "join_processes",
     "leave_processes",
@@ -64,6 +67,7 @@ __all__ = [
     "parallel",
     "parameter_groups",
     "per_axis",
+    "read_decisions",
     "saved_split",
     "shard",
     "shuffled_shard",

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
-from afpe_monai.bundle.folder import Bundle
+from afpe_monai.bundle.folder import METADATA_KEY, Bundle
 from afpe_monai.bundle.metadata import training_crop
 from afpe_monai.bundle.weights import load_strictly, read_weights
 from afpe_monai.data.batches import collate, geometry_of
@@ -75,6 +75,8 @@ def _try_out(network: PlainNetwork, task: Task, dataset: CachedCases, crop: list
 
 
 def _take_over(network: Network, task: Task, source: Bundle) -> None:
+    if "members" in source.metadata[METADATA_KEY]:
+        raise InputError(f"{source.root} is an ensemble. Fine-tune from the bundle of one of its folds.")
     weights, own = dict(read_weights(source)), network.state_dict(keep_vars=True)
     head = (_last_convolution(network, task) if task.is_dense else network.get_classifier()) or nn.Identity()
     head_keys = [key for key, value in own.items() if any(value is part for part in head.parameters())]

@@ -61,6 +61,7 @@ class History:
         if state.epoch == state.max_epochs and self.validator.state.epoch != state.epoch:
             self.validator.run(state.epoch)  # the last epoch counts whatever the interval
         scores = self.validator.state.metrics if self.validator.state.epoch == state.epoch else {}
+        self.run.validation = getattr(self.validator.state, "collector", None)
         wanted = {*self.run.cohort.task.headline, self.run.key_metric}
         shown = {"loss": sum(self._losses) / len(self._losses)}
         shown.update({f"val_{name}": value for name, value in scores.items() if name in wanted})

@@ -12,7 +12,8 @@ from afpe_monai.files import atomic_path, read_json, remove_scratch_files, writi
 
 logger = logging.getLogger(__name__)
 
-RECORDS = ("checkpoint.pt", "history.json", "split.csv", "learned.csv", "fingerprint.json")
+RECORDS = ("checkpoint.pt", "history.json", "split.csv", "learned.csv", "fingerprint.json", "validation.csv")
+TABLES = ("scores", "classes", "structures", "calibration", "operating_points", "agreement", "subgroups")
 PARTS = ("configs", "models", *RECORDS, "logs", "docs", "LICENSE")
 
 
@@ -83,8 +84,7 @@ def remove_results(output: Bundle) -> None:
         if evaluated := _holds_evaluation(folder, output):
             stale += [
                 folder / "report.html",
-                *folder.glob("tables/scores.*"),
-                *folder.glob("tables/classes.*"),
+                *(file for name in TABLES for file in folder.glob(f"tables/{name}.*")),
             ]
         if (evaluated or folder == output.root) and holds_predictions(folder / "predictions.csv"):
             stale.append(folder / "predictions.csv")

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from afpe_monai.analysis.evaluation import unlearned_warning
+from afpe_monai.analysis.cautions import unlearned_warning
 from afpe_monai.analysis.metrics import score
 from afpe_monai.analysis.predictions import Predictions
 from afpe_monai.bundle.folder import Bundle

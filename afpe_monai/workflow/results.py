@@ -7,11 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from afpe_monai.analysis.bootstrap import finite_or_none
-from afpe_monai.analysis.evaluation import unlearned_warning, write_evaluation
+from afpe_monai.analysis.cautions import unlearned_warning
+from afpe_monai.analysis.evaluation import write_evaluation
 from afpe_monai.analysis.metrics import score
 from afpe_monai.analysis.predictions import Predictions, holds_predictions
 from afpe_monai.analysis.report import check_report_folder
-from afpe_monai.bundle.folder import Bundle
+from afpe_monai.analysis.subgroups import subgroups_of
+from afpe_monai.bundle.folder import METADATA_KEY, Bundle
+from afpe_monai.bundle.methods import describe_training
 from afpe_monai.bundle.overlap import count_learned, leak_warning
 from afpe_monai.data.cases import Case, Cohort
 from afpe_monai.data.dataset import CachedCases, ReadableCases, check_cases
@@ -31,6 +34,7 @@ class EvaluationWriter:
 
     Args:
         settings: Recorded in metrics.json, beside the bundle, the data and the split.
+        subgroups: Columns of the manifest to give the main metric by.
     """
 
     bundle: Bundle
@@ -41,6 +45,7 @@ class EvaluationWriter:
     resamples: int
     report: bool
     settings: Mapping[str, Any]
+    subgroups: Sequence[str] | str | None = None
 
     def __post_init__(self) -> None:
         _refuse_to_replace(Path(self.output_dir), self.overwrite)
@@ -50,6 +55,7 @@ class EvaluationWriter:
     def check_data(self, cohort: Cohort, dataset: CachedCases, workers: int = 0) -> None:
         if not len(dataset):
             raise InputError(f"{cohort.name} has no {self.split} cases. Choose another --split.")
+        subgroups_of(dataset.cases, self.subgroups)
         check_cases(dataset, workers=workers)
         self._dataset = dataset
 
@@ -71,6 +77,7 @@ class EvaluationWriter:
         derived = self._write_derived(collector, context)
         if flagged := unfamiliar_warnings(predictions):
             logger.info("%d of %d cases are unfamiliar. The scores include them.", len(flagged), len(scored))
+        by_id = {case.id: case for case in cohort.cases(self.split)}
         summary = write_evaluation(
             predictions,
             Path(self.output_dir),
@@ -81,6 +88,12 @@ class EvaluationWriter:
             report=self.report,
             cautions=[leak_warning(learned, f"{len(scored):,} cases", "this model")] if learned else [],
             sections=collector.sections() if self.report else (),
+            metric=self.bundle.metadata[METADATA_KEY].get("key_metric"),
+            decisions=collector.decisions,
+            subgroups=subgroups_of(
+                [by_id[name] for name in predictions.ids if self.subgroups], self.subgroups
+            ),
+            methods=describe_training(self.bundle),
         )
         logger.info("%s\nWrote the results to %s.", summary, self.output_dir)
 

@@ -9,13 +9,15 @@ from typing import Any
 
 from torch import nn
 
+from afpe_monai.analysis.metrics import score
+from afpe_monai.bundle.decisions import write_validation
 from afpe_monai.bundle.derive import copy_terms, write_bundle
 from afpe_monai.bundle.familiarity import read_familiarity
 from afpe_monai.bundle.fingerprint import write_fingerprint
 from afpe_monai.bundle.folder import METADATA_KEY, Bundle
 from afpe_monai.bundle.metadata import describe_run
 from afpe_monai.bundle.overlap import record_learned
-from afpe_monai.bundle.references import is_computed, referred_to
+from afpe_monai.bundle.references import as_plain_text, is_computed, referred_to
 from afpe_monai.bundle.resolve import Resolved
 from afpe_monai.data.cases import Cohort
 from afpe_monai.data.dataset import CachedCases, Preprocessor, check_cases
@@ -27,6 +29,7 @@ from afpe_monai.workflow import output, preflight
 from afpe_monai.workflow.distributed import rank, wait_for_all
 from afpe_monai.workflow.familiarize import store_familiarity
 from afpe_monai.workflow.resuming import check_resumable
+from afpe_monai.workflow.scoring import CollectPredictions
 
 logger = logging.getLogger(__name__)
 
@@ -43,10 +46,12 @@ class TrainingRun:
         resume: Go on with the run that is in `output_dir`.
         decided: The outcome of each setting that the data decides, which is saved in its place.
         config: Gives the running config. `configure` supplies it.
+        sensitivity: What the thresholds are to reach on validation.
 
     Attributes:
         output: Where files go now. That is beside the weights of a replaced run until there are new ones.
         chosen: What the latest validation chose. It is saved with that epoch's weights, if they are kept.
+        validation: The outputs of the latest validation.
     """
 
     def __init__(
@@ -59,7 +64,12 @@ class TrainingRun:
         resume: bool,
         decided: Mapping[str, Any] | None = None,
         config: Callable[[], dict[str, Any]] | None = None,
+        sensitivity: float | None = None,
     ) -> None:
+        if "members" in source.metadata[METADATA_KEY]:
+            raise InputError(
+                f"{source.root} is an ensemble, which cannot be trained. Use `afpe-monai crossval`."
+            )
         if config is None:
             raise InputError("This config needs $afpe_monai.workflow.configure() under `initialize`.")
         self.source = source
@@ -72,6 +82,8 @@ class TrainingRun:
         self._network: nn.Module | None = None
         self._val: CachedCases | None = None
         self.chosen: dict[str, Any] = {}
+        self.sensitivity = sensitivity
+        self.validation: CollectPredictions | None = None
         # What belongs to this call alone must not become the new bundle's default.
         defaults = {
             "bundle_root": ".",
@@ -163,12 +175,23 @@ class TrainingRun:
             {name: tensor.cpu() for name, tensor in network.state_dict().items()}, self.output.weights
         )
         metadata = read_json(self.output.config("metadata"))
+        if self.validation:
+            decisions, val = self.validation.decide(
+                self.config.get("calibration_temperature", 1), self.sensitivity
+            )
+            write_validation(self.output, val, decisions.calibration_temperature)
+            self.chosen |= decisions.to_json()
+            row = {
+                **row,
+                **{f"val_{name}": value for name, value in score(val).items() if f"val_{name}" in row},
+            }
         metadata["eval_metrics"] = {
             name: value for name, value in row.items() if name.startswith("val_") and math.isfinite(value)
         }
-        metadata[METADATA_KEY] |= {"best_epoch": row["epoch"]} | (
-            {"chosen": self.chosen} if self.chosen else {}
-        )
+        metadata[METADATA_KEY] |= {
+            "best_epoch": row["epoch"],
+            "key_metric": as_plain_text(self.key_metric),
+        } | ({"chosen": self.chosen} if self.chosen else {})
         write_json(self.output.config("metadata"), metadata)
         if self.output != self.destination:
             output.promote(self.destination)

@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from ignite.engine import Engine
 
 from afpe_monai.analysis.contours import Snapshot, contour_panels
 from afpe_monai.analysis.metrics import score
 from afpe_monai.analysis.overlap import compare_labels, keep_largest_pieces
 from afpe_monai.analysis.predictions import Predictions
 from afpe_monai.analysis.report import PlotSection, Section
+from afpe_monai.bundle.decisions import read_decisions
 from afpe_monai.bundle.folder import Bundle
 from afpe_monai.bundle.references import as_plain_text
 from afpe_monai.data.batches import Batch
@@ -44,6 +44,7 @@ class Segmented:
     cleaned: dict[str, np.ndarray] = field(default_factory=dict)
     summaries: tuple[float, float] = (np.nan, np.nan)
     snapshot: Snapshot | None = None
+    votes: list[np.ndarray] = field(default_factory=list)
 
 
 class CollectSegmentations(CollectPredictions):
@@ -74,7 +75,9 @@ class CollectSegmentations(CollectPredictions):
         bundle: Bundle | None = None,
         run: "TrainingRun | None" = None,
     ) -> None:
-        super().__init__(task, synthetic, scored, unlearned)
+        super().__init__(
+            task, synthetic, scored, unlearned, decisions=read_decisions(bundle) if bundle else None
+        )
         self.folder, self.readout, self.run = folder, readout or Readout(), run
         # Distances take longer than all the rest, and most runs choose their epoch by Dice.
         self.tolerance = None if run and run.key_metric.startswith(("dice", "mae")) else tolerance
@@ -103,12 +106,13 @@ class CollectSegmentations(CollectPredictions):
             case.facts["segmentation"] = file.name
             if write_more:
                 write_more(file.with_name(stem_of(file)))
+        case.votes, self._votes[:] = list(self._votes), []
         self._cases[batch["id"][0]] = case
 
     def case_appearances(self) -> None:
         return None
 
-    def predictions(self) -> Predictions:
+    def _at(self, temperature: float) -> Predictions:
         cases: list[Segmented] = list(self._cases.values())
         facts = {name: [case.facts.get(name, "") for case in cases] for name in ("segmentation", "note")}
         common: dict[str, Any] = {
@@ -173,13 +177,13 @@ class CollectSegmentations(CollectPredictions):
     def _collect(self, engine: Any) -> None:
         self.add(engine.state.batch, engine.state.output["pred"].numpy())
 
-    def _finish(self, engine: Engine) -> None:
+    def _finish(self, engine: Any) -> None:
         if not self.scored:
             return
         self._cases = {name: case for part in gather(self._cases) for name, case in part.items()}
         if self.chooses and self.run:
             self.run.chosen["largest_piece"] = list(map(as_plain_text, self._choose_pieces()))
-        measured = self.predictions()
+        measured, engine.state.collector = self.predictions(), self
         scores = score(measured)
         engine.state.metrics = {
             name: value

@@ -137,13 +137,18 @@ class ToPredictiond(Transform):
     Args:
         task: What the network predicts.
         limits: The least and greatest value, by the name of an output; `None` for no bound.
+        temperature: Divides the logits of classes. "auto" is 1, as it is until a run has fitted it.
     """
 
     task: Task
     limits: Mapping[str, Sequence[float | None]] = field(default_factory=dict)
+    temperature: float | str = 1.0
 
     def __call__(self, data: Mapping[str, Any]) -> dict[str, Any]:
-        output = self.task.activate(data["pred"].cpu().double())  # Apple's GPUs have no float64
+        output = data["pred"].cpu().double()  # Apple's GPUs have no float64
+        if self.task.gives_probabilities and not isinstance(self.temperature, str):
+            output = output / self.temperature
+        output = self.task.activate(output)
         columns = [
             column.clamp(*self.limits[name]) if name in self.limits else column
             for name, column in zip(self.task.outputs, output.unbind(dim=-1), strict=True)

@@ -14,11 +14,12 @@ import torch
 from monai.bundle import ckpt_export, onnx_export
 from torch import Tensor
 
-from afpe_monai.bundle.folder import Bundle
+from afpe_monai.bundle.folder import METADATA_KEY, Bundle
 from afpe_monai.data.batches import geometry_of
 from afpe_monai.errors import InputError, missing_extra
-from afpe_monai.files import atomic_path
+from afpe_monai.files import atomic_path, read_json, save_tensors, write_json
 from afpe_monai.networks.encoder import Encoder
+from afpe_monai.networks.ensemble import Ensemble, PlainEnsemble
 from afpe_monai.networks.plain import PlainNetwork
 from afpe_monai.workflow.results import SYNTHETIC_WARNING
 from afpe_monai.zoo.predictor import Predictor
@@ -37,19 +38,28 @@ def export(bundle: str, output: Path, overwrite: bool = False) -> None:
     if output.exists() and not overwrite:
         raise InputError(f"{output} exists. Choose another --output, or add --overwrite.")
     predictor = Predictor(bundle, device="cpu")
-    trial = _example_inputs(predictor, variant=1)
+    trial, synthetic = _example_inputs(predictor, variant=1), predictor.bundle.synthetic
     with tempfile.TemporaryDirectory() as folder, _quiet():
         # TorchScript stores its own file name, and MONAI Deploy finds the configs only under that name.
         file = Path(folder, output.name)
+        with torch.no_grad():
+            expected = predictor.network(**trial) / (
+                temperature := predictor.decisions.calibration_temperature
+            )
+        if temperature != 1:
+            _build_in_temperature(predictor, Bundle(Path(folder, "bundle")))
         try:
             exported = (_to_torchscript if output.suffix == ".ts" else _to_onnx)(predictor, file, trial)
         except Exception as error:
-            if isinstance(error, InputError) or not isinstance(predictor.network, PlainNetwork):
+            if isinstance(error, InputError) or not isinstance(
+                predictor.network, PlainNetwork | PlainEnsemble
+            ):
                 raise
-            name, cause = type(predictor.network.module).__name__, str(error).strip().partition("\n")[0]
+            name, cause = (
+                type(getattr(predictor.network, "module", predictor.network)).__name__,
+                str(error).strip().partition("\n")[0],
+            )
             raise InputError(f"PyTorch cannot export {name} as {output.suffix}: {cause}") from error
-        with torch.no_grad():
-            expected = predictor.network(**trial)
         difference = float((exported - expected).abs().max())
         if not difference <= max(TOLERANCE, RELATIVE_TOLERANCE * float(expected.abs().max())):
             raise InputError(
@@ -58,8 +68,31 @@ def export(bundle: str, output: Path, overwrite: bool = False) -> None:
         with atomic_path(output) as scratch:
             shutil.copyfile(file, scratch)
     logger.info("Wrote %s. It takes %s, and matches within %.1g.", output, ", ".join(trial), difference)
-    if predictor.bundle.synthetic:
+    if synthetic:
         logger.warning(SYNTHETIC_WARNING)
+
+
+def _build_in_temperature(predictor: Predictor, copy: Bundle) -> None:
+    """Turn to a `copy` whose last layer divides the logits. Its config, which exports embed, does not."""
+    network, temperature = predictor.network, predictor.decisions.calibration_temperature
+    if isinstance(network, Ensemble):
+        network.temperatures *= temperature
+    elif (head := network.get_classifier()) is not None:
+        for parameter in head.parameters():
+            parameter.data /= temperature
+    else:
+        raise InputError(
+            "Without a last linear layer, no export can hold the calibration_temperature. Set it to 1."
+        )
+    save_tensors(network.state_dict(), copy.weights)
+    metadata = predictor.bundle.metadata
+    metadata[METADATA_KEY].get("chosen", {})["calibration_temperature"] = 1
+    write_json(copy.config("metadata"), metadata)
+    write_json(
+        copy.config("inference"),
+        read_json(predictor.bundle.config("inference")) | {"calibration_temperature": 1},
+    )
+    predictor.bundle = copy
 
 
 def _to_torchscript(predictor: Predictor, file: Path, trial: Inputs) -> Tensor:
@@ -67,7 +100,7 @@ def _to_torchscript(predictor: Predictor, file: Path, trial: Inputs) -> Tensor:
     try:
         ckpt_export(**_arguments(predictor.bundle, file))
     except Exception:  # TorchScript raises many kinds for Python that it cannot compile
-        if not isinstance(predictor.network, PlainNetwork):
+        if not isinstance(predictor.network, PlainNetwork | PlainEnsemble):
             raise
         shape = list(_example_inputs(predictor, variant=0)["image"].shape)
         ckpt_export(**_arguments(predictor.bundle, file), use_trace=True, input_shape=shape)
@@ -135,7 +168,7 @@ def _example_inputs(predictor: Predictor, variant: int) -> Inputs:
     # Other images are centred on zero, which is the network's default. Dropping slices shifts them.
     if (
         "spacing" in inputs
-        and isinstance(predictor.network, Encoder)
+        and any(isinstance(part, Encoder) for part in predictor.network.modules())
         and predictor.resolved.config.get("anisotropy", 1) > 1
     ):
         inputs["origin"] = -8 * inputs["spacing"].flip(0)

@@ -53,7 +53,10 @@ def predict(
     for samples in cases:
         batch = collate([samples])
         try:
-            outputs, features = predictor.run_with_features(batch, bool(embeddings or predictor.familiarity))
+            with collector.watching(predictor.network):
+                outputs, features = predictor.run_with_features(
+                    batch, bool(embeddings or predictor.familiarity)
+                )
         except (MemoryError, RuntimeError) as error:
             if not is_out_of_memory(error):
                 raise

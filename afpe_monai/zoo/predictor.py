@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from afpe_monai.analysis.predictions import Predictions
+from afpe_monai.bundle.decisions import read_decisions
 from afpe_monai.bundle.familiarity import read_familiarity
 from afpe_monai.bundle.folder import Bundle
 from afpe_monai.bundle.resolve import resolve, warn_of_idle
@@ -71,6 +72,10 @@ class Predictor:
         self.scan = scan_type(self.kind)
         load_weights(self.network, self.bundle, self.device)
         self.familiarity = read_familiarity(self.bundle)
+        stated = self.resolved.config
+        self.decisions = read_decisions(
+            self.bundle, stated.get("calibration_temperature", 1), stated.get("sensitivity")
+        )
 
     def find_cases(
         self, paths: Paths, mask: Path | str | None = None, labels: Sequence[int] | None = None
@@ -98,7 +103,8 @@ class Predictor:
         collector, preprocess = self.collector(segmentations), Preprocessor(self.preprocessing)
         for case in cases:
             batch = collate([preprocess(case)])
-            collector.add(batch, *self.run_with_features(batch, self.familiarity is not None))
+            with collector.watching(self.network):
+                collector.add(batch, *self.run_with_features(batch, self.familiarity is not None))
         return collector.predictions()
 
     def collector(self, segmentations: Path | None = None) -> CollectPredictions:
@@ -113,7 +119,11 @@ class Predictor:
         if segmentations is not None:
             raise InputError(f"{self.bundle.root.name} does not segment. Leave out --segmentations.")
         collector = CollectPredictions(
-            self.task, self.bundle.synthetic, scored=False, unlearned=self.bundle.unlearned
+            self.task,
+            self.bundle.synthetic,
+            scored=False,
+            unlearned=self.bundle.unlearned,
+            decisions=self.decisions,
         )
         collector.familiarity = self.familiarity  # of the loaded weights, though the folder may have changed
         return collector

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from afpe_monai.analysis.evaluation import unlearned_warning
+from afpe_monai.analysis.cautions import unlearned_warning
 from afpe_monai.analysis.predictions import Predictions
 from afpe_monai.data.cases import Case
 from afpe_monai.workflow.results import SYNTHETIC_WARNING, unfamiliar_warnings

@@ -1,6 +1,7 @@
 """Scans with label maps to learn: a manifest, a Decathlon or nnU-Net folder, or phantoms."""
 
 import logging
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 from tqdm import tqdm
 
 from afpe_monai.data.cases import Case, Cohort
+from afpe_monai.data.folds import hold_out
 from afpe_monai.data.phantoms.structures import STRUCTURES, write_structure_phantoms
 from afpe_monai.data.sources.manifest import read_segmented
 from afpe_monai.data.sources.problems import Problems
@@ -43,6 +45,7 @@ def load_label_maps(
     split_seed: int = 0,
     task: Segmentation | None = None,
     split_file: Path | None = None,
+    fold: Mapping[str, Any] | None = None,
 ) -> Cohort:
     """The cases to segment. Each one's target is the count of voxels of each structure.
 
@@ -68,7 +71,7 @@ def load_label_maps(
     ]
     name = "phantoms" if synthetic else path.resolve().parent.name if path.name in LISTS else path.stem
     cohort = replace(make_cohort(name, task, measured, split_seed), tables=(path,), synthetic=synthetic)
-    return with_saved_split(cohort, split_file, split_seed)
+    return with_saved_split(hold_out(cohort, fold, split_seed), split_file, split_seed)
 
 
 def _phantoms(count: int) -> Path:

@@ -64,7 +64,7 @@ def draw_split(cases: Sequence[Case], task: Task, splits: Sequence[str], seed: i
     held: dict[str, Counter[str]] = {split: Counter() for split in splits}
     assigned: dict[str, list[list[int]]] = {split: [] for split in splits}
     # Rare strata go first, while there is still room to place them well.
-    for group in sorted(_groups(cases), key=lambda group: (frequency[rarest(group)], random_rank(group))):
+    for group in sorted(tied_groups(cases), key=lambda group: (frequency[rarest(group)], random_rank(group))):
         stratum, counts = rarest(group), Counter(strata[index] for index in group)
         # Sainte-Laguë's rule for sharing out seats; a tie goes to the split that is emptier overall.
         _, _, split = min(
@@ -212,7 +212,7 @@ def _ties(case: Case) -> list[tuple[str, str]]:
     ]
 
 
-def _groups(cases: Sequence[Case]) -> list[list[int]]:
+def tied_groups(cases: Sequence[Case]) -> list[list[int]]:
     """The indices of cases that share a patient or an image, directly or through others."""
     groups = DisjointSet(range(len(cases)))
     first: dict[tuple[str, str], int] = {}

@@ -68,8 +68,8 @@ class BundleTask(InferTask):
             "synthetic": predictions.synthetic,
             "warnings": warnings,
             "cases": [
-                {"mask_label": case.label, "scores": named, "unfamiliar": flag}
-                for case, named, flag in zip(cases, scores, flags, strict=True)
+                {"mask_label": case.label, "scores": named, "unfamiliar": flag} | _decisions(predictions, row)
+                for row, (case, named, flag) in enumerate(zip(cases, scores, flags, strict=True))
             ],
         }
         # The layout of MONAI Label's own classifiers, which has room for one case.
@@ -95,6 +95,16 @@ class BundleTask(InferTask):
             raise InputError(f"{image} holds several scans. Send one scan with each request.")
         channels = tuple(request.get("channels") or ())
         return [replace(case, spacing=request.get("spacing"), channels=channels) for case in cases]
+
+
+def _decisions(predictions: Predictions, row: int) -> dict[str, Any]:
+    """What the bundle's thresholds, or its margins, make of a case."""
+    if "low" not in predictions.extras:
+        return {"positive": decided} if (decided := predictions.decided(row)) else {}
+    ends = zip(
+        predictions.task.outputs, predictions.extras["low"][row], predictions.extras["high"][row], strict=True
+    )
+    return {"intervals": {name: [finite_or_none(low), finite_or_none(high)] for name, low, high in ends}}
 
 
 def _hand_over(label_map: Path, request: Mapping[str, Any]) -> str:

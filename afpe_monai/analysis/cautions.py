@@ -1,0 +1,77 @@
+"""What a reader must know before trusting the scores of some predictions."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import compress
+
+import numpy as np
+
+from afpe_monai.analysis.bootstrap import FEW_UNITS, Estimate, count_units
+from afpe_monai.analysis.metrics import known_truth, scorable_outputs, score
+from afpe_monai.analysis.predictions import Predictions
+from afpe_monai.tasks import Multiclass
+from afpe_monai.tasks.base import higher_is_better
+
+NEARLY_ALL = 0.95
+LEAST_SPREAD = 0.05  # of that of the true values
+
+
+def list_cautions(predictions: Predictions) -> list[str]:
+    cautions = []
+    if broken := int((~np.isfinite(predictions.predicted)).any(axis=1).sum()):
+        cautions.append(f"No scores: the prediction is NaN or infinite for {broken:,} of the cases.")
+    if unknown := int(np.isnan(known_truth(predictions)).sum()):
+        cautions.append(f"Unknown labels, left out of the scores: {unknown:,}.")
+    if predictions.unlearned:
+        cautions.append(unlearned_warning(predictions.unlearned))
+    if names := [name for name in left_out(predictions) if name not in predictions.unlearned]:
+        cautions.append(f"Left out of the mean ({predictions.task.unscorable}): {', '.join(names)}.")
+    if (units := count_units(predictions)) < FEW_UNITS:
+        noun = "groups" if predictions.groups else "cases"
+        cautions.append(f"Too few {noun} ({units}) for intervals and p-values that can be trusted.")
+    return cautions
+
+
+def unlearned_warning(outputs: Sequence[str]) -> str:
+    return (
+        f"Not learned, since the training labels were all alike or unknown: {', '.join(outputs)}. "
+        "These get no score, and their predictions mean nothing."
+    )
+
+
+def left_out(predictions: Predictions) -> list[str]:
+    return list(compress(predictions.task.outputs, ~scorable_outputs(predictions)))
+
+
+def doubt_the_model(predictions: Predictions, estimates: Mapping[str, Estimate], metric: str) -> list[str]:
+    """Signs that the model has learned nothing."""
+    if not (np.isfinite(predictions.predicted).all() and scorable_outputs(predictions).any()):
+        return []
+    doubts = ["The model gives nearly every case the same answer."] * _has_one_answer(predictions)
+    trivial, own = _trivial_scores(predictions)[metric], estimates[metric]
+    sign = 1 if higher_is_better(metric) else -1
+    if np.nanmin(sign * np.array([own.value, *own.ci95, sign * np.inf])) <= sign * trivial < np.inf:
+        how = "does not beat" if sign * own.value <= sign * trivial else "is not shown to beat"
+        doubts.append(
+            f"The model {how} the trivial predictor, which gives every case the mean label: its {metric} is "
+            f"{own.value:.3g}, against {trivial:.3g}."
+        )
+    return doubts
+
+
+def _has_one_answer(predictions: Predictions) -> bool:
+    scorable = scorable_outputs(predictions)
+    ours, true = predictions.predicted[:, scorable], known_truth(predictions)[:, scorable]
+    if isinstance(predictions.task, Multiclass):
+        commonest = np.bincount(predictions.predicted.argmax(axis=1)).max() / len(ours)
+        return bool(commonest >= NEARLY_ALL)
+    low, high = np.percentile(ours, [50 - 50 * NEARLY_ALL, 50 + 50 * NEARLY_ALL], axis=0)
+    return bool((high - low < LEAST_SPREAD * np.nanstd(true, axis=0)).all())
+
+
+def _trivial_scores(predictions: Predictions) -> dict[str, float]:
+    """A segmentation's trivial predictor finds nothing."""
+    true = known_truth(predictions)
+    mean = np.nansum(true, axis=0) / np.maximum((~np.isnan(true)).sum(axis=0), 1)
+    nothing = {name: np.where(true > 0, 0, np.nan) for name in predictions.measures if "dice" in name}
+    return score(replace(predictions, predicted=np.tile(mean, (len(true), 1)), measures=nothing))

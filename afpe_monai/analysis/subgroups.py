@@ -1,0 +1,78 @@
+"""The main score within each value of a column of the manifest, such as a site."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from afpe_monai.analysis.bootstrap import FEW_UNITS, Resampler, count_units
+from afpe_monai.analysis.clinical import Findings
+from afpe_monai.analysis.metrics import build_scorer
+from afpe_monai.analysis.predictions import Predictions
+from afpe_monai.data.cases import Case
+from afpe_monai.data.folds import cells_of
+from afpe_monai.data.sources.manifest import as_names
+from afpe_monai.errors import InputError
+from afpe_monai.tables import is_missing, parse_number
+
+MOST_NUMBERS = 8  # A column with more different numbers is cut into quarters.
+MOST_SUBGROUPS = 100
+UNKNOWN = "(unknown)"
+
+
+def subgroups_of(
+    cases: Sequence[Case], columns: Sequence[str] | str | None
+) -> dict[str, dict[str, list[int]]]:
+    return {column: find_subgroups(column, cells_of(cases, column)) for column in as_names(columns) or ()}
+
+
+def find_subgroups(column: str, cells: Sequence[str]) -> dict[str, list[int]]:
+    """The rows of each subgroup. Spellings that differ in case, and equal numbers, are one."""
+    numbers = {cell: parse_number(cell) for cell in cells if not is_missing(cell)}
+    values = np.array([numbers[cell] for cell in cells if cell in numbers], float)
+    is_numeric = bool(len(values)) and np.isfinite(values).all()
+    edges = np.unique(np.quantile(values, [0.25, 0.5, 0.75], method="lower") if is_numeric else [])
+    is_cut = is_numeric and len(np.unique(values)) > MOST_NUMBERS
+    rows: dict[object, list[int]] = defaultdict(list)
+    for row, cell in enumerate(cells):
+        if cell in numbers:
+            number = numbers[cell] or 0
+            rows[edges.searchsorted(number) if is_cut else number if is_numeric else cell.casefold()].append(
+                row
+            )
+    if len(rows) > MOST_SUBGROUPS:
+        raise InputError(f"{column} has {len(rows)} different values, too many for subgroups. Merge some.")
+
+    def name(own: list[int]) -> str:
+        if not is_cut:
+            return cells[own[0]]
+        inside = np.array([numbers[cells[row]] for row in own], float)
+        return f"{inside.min():g} to {inside.max():g}"
+
+    missing = [row for row, cell in enumerate(cells) if cell not in numbers]
+    named = {name(rows[key]): rows[key] for key in sorted(rows)}  # type: ignore[type-var]
+    return named | ({UNKNOWN: missing} if missing else {})
+
+
+def add_subgroups(
+    findings: Findings,
+    cases: Predictions,
+    metric: str,
+    columns: Mapping[str, Mapping[str, Sequence[int]]],
+    resample: Resampler,
+) -> None:
+    rows = {}
+    for column, subgroups in columns.items():
+        for name, own in subgroups.items():
+            part = cases.take(own)
+            estimate = Resampler.of(part, resample.resamples, resample.seed)(build_scorer(part))[metric]
+            units = count_units(part)
+            small = "small" * (units < FEW_UNITS)
+            rows[f"{column}: {name}"] = {
+                "cases": len(own),
+                "patients": units,
+                metric: estimate,
+                "remark": small,
+            }
+    note = f"One with fewer than {FEW_UNITS} patients is marked as small: its interval may be too narrow."
+    findings.add_table("subgroups", "Subgroups", "subgroup", rows, note)

@@ -1,0 +1,85 @@
+"""Several networks of one shape that predict as one."""
+
+import copy
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from afpe_monai.networks.base import Network
+from afpe_monai.networks.encoder import Encoder
+from afpe_monai.networks.feret import FeretMLP
+from afpe_monai.networks.plain import adapt
+from afpe_monai.networks.slices import AFPESliceViT
+from afpe_monai.networks.unet import AFPEUNet
+
+
+def ensemble(member: nn.Module, count: int) -> "Ensemble":
+    """`count` networks like `member`. They share a frozen backbone, which is stored and run only once."""
+    if isinstance(member, AFPESliceViT) and member.backbone.frozen:
+        shared = member.backbone
+        return _SharingEnsemble([copy.deepcopy(member, {id(shared): shared}) for _ in range(count)])
+    members = [copy.deepcopy(member) for _ in range(count)]
+    if isinstance(member, FeretMLP):
+        return _FeretEnsemble(members)
+    return Ensemble(members) if isinstance(member, Encoder | AFPEUNet) else PlainEnsemble(members)
+
+
+class Ensemble(Network):
+    """The mean of its members' outputs, each divided by its own temperature.
+
+    They all pass through `votes`, where a hook can see how they differ. The features are the first member's.
+    """
+
+    temperatures: Tensor
+
+    def __init__(self, members: Sequence[nn.Module]) -> None:
+        super().__init__()
+        self.members = nn.ModuleList(members)
+        self.votes = nn.Identity()
+        self.takes_any_size = getattr(members[0], "takes_any_size", False)
+        self.register_buffer("temperatures", torch.ones(len(members)))
+
+    def get_classifier(self) -> nn.Linear | None:
+        return adapt(self.members[0]).get_classifier()
+
+    def example_inputs(self, shape: list[int], variant: int) -> dict[str, Tensor]:
+        return adapt(self.members[0]).example_inputs(shape, variant)
+
+    def forward(
+        self,
+        image: Tensor,
+        spacing: Tensor | None = None,
+        size: Tensor | None = None,
+        origin: Tensor | None = None,
+    ) -> Tensor:
+        return self._combine([member(image, spacing, size, origin) for member in self.members])
+
+    def _combine(self, outputs: list[Tensor]) -> Tensor:
+        return self.votes(torch.stack(outputs, dim=-1) / self.temperatures).mean(dim=-1)
+
+
+class _SharingEnsemble(Ensemble):
+    def forward(
+        self,
+        image: Tensor,
+        spacing: Tensor | None = None,
+        size: Tensor | None = None,
+        origin: Tensor | None = None,
+    ) -> Tensor:
+        features = self.members[0].features_of(image, size)  # type: ignore[operator]
+        if size is None:
+            size = torch.tensor(list(image.shape[2:]), device=image.device).expand(image.shape[0], -1)
+        return self._combine([member(features, spacing, size, origin) for member in self.members])
+
+
+class _FeretEnsemble(Ensemble):
+    def forward(self, image: Tensor) -> Tensor:  # type: ignore[override]
+        return self._combine([member(image) for member in self.members])
+
+
+class PlainEnsemble(Ensemble):
+    """Of networks from elsewhere, which get only the geometry that they name."""
+
+    def forward(self, image: Tensor, **geometry: Tensor) -> Tensor:  # type: ignore[override]
+        return self._combine([adapt(member)(image, **geometry) for member in self.members])
