@@ -35,6 +35,14 @@ def read_study(path: Path) -> Record:
     return check_format("study", read_json(path), path)
 
 
+def _with_validation(record: Record) -> Record:
+    """So that a table can ask for `val_dice`."""
+    for run in record["runs"].values():
+        scores = run.get("validation", {})
+        run.get("metrics", {}).update({name: {"value": score, "std": None} for name, score in scores.items()})
+    return record
+
+
 def copy_study(source: Path, target: Path) -> None:
     """Copy with six digits and one line to a run, which keeps the file and its diffs short."""
     record = read_study(source / "study.json" if source.is_dir() else source)
@@ -48,7 +56,7 @@ def render_page(page: str, results: Path) -> str:
     def render(block: re.Match[str]) -> str:
         names, *metrics = block[2].split()
         digits = int(metrics.pop()) if metrics and metrics[-1].isdigit() else 3
-        records = [read_study(results / f"{name}.json") for name in names.split("+")]
+        records = [_with_validation(read_study(results / f"{name}.json")) for name in names.split("+")]
         table = render_table(records, metrics or [records[0]["metric"]], digits)
         return f"{block[1]}\n{table}\n{block[3]}"
 
@@ -96,6 +104,8 @@ def _footnote(record: Record) -> str:
     seeds = f"{counts[0]} to {counts[-1]}" if len(counts) > 1 else counts[0]
     finished = sum("metrics" in run for run in runs)
     minutes = sum(run.get("cpu_seconds", 0) for run in runs if "same_as" not in run) / 60
+    if "folds" in record:
+        return f"\nFolds per entry: {seeds}, with one seed. Training took {minutes:.0f} CPU-min.\n"
     return f"\nSeeds per entry: {seeds}. Finished: {finished} of {len(runs)} runs, {minutes:.0f} CPU-min.\n"
 
 

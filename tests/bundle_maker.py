@@ -92,3 +92,20 @@ def make_familiar(bundle, scans) -> Path:
     val = CachedCases(cases, predictor.resolved.build("reading"), predictor.resolved.build("sampling"))
     store_familiarity(predictor.bundle, predictor.network, cases, val)
     return bundle
+
+
+def make_segmenter(folder) -> Path:
+    """A segment_afpe whose random weights give each of its labels, 1 and 4, to some voxels of noise."""
+    source, output = shipped_bundles()["segment_afpe"], Bundle(Path(folder))
+    config = read_json(source.config("train")) | {"intensity": "percentile", "pixel_size": 1.0}
+    write_bundle(source, output, config, derive_metadata(source, source.task, "nothing", "It is random."))
+    with torch.random.fork_rng(), torch.no_grad():
+        torch.manual_seed(0)
+        network = ConfigParser(config).get_parsed_content("network_def")
+        network.output.bias.zero_()
+        network.output.weight -= network.output.weight.mean(dim=1, keepdim=True)
+        for _ in range(40):  # Until BatchNorm knows such noise.
+            network(torch.rand(1, 1, 24, 24, 4), torch.ones(3))
+    output.weights.parent.mkdir(exist_ok=True)
+    torch.save(network.state_dict(), output.weights)
+    return output.root

@@ -64,7 +64,19 @@ def find_beats(seconds: np.ndarray, curve: np.ndarray) -> list[Beat]:
     for start, systole in pairwise([0, *systoles.tolist()]):
         diastole = start + int(curve[start:systole].argmax())
         beats.append(Beat(diastole, systole, float(curve[diastole]), float(curve[systole])))
-    return beats if not beats or _starts_full(beats, seconds, curve) else beats[1:]
+    whole = beats if not beats or _starts_full(beats, seconds, curve) else beats[1:]
+    return whole or _from_ejection_to_ejection(curve, LEAST_SWING * (high - low))
+
+
+def _from_ejection_to_ejection(curve: np.ndarray, swing: float) -> list[Beat]:
+    """One whole cycle that starts and ends during ejection has its end-systole before its end-diastole."""
+    diastoles, _ = signal.find_peaks(curve, prominence=swing)
+    if len(diastoles) != 1:
+        return []
+    diastole, systole = int(diastoles[0]), int(curve[: diastoles[0]].argmin())
+    margin = MARGIN * (curve[diastole] - curve[systole])
+    is_whole = curve[0] > curve[systole] + margin and curve[-1] <= curve[0]
+    return [Beat(diastole, systole, float(curve[diastole]), float(curve[systole]))] * bool(is_whole)
 
 
 def _starts_full(beats: Sequence[Beat], seconds: np.ndarray, curve: np.ndarray) -> bool:

@@ -7,9 +7,10 @@ from scipy import ndimage
 
 AREA = (0.015, 0.45)  # of the frame
 LEAST_WALL = 0.5  # of the cavity's outline
+MOST_WALL = 3.5  # times the cavity's area
 LEAST_VALVE = 0.05  # of the cavity's outline
 LEAST_ROUNDNESS = 0.85
-MOST_BRIGHTNESS = 0.85  # of the wall's
+MOST_BRIGHTNESS = 0.9  # of the wall's
 LEAST_STEADINESS = 0.75
 
 
@@ -29,6 +30,8 @@ def find_fault(image: np.ndarray, chambers: Chambers, previous_cavity: np.ndarra
     around = ndimage.binary_dilation(cavity, iterations=2) & ~cavity
     if wall[around].mean() < LEAST_WALL:
         return "the cavity has no wall around it"
+    if wall.sum() > MOST_WALL * cavity.sum():
+        return "the wall is far too thick for the cavity"
     if atrium[around].mean() < LEAST_VALVE:
         return "no atrium adjoins the cavity"
     if _roundness(cavity) < LEAST_ROUNDNESS:

@@ -18,10 +18,11 @@ from afpe_monai.analysis.ventricle import Chambers, find_fault
 from afpe_monai.data.readers import read_video
 from afpe_monai.data.source_grid import Source, stack_order
 from afpe_monai.tasks import Regression, Segmentation
-from afpe_monai.workflow.readout import Reading, Readout, measure_sizes
+from afpe_monai.workflow.readout import Reading, Readout, Seen, measure_sizes
 
 EF = Regression(("ef",))
 MOST_DOUBTFUL = 0.25  # of a video's frames, or of a beat's
+LEAST_CERTAINTY = 0.73
 WIDEST_SPREAD = 15  # EF points between beats
 
 
@@ -35,12 +36,12 @@ class StackEjection(Readout):
 
     ventricle: str
 
-    def read(self, task: Segmentation, labels: np.ndarray, source: Source, image: np.ndarray) -> Reading:
+    def read(self, task: Segmentation, labels: np.ndarray, source: Source, seen: Seen) -> Reading:
         if len(labels) == 1 or self.ventricle not in task.outputs:
-            return super().read(task, labels, source, image)
+            return super().read(task, labels, source, seen)
         volumes = np.array([self.summarize(task, stack, source) for stack in labels])
         diastole, systole = int(volumes.argmax()), int(volumes.argmin())
-        sizes = super().read(task, labels[diastole, None], source, image).values
+        sizes = super().read(task, labels[diastole, None], source, seen).values
         ef = ejection_fraction(volumes[diastole], volumes[systole])
         note = f"ED is time {diastole} and ES time {systole}, counted from 0"
         return Reading(
@@ -70,16 +71,18 @@ class BeatEjection(Readout):
     atrium: str
     view: str = ""
 
-    def read(self, task: Segmentation, labels: np.ndarray, source: Source, image: np.ndarray) -> Reading:
+    needs_certainty = True
+
+    def read(self, task: Segmentation, labels: np.ndarray, source: Source, seen: Seen) -> Reading:
         if not {self.ventricle, self.wall, self.atrium} <= set(task.outputs):
-            return super().read(task, labels, source, image)
+            return super().read(task, labels, source, seen)
         if source.timestamps is None:
             return Reading({"ef": math.nan}, "No EF: it is one picture, and an EF takes a video")
         seconds, stack = np.array(source.timestamps), labels[0]
         volumes = np.array([self.summarize(task, stack[..., i, None], source) for i in range(len(seconds))])
-        faults = self._find_faults(task, stack, image)
+        faults = self._find_faults(task, stack, seen.image)
         doubtful = np.array(faults) != ""
-        beats, note = _choose_beats(seconds, volumes, faults)
+        beats, note = _choose_beats(seconds, volumes, faults, seen.certainty)
         ef = float(np.mean([beat.ef for beat in beats])) if beats else math.nan
         return Reading({"ef": ef}, note, partial(_write_checks, source, stack, volumes, doubtful, beats))
 
@@ -106,7 +109,9 @@ class BeatEjection(Readout):
         return faults
 
 
-def _choose_beats(seconds: np.ndarray, volumes: np.ndarray, faults: Sequence[str]) -> tuple[list[Beat], str]:
+def _choose_beats(
+    seconds: np.ndarray, volumes: np.ndarray, faults: Sequence[str], certainty: float
+) -> tuple[list[Beat], str]:
     """The beats that can be trusted, and what a reader must know."""
     doubtful = np.array(faults) != ""
     if doubtful.mean() > MOST_DOUBTFUL:
@@ -114,6 +119,11 @@ def _choose_beats(seconds: np.ndarray, volumes: np.ndarray, faults: Sequence[str
         return (
             [],
             f"No EF: {doubtful.mean():.0%} of its frames show no plausible ventricle: {commonest}",
+        )
+    if certainty < LEAST_CERTAINTY:
+        return (
+            [],
+            f"No EF: no plausible ventricle: the network is sure of only {certainty:.0%} of its outlines",
         )
     bridged = np.interp(seconds, seconds[~doubtful], volumes[~doubtful])
     found = find_beats(seconds, smooth_curve(seconds, bridged))
@@ -131,7 +141,7 @@ def _choose_beats(seconds: np.ndarray, volumes: np.ndarray, faults: Sequence[str
 def _is_seen(beat: Beat, doubtful: np.ndarray) -> bool:
     """A doubtful frame at or beside an end of the beat may hide the true end."""
     ends = [doubtful[max(frame - 1, 0) : frame + 2] for frame in (beat.diastole, beat.systole)]
-    return not any(map(np.any, ends)) and doubtful[beat.diastole : beat.systole].mean() <= MOST_DOUBTFUL
+    return not any(map(np.any, ends)) and doubtful[slice(*sorted(beat[:2]))].mean() <= MOST_DOUBTFUL
 
 
 def _write_checks(

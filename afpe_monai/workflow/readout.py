@@ -24,11 +24,20 @@ class Reading(NamedTuple):
     write: Callable[[Path], None] | None = None
 
 
+class Seen(NamedTuple):
+    """The first stack that the network got, and the share of the structures' voxels that it is sure of."""
+
+    image: np.ndarray
+    certainty: float = 1.0
+
+
 class Readout:
     """The size of each structure; in a video, its mean over the frames."""
 
-    def read(self, task: Segmentation, labels: np.ndarray, source: Source, image: np.ndarray) -> Reading:
-        """`labels` are `(times, *source.shape)`, and `image` is the first stack that the network saw."""
+    needs_certainty = False
+
+    def read(self, task: Segmentation, labels: np.ndarray, source: Source, seen: Seen) -> Reading:
+        """`labels` are `(times, *source.shape)`."""
         return Reading(dict(zip(task.columns, measure_sizes(task, labels[0], source).tolist(), strict=True)))
 
     def summarize(self, task: Segmentation, stack: np.ndarray, source: Source) -> float:

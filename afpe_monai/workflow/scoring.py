@@ -18,9 +18,9 @@ from afpe_monai.bundle.folder import Bundle
 from afpe_monai.errors import InputError
 from afpe_monai.tasks import Task
 from afpe_monai.tasks.classification import Classification
-from afpe_monai.workflow.disagreement import disagreement, watch_members
 from afpe_monai.workflow.distributed import gather
 from afpe_monai.workflow.features import appearances, average, infer_with_features
+from afpe_monai.workflow.watching import disagreement, watch_members
 
 
 @dataclass

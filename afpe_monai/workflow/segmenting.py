@@ -1,12 +1,14 @@
 """Measuring, scoring and saving each label map as an evaluator gives it. Only numbers are kept."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from itertools import compress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from torch import nn
 
 from afpe_monai.analysis.contours import Snapshot, contour_panels
 from afpe_monai.analysis.metrics import score
@@ -23,8 +25,9 @@ from afpe_monai.errors import unknown_name
 from afpe_monai.tasks import Regression, Segmentation
 from afpe_monai.tasks.segmentation import UNLABELLED
 from afpe_monai.workflow.distributed import gather
-from afpe_monai.workflow.readout import Readout, measure_sizes
+from afpe_monai.workflow.readout import Readout, Seen, measure_sizes
 from afpe_monai.workflow.scoring import CollectPredictions
+from afpe_monai.workflow.watching import watch_certainty
 
 if TYPE_CHECKING:
     from afpe_monai.workflow.run import TrainingRun
@@ -81,6 +84,7 @@ class CollectSegmentations(CollectPredictions):
         self.folder, self.readout, self.run = folder, readout or Readout(), run
         # Distances take longer than all the rest, and most runs choose their epoch by Dice.
         self.tolerance = None if run and run.key_metric.startswith(("dice", "mae")) else tolerance
+        self._certainty: list[np.ndarray] = []
         self.chooses = largest_piece == "auto" and run is not None
         if largest_piece == "auto":
             largest_piece = bundle.chosen.get("largest_piece", []) if bundle else []
@@ -91,6 +95,15 @@ class CollectSegmentations(CollectPredictions):
             raise unknown_name("structure", name, task.outputs)
         self.one_piece = [task.channels.index(name) for name in names]
 
+    @contextmanager
+    def watching(self, network: nn.Module) -> Iterator[None]:
+        wanted = self.readout.needs_certainty and not self.scored
+        with (
+            super().watching(network),
+            watch_certainty(network, self._certainty) if wanted else nullcontext(),
+        ):
+            yield
+
     def add(self, batch: Batch, outputs: Any, features: None = None) -> None:  # type: ignore[override]
         """`outputs` are the labels `(times, rows, columns, slices)` of one case."""
         source, case = Source(**batch["source"][0]), Segmented(batch["group"][0])
@@ -99,14 +112,17 @@ class CollectSegmentations(CollectPredictions):
         if self.scored:
             self._score(case, labels[0], source, batch)
         else:
-            reading = self.readout.read(self.task, labels, source, _first_stack(batch))
+            sure, marked = np.sum([(0, 0), *self._certainty], axis=0)
+            reading = self.readout.read(
+                self.task, labels, source, Seen(_first_stack(batch), sure / max(marked, 1))
+            )
             case.values, case.facts["note"], write_more = reading
         if self.folder is not None:
             file = write_label_map(labels, source, self.task, Path(self.folder))
             case.facts["segmentation"] = file.name
             if write_more:
                 write_more(file.with_name(stem_of(file)))
-        case.votes, self._votes[:] = list(self._votes), []
+        case.votes, self._votes[:], self._certainty[:] = list(self._votes), [], []
         self._cases[batch["id"][0]] = case
 
     def case_appearances(self) -> None:

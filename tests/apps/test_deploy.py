@@ -5,13 +5,15 @@ import shutil
 import subprocess
 
 import highdicom
+import nibabel
+import numpy as np
 import pydicom
 import pytest
 from pydicom import uid
 
 from afpe_monai.cli import main
 from tests.apps.helpers import COMMAND, drop_a_weight, edit_metadata, hounsfield, predicted
-from tests.bundle_maker import make_bundle, make_familiar
+from tests.bundle_maker import make_bundle, make_familiar, make_segmenter
 from tests.data.readers import builders
 
 ORGANS = (
@@ -318,3 +320,46 @@ def test_other_networks_are_served(deploy, source, tmp_path, overlay):
     report = deploy(bundle)["A"]
     assert_scores_of_predict(report, bundle, scan)
     assert not items(report, "CODE")  # It has no statistics, so it cannot tell what is unfamiliar.
+
+
+@pytest.mark.parametrize("steps", [[2.5] * 9, [2.5] * 5 + [5] * 4], ids=["even", "two steps"])
+def test_a_series_gives_a_seg_that_highdicom_reads_back_voxel_for_voxel(deploy, source, tmp_path, steps):
+    bundle, depths = make_segmenter(tmp_path / "bundle"), np.cumsum([0, *steps])
+    axes = [[0, 1, 0], [0, 0, -1], [1, 0, 0]]  # sagittal, with the files against the normal
+    place = {"ImagePositionPatient": lambda index: [depths[index], 3, 4], "FrameOfReferenceUID": "1.2.3"}
+    write_ct(source, "Ä", axes=axes, SpecificCharacterSet="ISO_IR 192", StudyID=None, **place)
+    [seg] = deploy(bundle).values()
+    assert (seg.Modality, seg.PatientName, seg.FrameOfReferenceUID) == ("SEG", "Name^Ä", "1.2.3")
+    assert [segment.SegmentLabel for segment in seg.SegmentSequence] == ["shell", "core"]
+
+    predicted(bundle, source, "--segmentations", tmp_path / "maps")
+    expected, read = nibabel.load(tmp_path / "maps/in.nii.gz"), highdicom.seg.segread(seg.filename)
+    for header in map(pydicom.dcmread, source.iterdir()):
+        position = np.multiply(header.ImagePositionPatient, [-1, -1, 1])
+        index = round(nibabel.affines.apply_affine(np.linalg.inv(expected.affine), position)[2])
+        [plane] = read.get_pixels_by_source_instance([header.SOPInstanceUID], combine_segments=True)
+        np.testing.assert_array_equal(np.array([0, 1, 4])[plane], expected.dataobj[..., index].T)
+    assert set(np.unique(expected.dataobj)) == {0, 1, 4}
+
+
+def test_a_cine_stack_gives_a_seg_for_each_time_and_a_report(source, tmp_path):
+    for time in range(2):
+        names = [f"{time}_{index}.dcm" for index in range(10)]
+        tags = identity("A", modality="MR", TriggerTime=300 * time, FrameOfReferenceUID="1.2.3")
+        builders.write_series(source, hounsfield(time) + 300, (3, 3, 10), names=names, **tags)
+    main(["deploy", "heart_mr_afpe", str(source), "--output", str(tmp_path / "out")])
+    results = sorted(map(pydicom.dcmread, (tmp_path / "out").iterdir()), key=lambda each: each.Modality)
+    assert [each.Modality for each in results] == ["SEG", "SEG", "SR"]
+    for seg in results[:2]:
+        own = {pydicom.dcmread(file).SOPInstanceUID for file in source.glob(f"{seg.InstanceNumber - 1}_*")}
+        assert {each for *_, each in highdicom.seg.segread(seg.filename).get_source_image_uids()} == own
+    assert scores(results[2]).keys() >= {"rv_ml", "myocardium_ml", "lv_ml"}
+
+
+def test_a_radiograph_gives_a_seg_and_a_video_without_an_ef_says_why(deploy, source):
+    write_scan("echo", source, "A")
+    write_scan("chest", source, "B")
+    results = deploy("heart_echo_afpe", "--modalities", "US,CR")
+    assert "No EF" in text(results["A"])
+    assert not scores(results["A"])
+    assert (results["B"].Modality, results["B"].Rows, results["B"].Columns) == ("SEG", 40, 60)

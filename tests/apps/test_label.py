@@ -12,11 +12,12 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import requests
+import SimpleITK
 from PIL import Image
 
 from afpe_monai.cli import main
 from tests.apps.helpers import COMMAND, drop_a_weight, edit_metadata, hounsfield, predicted
-from tests.bundle_maker import make_bundle, make_familiar
+from tests.bundle_maker import make_bundle, make_familiar, make_segmenter
 from tests.data.readers import builders
 
 BUNDLES = {"chest": "chestx_afpe", "organ": "organ3d_afpe", "feret": "feret_mlp", "echo": "echonet_afpe"}
@@ -62,6 +63,7 @@ def server(tmp_path_factory):
     bundles["pair"] = make_bundle("organ3d_afpe", root / "pair", num_channels=2)
     bundles["resnet"] = make_bundle("organ3d_afpe", root / "resnet", "baseline")
     bundles["backbone"] = make_bundle("organ3d_afpe", root / "backbone", "pretrained")
+    bundles |= {"segment": make_segmenter(root / "segment"), "heart_echo_afpe": "heart_echo_afpe"}
     scans = [builders.write_nifti(root / f"studies/ct{seed}.nii.gz", hounsfield(seed)) for seed in range(4)]
     bundles["wary"] = make_familiar(make_bundle("organ3d_afpe", root / "wary"), scans)
     studies, temp, log, port = root / "studies", root / "temp", root / "log.txt", free_port()
@@ -286,3 +288,32 @@ def test_the_command_refuses_to_start_in_one_message(tmp_path, capsys, monkeypat
         with pytest.raises(SystemExit, match="1"):
             main(["label", *map(str, arguments)])
         assert cause in capsys.readouterr().err.splitlines()[-1]
+
+
+@pytest.mark.parametrize("extension", [".nii.gz", ".nrrd"])
+def test_a_segmentation_returns_a_label_map_that_lies_on_the_upload(server, tmp_path, extension):
+    model = server.call("GET", "/info/").json()["models"]["segment"]
+    assert (model["type"], model["labels"], model["dimension"]) == (
+        "segmentation",
+        {"shell": 1, "core": 4},
+        3,
+    )
+    turned = np.array([[0, 0, -4.0, 30], [1.5, 0, 0, -7], [0, 1.2, 0, 11], [0, 0, 0, 1]])
+    scan = builders.write_nifti(tmp_path / "scan.nii.gz", hounsfield(0), affine=turned)
+    response = infer(server, "segment", scan, params={"result_extension": extension}, output="image")
+    assert response.status_code == 200, response.text
+    (tmp_path / f"answer{extension}").write_bytes(response.content)
+    [sizes] = predicted(server.bundles["segment"], scan, "--segmentations", tmp_path / "out")
+    files = (tmp_path / f"answer{extension}", tmp_path / "out/scan.nii.gz", scan)
+    answer, expected, upload = map(SimpleITK.ReadImage, files)
+    np.testing.assert_array_equal(*map(SimpleITK.GetArrayFromImage, (answer, expected)))
+    assert set(np.unique(SimpleITK.GetArrayFromImage(answer))) == {0, 1, 4}
+    for geometry in ("GetSize", "GetOrigin", "GetSpacing", "GetDirection"):
+        assert getattr(answer, geometry)() == pytest.approx(getattr(upload, geometry)(), abs=1e-5)
+    assert scores(infer(server, "segment", scan, output="json")) == [sizes]
+
+
+def test_a_video_without_an_ef_says_why(server, files):
+    answer = infer(server, "heart_echo_afpe", files / "echo.avi", output="json").json()
+    assert answer["cases"][0]["scores"] == {"ef": None}
+    assert answer["note"].startswith("No EF")

@@ -27,6 +27,7 @@ from tests.runs import flags, tiny
 from tests.zoo.commands import run
 
 ROOT = Path(__file__).resolve().parents[2]
+HEARTS = ("heart_mr_afpe", "heart_echo_afpe")
 TRAINED = ("organ3d_afpe", "feret_mlp")
 
 
@@ -92,9 +93,14 @@ def untouched(environment):
 
 def test_the_release_holds_the_bundles_their_weights_and_the_template(release, wheel):
     wanted = {f"bundles/{name}" for name in files_in(ROOT / "bundles")}
-    assert {f"bundles/{name}/models/model.pt" for name in TRAINED} <= wanted
+    non_commercial = {f"bundles/{name}/models/model.pt" for name in HEARTS}
+    assert {f"bundles/{name}/models/model.pt" for name in TRAINED} | non_commercial <= wanted
+    wanted -= non_commercial
     in_wheel = {name.removeprefix("afpe_monai/") for name in zipfile.ZipFile(wheel).namelist()}
     assert wanted | files_in(ROOT / "afpe_monai").keys() | {"analysis/report.html.jinja"} <= in_wheel
+    assert not non_commercial & in_wheel
+    for name in HEARTS:
+        assert f"{name}/models/model.pt" in zipfile.ZipFile(next(release.glob(f"{name}_v*.zip"))).namelist()
     with tarfile.open(release / f"afpe_monai-{__version__}.tar.gz") as sdist:
         assert wanted <= {name.partition("/")[2] for name in sdist.getnames()}
     index = json.loads((release / "model_info.json").read_text())

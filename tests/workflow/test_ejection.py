@@ -13,6 +13,7 @@ from afpe_monai.data.source_grid import Source, stack_order
 from afpe_monai.tables import read_table
 from afpe_monai.tasks import Segmentation
 from afpe_monai.workflow import BeatEjection, StackEjection
+from afpe_monai.workflow.readout import Seen
 from tests.data.readers.builders import write_video
 
 ECHO = Segmentation(("lv", "myocardium", "la"), (1, 2, 3), unit="px")
@@ -44,9 +45,9 @@ def beating(efs, rate=50, period=0.8, start=-0.25, end=0.0):
     return np.stack(list(map(heart, volumes)), axis=-1), seconds - seconds[0]
 
 
-def read(stack, seconds, greys=GREYS):
+def read(stack, seconds, greys=GREYS, certainty=1):
     source = Source("video.avi", list(stack.shape), [1, 1, 0.02], [], [], [], seconds.tolist())
-    return READOUT.read(ECHO, stack[None], source, greys[stack])
+    return READOUT.read(ECHO, stack[None], source, Seen(greys[stack], certainty))
 
 
 @pytest.mark.parametrize("tilt", [0, 0.4, 1.3])
@@ -71,6 +72,16 @@ def test_the_whole_is_the_mean_of_the_beats_and_unlike_beats_are_noted():
 
 def test_one_beat_that_starts_at_end_diastole_is_whole():
     assert read(*beating([55], start=0)).values["ef"] == pytest.approx(55, abs=1.5)
+
+
+def test_one_cycle_from_ejection_to_ejection_is_whole():
+    assert read(*beating([55], start=0.19, end=0.22)).values["ef"] == pytest.approx(55, abs=1.5)
+
+
+def test_what_the_network_is_unsure_of_is_no_ventricle():
+    reading = read(*beating([55] * 2), certainty=0.6)
+    assert math.isnan(reading.values["ef"])
+    assert "sure of only 60%" in reading.note
 
 
 @pytest.mark.parametrize("start", [0.1, 0.15, 0.2, 0.35])
@@ -115,7 +126,7 @@ def test_the_beats_the_curve_and_the_contours_are_written(tmp_path):
     stack, _ = beating([60, 50])
     video = read_video(write_video(tmp_path / "a.avi", np.moveaxis(GREYS[stack], -1, 0), fps=50))
     source = Source.of(video, stack_order(video), in_mm=False)
-    READOUT.read(ECHO, stack[None], source, GREYS[stack]).write(tmp_path / "a")
+    READOUT.read(ECHO, stack[None], source, Seen(GREYS[stack])).write(tmp_path / "a")
     rows = read_table(tmp_path / "a.beats.csv").rows
     assert [float(row["ef"]) for row in rows] == pytest.approx([60, 50], abs=1.5)
     assert [float(row["es_seconds"]) for row in rows] == pytest.approx([0.55, 1.35], abs=0.03)
@@ -133,10 +144,10 @@ def test_a_cine_stack_gives_its_sizes_at_end_diastole_and_its_ef():
     for time, rows in enumerate([6, 8, 5, 2]):
         labels[time, :rows, :5], labels[time, : time + 1, 5:] = 2, 1
     source = Source("cine.nii", [10, 10, 2], [2, 2, 10], [], [10, 10, 2], np.diag([2, 2, 10, 1]).tolist())
-    reading = StackEjection("lv").read(task, labels, source, labels[0])
+    reading = StackEjection("lv").read(task, labels, source, Seen(labels[0]))
     assert reading.values == pytest.approx({"rv_ml": 0.8, "lv_ml": 3.2, "ef": 75})
     labels[3] = 0
-    assert math.isnan(StackEjection("lv").read(task, labels, source, labels[0]).values["ef"])
+    assert math.isnan(StackEjection("lv").read(task, labels, source, Seen(labels[0])).values["ef"])
 
 
 def test_an_evaluation_pairs_each_patients_two_pictures_of_the_view():
