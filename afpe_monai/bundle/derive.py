@@ -43,7 +43,9 @@ def inference_config(name: str, train: Mapping[str, Any]) -> dict[str, Any]:
         template["preprocessing"]["transforms"] = "$[*@reading, @range_check, *@sampling]"
     # What the data decided is now stated. Weights that state no scaling were trained on windowed CT.
     decided = train.get("output", {}).get("decided", {})
-    train |= {item[1:]: f"@{setting}" for setting, item in decided.items() if is_computed(item)}
+    train |= {
+        item[1:]: f"@{name}" for name, item in decided.items() if is_computed(item) and item[1:] != name
+    }
     if train.get("intensity") == "auto":
         train["intensity"] = "by_file"
     if train.get("calibration_temperature") == "auto":  # until the run has fitted it

@@ -180,7 +180,14 @@ def test_a_rare_class_is_named_before_any_training(manifest, tmp_path):
 @pytest.mark.parametrize("name", ["feret_mlp", "segment_afpe", "chestx_afpe"])
 def test_the_other_tasks_and_a_stock_network(name, tmp_path):
     stock = name == "chestx_afpe"
-    settings = flags(tiny(name, stock, epochs=1, **({"targets": "Mass,Nodule"} if stock else {})))
+    settings = flags(
+        tiny(
+            name,
+            stock,
+            epochs=1,
+            **({"targets": "Mass,Nodule"} if stock else {"phantoms": 30} if name == "feret_mlp" else {}),
+        )
+    )
     run(
         "crossval",
         name,

@@ -51,7 +51,9 @@ def test_the_command_prints_one_line_and_fails(tmp_path):
     (config,) = configs("feret_mlp", "train")
     done = bundle_command("run", "training", "--config_file", config, "--amp", "false", cwd=tmp_path)
     assert done.returncode == 1
-    assert done.stderr == "Error: amp must be True or False, with a capital; got 'false'.\n"
+    assert (
+        done.stderr == "Error: amp must be True or False, with a capital, or auto or always; got 'false'.\n"
+    )
 
 
 def test_run_train_is_not_taken_for_a_training(tmp_path):

@@ -64,7 +64,9 @@ def test_the_export_takes_both_channels(trained, suffix, tmp_path):
     else:
         session = pytest.importorskip("onnxruntime").InferenceSession(file)
         output = torch.from_numpy(session.run(None, {"image": image.numpy()})[0])
-    torch.testing.assert_close(output, load_bundle(trained.root)(image), atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(
+        output, load_bundle(trained.root)(image) / trained.temperature, atol=1e-4, rtol=1e-4
+    )
 
 
 def test_a_4d_file_gives_channels_without_a_setting(tmp_path):

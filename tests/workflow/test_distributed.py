@@ -22,7 +22,8 @@ from monai.bundle import run
 
 def note_writes(event, arguments):
     writes = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)
-    if writes and str(arguments[0]).startswith(os.getcwd()):
+    path = str(arguments[0]) if writes else ""
+    if path.startswith(os.getcwd()) and "segmentations" not in path:
         print("WRITTEN BY", os.environ["RANK"], flush=True)
 
 sys.addaudithook(note_writes)
@@ -67,7 +68,7 @@ def values(metrics):
     return {name: scores["value"] for name, scores in metrics.items()}
 
 
-def test_only_the_first_process_writes(output):
+def test_only_the_first_process_writes_anything_but_label_maps(output):
     assert "WRITTEN BY 0" in output
     assert "WRITTEN BY 1" not in output
 

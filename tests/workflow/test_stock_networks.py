@@ -75,7 +75,9 @@ def test_it_exports(resnet, suffix, tmp_path):
     else:
         session = pytest.importorskip("onnxruntime").InferenceSession(tmp_path / "model.onnx")
         output = torch.from_numpy(session.run(None, {"image": image.numpy()})[0])
-    torch.testing.assert_close(output, load_bundle(resnet.root)(image), atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(
+        output, load_bundle(resnet.root)(image) / resnet.temperature, atol=1e-4, rtol=1e-4
+    )
 
 
 def test_it_has_no_heat_map(resnet, manifest, tmp_path, capsys):
