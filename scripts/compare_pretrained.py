@@ -160,7 +160,11 @@ def main() -> None:
                     trained = Bundle(folder / "afpe/runs/afpe_seed0/bundle")
                     probe(trained).write(folder / "probe/runs/seed0/test/predictions.csv")
                     continue
-                recipe = BASELINES[name] if row == "baseline" else f"--overlay pretrained --encodings {row}"
+                recipe = (
+                    f"{BASELINES[name]} --amp auto"
+                    if row == "baseline"
+                    else f"--overlay pretrained --encodings {row}"
+                )
                 study = ["study", BUNDLES[name], *recipe.split(), *options, "--seeds", asked.seeds]
                 cli.main([*map(str, study), "--output", str(folder / row), "--resamples", "100"])
             write_results(asked.output / name, len(parts), asked.output / f"pretrained_{name}.json")

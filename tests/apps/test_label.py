@@ -63,9 +63,9 @@ def server(tmp_path_factory):
     bundles["pair"] = make_bundle("organ3d_afpe", root / "pair", num_channels=2)
     bundles["resnet"] = make_bundle("organ3d_afpe", root / "resnet", "baseline")
     bundles["backbone"] = make_bundle("organ3d_afpe", root / "backbone", "pretrained")
-    bundles |= {"segment": make_segmenter(root / "segment"), "heart_echo_afpe": "heart_echo_afpe"}
     scans = [builders.write_nifti(root / f"studies/ct{seed}.nii.gz", hounsfield(seed)) for seed in range(4)]
     bundles["wary"] = make_familiar(make_bundle("organ3d_afpe", root / "wary"), scans)
+    bundles |= {"segment": make_segmenter(root / "segment"), "heart_echo_afpe": "heart_echo_afpe"}
     studies, temp, log, port = root / "studies", root / "temp", root / "log.txt", free_port()
     builders.write_video(studies / "loop.avi", builders.movie(30))
     temp.mkdir()
@@ -227,7 +227,16 @@ def test_further_channels_come_from_the_studies(server, files):
 
 def test_info_lists_the_models(server):
     models = server.call("GET", "/info/").json()["models"]
-    assert list(models) == [*BUNDLES, "phantom", "pair", "resnet", "backbone", "wary"]
+    assert list(models) == [
+        *BUNDLES,
+        "phantom",
+        "pair",
+        "resnet",
+        "backbone",
+        "wary",
+        "segment",
+        "heart_echo_afpe",
+    ]
     assert models["organ"]["labels"][:3] == ["liver", "kidney-right", "kidney-left"]
     assert [name for name, model in models.items() if "SYNTHETIC" in model["description"]] == ["phantom"]
 

@@ -28,7 +28,7 @@ SERIES_NUMBER = 900
 # They must be present, but may be empty. Anonymisers often delete them.
 _MAY_BE_EMPTY = (
     *("PatientID", "PatientName", "PatientBirthDate", "PatientSex"),
-    *("StudyID", "StudyDate", "StudyTime", "AccessionNumber", "SliceThickness"),
+    *("StudyID", "StudyDate", "StudyTime", "AccessionNumber"),
 )
 
 
@@ -52,6 +52,8 @@ def build_segmentations(bundle: Bundle, label_map: Path, scan: Scan) -> list[Dat
         # A series with two slice steps was segmented on an even grid.
         nearest = apply_affine(to_index, [part.position for part in stack])[:, 2].round().astype(int)
         images = list({id(part.header): part.header for part in stack}.values())
+        for image in images:  # A SEG must state it.
+            image.SliceThickness = image.get("SliceThickness") or f"{volume.header.get_zooms()[2]:.6g}"
         results.append(_build(bundle, scan, images, planes[nearest], series, number, _places(stack)))
     return results
 
