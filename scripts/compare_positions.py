@@ -85,7 +85,7 @@ def list_rows(name: str, bundle: Bundle) -> dict[str, dict[str, Any]]:
                     label = prefix + encoding + f", {frame}" * (encoding != "none")
                     rows[label] = recipe | {"encoding": encoding, "coordinates": frame}
     stock = {key: value for key, value in scratch.items() if not key.startswith("network_def")}
-    stock |= {"amp": "auto", "epochs": scratch["epochs"] // 3, "val_interval": scratch["val_interval"] // 2}
+    stock |= {"epochs": scratch["epochs"] // 3, "val_interval": scratch["val_interval"] // 2}
     return rows | {"baseline.json": stock | read_json(bundle.config("baseline"))}
 
 

@@ -41,7 +41,7 @@ ROWS = {
 BASELINES = {
     "organs": "--overlay baseline --epochs 15 --val_interval 3 --average_epochs 1 --max_slice_step 1",
     "lung": "--overlay small,baseline --epochs 10 --val_interval 2 --frames 8 --stride 8",
-    "nih": "--overlay small,baseline --epochs 4 --val_interval 1 --image_size 56",
+    "nih": "--overlay small,baseline --epochs 4 --val_interval 1 --image_size 56 --amp auto",
 }
 
 
@@ -160,11 +160,7 @@ def main() -> None:
                     trained = Bundle(folder / "afpe/runs/afpe_seed0/bundle")
                     probe(trained).write(folder / "probe/runs/seed0/test/predictions.csv")
                     continue
-                recipe = (
-                    f"{BASELINES[name]} --amp auto"
-                    if row == "baseline"
-                    else f"--overlay pretrained --encodings {row}"
-                )
+                recipe = BASELINES[name] if row == "baseline" else f"--overlay pretrained --encodings {row}"
                 study = ["study", BUNDLES[name], *recipe.split(), *options, "--seeds", asked.seeds]
                 cli.main([*map(str, study), "--output", str(folder / row), "--resamples", "100"])
             write_results(asked.output / name, len(parts), asked.output / f"pretrained_{name}.json")

@@ -80,6 +80,8 @@ def remove_results(output: Bundle) -> None:
         output.root,
         *(path for path in output.root.iterdir() if path.is_dir() and not path.is_symlink()),
     ]
+    # An evaluation keeps what follows from its cases, such as an ejection fraction, one level down.
+    folders += [file.parent for folder in folders[1:] for file in folder.glob("*/metrics.json")]
     for folder in folders:
         if evaluated := _holds_evaluation(folder, output):
             stale += [
