@@ -19,8 +19,7 @@ from afpe_monai.workflow import Bundle, TaskLoss, adapt
 BUNDLE = Bundle.find("heart_mr_afpe")
 # So short a run could not learn hearts at every angle, and mirrored.
 WARP = "train#augmentation#0"
-SHORT_RECIPE = {"pixel_size": 2.5, "image_size": 64, "slices": 3, "batch_size": 4}
-SHORT_RECIPE |= {f"{WARP}#degrees": 20, f"{WARP}#flip": 0, "validate#inferer#overlap": 0.5}
+SHORT_RECIPE = {"pixel_size": 2.5, "image_size": 64, f"{WARP}#degrees": 20, f"{WARP}#flip": 0}
 UNETR = {
     "_target_": "UNETR",
     "in_channels": "@num_channels",
@@ -32,9 +31,9 @@ UNETR = {
     "num_heads": 4,
 }
 VARIANTS: dict[str, dict[str, Any]] = {
-    "ours": {"network_def#num_layers": 3},
+    "ours": {},
     "no attention": {"network_def#num_layers": 0},
-    "no positions": {"network_def#num_layers": 3, "encoding": "none"},
+    "no positions": {"encoding": "none"},
     "DynUNet": read_json(BUNDLE.config("baseline")),
     "UNETR": {"network_def": UNETR, "slices": 16, "batch_size": 1},  # Its patches are 16 slices deep.
 }

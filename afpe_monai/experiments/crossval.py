@@ -75,7 +75,8 @@ def crossval(
         context = {
             "bundle": recipe.bundle.name,
             "data": setup.cohort.name,
-            "settings": portable(recipe.changes),
+            "overlays": [file.name for file in recipe.overlays] or None,
+            "settings": portable(recipe.settings),
         }
         for name in sorted(file.parent.name for file in folders[0].glob("test/*/predictions.csv")):
             if all((folder / "test" / name).is_dir() for folder in folders):
