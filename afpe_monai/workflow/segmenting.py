@@ -112,7 +112,7 @@ class CollectSegmentations(CollectPredictions):
         if self.scored:
             self._score(case, labels[0], source, batch)
         else:
-            sure, marked = np.sum([(0, 0), *self._certainty], axis=0)
+            sure, marked = np.sum([np.zeros(2), *self._certainty], axis=0)
             reading = self.readout.read(
                 self.task, labels, source, Seen(_first_stack(batch), sure / max(marked, 1))
             )
