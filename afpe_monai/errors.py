@@ -59,6 +59,11 @@ def list_problems(heading: str, problems: Sequence[str]) -> str:
     return "\n".join(lines)
 
 
+def unusable_inputs(problems: Sequence[str], total: int) -> InputError:
+    heading = f"{len(problems)} of {total} inputs could not be used:"
+    return InputError(list_problems(heading, list(dict.fromkeys(problems))))
+
+
 def missing_extra(package: str, extra: str) -> InputError:
     """An error for an optional package that is not installed."""
     return InputError(f'This needs {package}. In a clone of afpe-monai, run: pip install ".[{extra}]"')

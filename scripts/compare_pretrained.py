@@ -41,7 +41,7 @@ ROWS = {
 BASELINES = {
     "organs": "--overlay baseline --epochs 15 --val_interval 3 --average_epochs 1 --max_slice_step 1",
     "lung": "--overlay small,baseline --epochs 10 --val_interval 2 --frames 8 --stride 8",
-    "nih": "--overlay small,baseline --epochs 4 --val_interval 1 --image_size 56 --amp auto",
+    "nih": "--overlay small,baseline --epochs 4 --val_interval 1 --image_size 56",
 }
 
 

@@ -15,6 +15,7 @@ from afpe_monai.bundle.settings import SETTINGS, settings_with
 
 NEW_SETTINGS = {name: SETTINGS[name]["x-before-0.2.0"] for name in settings_with("x-before-0.2.0")}
 _SIZES = [f"$@grid_size[{axis}]" for axis in range(3)]
+_DATA_SETS = ("afpe_monai.data.CachedCases", "afpe_monai.data.cached_features")
 # An item's id, its value in 0.1.0, and its value now.
 _REWRITTEN: tuple[tuple[str, Any, Any], ...] = (
     ("network", "$@network_def.to(@device)", "$afpe_monai.workflow.adapt(@network_def).to(@device)"),
@@ -72,6 +73,10 @@ def _additions(config: dict[str, Any]) -> Iterator[tuple[dict[str, Any], str, An
     trains = "train" in config
     if isinstance(config.get("train"), dict):
         yield config["train"], "setup", []
+    for section in ("train", "validate"):
+        dataset = config[section].get("dataset") if isinstance(config.get(section), dict) else None
+        if isinstance(dataset, dict) and dataset.get("_target_") in _DATA_SETS:
+            yield dataset, "data", f"@{section}#dataset#cases"
     if any(step["_target_"].endswith("MeasureFeretd") for step in _components(config.get("reading"))):
         check = {
             "_target_": "afpe_monai.data.transforms.WarnOfUnfamiliarShaped",

@@ -5,14 +5,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
 from jsonschema import Draft202012Validator, FormatChecker, validators
 
 from afpe_monai.bundle.references import is_computed
-from afpe_monai.encodings.factory import find_encoding
 from afpe_monai.errors import InputError, unknown_name
 from afpe_monai.files import read_json
-from afpe_monai.tasks import find_task
 
 SCHEMA = read_json(Path(__file__).with_suffix(".json"))
 SETTINGS: dict[str, dict[str, Any]] = SCHEMA["properties"]
@@ -70,7 +67,22 @@ def _check(name: str, value: Any, schema: Mapping[str, Any]) -> None:
         raise InputError(f"{name} must be {schema['title']}; got {value!r}.")
 
 
+# These three import late, so that a command which needs no torch can check its options without it.
+def _is_encoding(name: Any) -> bool:
+    from afpe_monai.encodings.factory import find_encoding
+
+    return bool(find_encoding(name))
+
+
+def _is_task(kind: Any) -> bool:
+    from afpe_monai.tasks import find_task
+
+    return kind is None or bool(find_task(kind))
+
+
 def _is_available(device: Any) -> bool:
+    import torch
+
     try:
         torch.empty(0, device=device)
     except (RuntimeError, AssertionError, TypeError, ImportError) as error:
@@ -84,8 +96,8 @@ def _is_rising(pair: Any) -> bool:
 
 _FORMATS = FormatChecker(())
 _FORMATS.checks("device")(_is_available)
-_FORMATS.checks("encoding")(lambda name: bool(find_encoding(name)))
-_FORMATS.checks("task")(lambda kind: kind is None or bool(find_task(kind)))
+_FORMATS.checks("encoding")(_is_encoding)
+_FORMATS.checks("task")(_is_task)
 _FORMATS.checks("rising", raises=(TypeError, LookupError))(_is_rising)
 # As the command line gives them: 2.0 is no count, inf no number, and `1,2` is a tuple.
 _TYPES = Draft202012Validator.TYPE_CHECKER.redefine_many(

@@ -8,9 +8,9 @@ from torch import Tensor, nn
 
 from afpe_monai.bundle.folder import Bundle
 from afpe_monai.errors import InputError
-from afpe_monai.files import load_tensors
 from afpe_monai.networks.base import Network
 from afpe_monai.networks.plain import adapt
+from afpe_monai.tensor_files import load_tensors
 
 
 def load_weights(network: nn.Module, bundle: Bundle, device: torch.device | str = "cpu") -> Network:

@@ -1,4 +1,4 @@
-"""The `afpe-monai` command."""
+"""The `afpe-monai` command. Each subcommand imports its work when it runs, so that help is quick."""
 
 import logging
 import os
@@ -18,7 +18,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     logging.getLogger("afpe_monai").setLevel(logging.INFO)
     try:
         if name in ("-h", "--help"):
-            _print_commands()
+            print(_overview())
         elif name == "--version":
             print(__version__)
         else:
@@ -30,10 +30,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.exit(130 if isinstance(error, KeyboardInterrupt) else 1)
 
 
-def _print_commands() -> None:
-    print("usage: afpe-monai COMMAND [--help] ...\n       afpe-monai --version\n\ncommands:")
+def _overview() -> str:
     width = max(map(len, COMMANDS))
-    for name, function in COMMANDS.items():
-        print(f"  {name:{width}}  {summary(function)}")
-    print("\nTo train and evaluate, use MONAI's own command:")
-    print("  python -m monai.bundle run training --config_file BUNDLE/configs/train.json --manifest list.csv")
+    commands = "".join(f"  {name:{width}}  {summary(function)}\n" for name, function in COMMANDS.items())
+    return (
+        f"usage: afpe-monai COMMAND [--help] ...\n       afpe-monai --version\n\ncommands:\n{commands}\n"
+        "To train and evaluate, use MONAI's own command:\n"
+        "  python -m monai.bundle run training --config_file BUNDLE/configs/train.json --manifest list.csv"
+    )

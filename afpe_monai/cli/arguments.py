@@ -11,7 +11,6 @@ from typing import Any, NoReturn, get_args
 from fire import docstrings
 from fire.parser import DefaultParseValue
 
-from afpe_monai.bundle.settings import check_as
 from afpe_monai.errors import InputError, unknown_name
 
 Command = Callable[..., None]
@@ -61,6 +60,8 @@ class _Parser(argparse.ArgumentParser):
 
     def call(self, words: Sequence[str]) -> None:
         values = vars(self.parse_intermixed_args(list(self._spell_out(words))))
+        from afpe_monai.bundle.settings import check_as  # only now, since help and typing errors need none
+
         positional: list[Any] = []
         for parameter in self.positionals:
             value = values.pop(parameter.name)

@@ -2,19 +2,15 @@
 
 from pathlib import Path
 
-from afpe_monai.bundle.folder import shipped_bundles
-from afpe_monai.bundle.settings import check_as
 from afpe_monai.cli.arguments import command
 from afpe_monai.terminal import format_table
-from afpe_monai.zoo import authors
-from afpe_monai.zoo import export as exporting
-from afpe_monai.zoo import get as getting
-from afpe_monai.zoo import pack as packing
 
 
 @command("list")
 def list_bundles() -> None:
     """List the bundles that come with this package."""
+    from afpe_monai.bundle.folder import shipped_bundles
+
     rows = [
         (
             name,
@@ -37,6 +33,8 @@ def get(source: str, folder: Path, *, sha256: str | None = None, overwrite: bool
         sha256: The zip file's hash. By default the one published beside it.
         overwrite: Replace another version of the bundle.
     """
+    from afpe_monai.zoo import get as getting
+
     getting.get(source, folder, sha256, overwrite)
 
 
@@ -60,6 +58,8 @@ def pack(
         url: The address at which the output folder will be published, for the index.
         overwrite: Replace a different zip file of this name and version.
     """
+    from afpe_monai.zoo import pack as packing
+
     packing.pack(bundle, output, name, version, url, overwrite)
 
 
@@ -72,6 +72,8 @@ def export(bundle: str, *, output: Path = Path("model.ts"), overwrite: bool = Fa
         output: The file to write, ending in .ts for TorchScript or in .onnx for ONNX.
         overwrite: Replace that file.
     """
+    from afpe_monai.zoo import export as exporting
+
     exporting.export(bundle, output, overwrite)
 
 
@@ -87,6 +89,9 @@ def import_checkpoint(
         name: Instead of a file, the name of one in huggingface.co/afpe/afpe.
         heads: The number of attention heads, for a size that the authors' code does not build.
     """
+    from afpe_monai.bundle.settings import check_as
+    from afpe_monai.zoo import authors
+
     if heads is not None:
         check_as("count", heads=heads)
     authors.import_checkpoint(file, name, output, heads)

@@ -6,16 +6,8 @@ from typing import Any
 
 from fire.parser import DefaultParseValue
 
-from afpe_monai.analysis import comparison
-from afpe_monai.bundle.resolve import find_overlay
-from afpe_monai.bundle.settings import COLUMNS, check_as, check_values
 from afpe_monai.cli.arguments import command, words
 from afpe_monai.errors import missing_extra
-from afpe_monai.experiments import crossval as folding
-from afpe_monai.experiments import plan as planning
-from afpe_monai.experiments import study as studies
-from afpe_monai.experiments.grid import list_variants
-from afpe_monai.experiments.recipe import PATH_SETTINGS, Recipe
 from afpe_monai.terminal import typed_names
 
 
@@ -28,6 +20,8 @@ def plan(bundle: str | None = None, *, output: Path = Path("plan.json"), **setti
         output: The config overlay to write.
         settings: The data, as --dataset_dir or --manifest, and any other setting of the bundle.
     """
+    from afpe_monai.experiments import plan as planning
+
     print(planning.plan(bundle, output, **_parse(settings)))
 
 
@@ -67,6 +61,12 @@ def study(
         resamples: The number of bootstrap resamples of each run's test cases.
         settings: Any setting of the bundle, such as --dataset_dir or --epochs.
     """
+    from afpe_monai.bundle.resolve import find_overlay
+    from afpe_monai.bundle.settings import check_as
+    from afpe_monai.experiments import study as studies
+    from afpe_monai.experiments.grid import list_variants
+    from afpe_monai.experiments.recipe import Recipe
+
     check_as("count", jobs=jobs)
     recipe = Recipe.find(bundle, words(overlay), _parse(settings))
     files = [
@@ -114,6 +114,10 @@ def crossval(
         resamples: The number of bootstrap resamples.
         settings: Any setting of the bundle, such as --manifest or --epochs.
     """
+    from afpe_monai.bundle.settings import check_as
+    from afpe_monai.experiments import crossval as folding
+    from afpe_monai.experiments.recipe import Recipe
+
     check_as("count", jobs=jobs)
     recipe = Recipe.find(bundle, words(overlay), _parse(settings))
     options: dict[str, Any] = {
@@ -157,6 +161,9 @@ def tune(
         jobs: How many trials go at once.
         settings: Any setting of the bundle. Axes in --tied_axes share one scale.
     """
+    from afpe_monai.bundle.settings import check_as
+    from afpe_monai.experiments.recipe import Recipe
+
     try:
         from afpe_monai.experiments import tune as tuning
     except ModuleNotFoundError as error:
@@ -196,12 +203,18 @@ def compare(
         resamples: The number of bootstrap resamples.
         seed: Seeds the resamples.
     """
+    from afpe_monai.analysis import comparison
+    from afpe_monai.bundle.settings import check_values
+
     check_values({"resamples": resamples, "seed": seed})
     print(comparison.compare(files, output, metric=metric, test=test, resamples=resamples, seed=seed))
 
 
 def _parse(settings: Mapping[str, str]) -> dict[str, Any]:
     """Read values as `python -m monai.bundle` does, but leave paths and names as they were typed."""
+    from afpe_monai.bundle.settings import COLUMNS
+    from afpe_monai.experiments.recipe import PATH_SETTINGS
+
     readers: dict[str, Any] = dict.fromkeys(PATH_SETTINGS, str) | dict.fromkeys(
         (*COLUMNS, "key_metric"), typed_names
     )

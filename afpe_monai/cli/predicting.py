@@ -3,10 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from afpe_monai.bundle.settings import check_values
 from afpe_monai.cli.arguments import command, given, words
-from afpe_monai.zoo import predict as prediction
-from afpe_monai.zoo.feret import measure_feret
 
 
 @command("predict")
@@ -49,6 +46,9 @@ def predict(
         segmentations: A folder for the label maps of a bundle that segments.
         sensitivity: What each class's threshold is to reach on validation. By default as in training.
     """
+    from afpe_monai.bundle.settings import check_values
+    from afpe_monai.zoo import predict as prediction
+
     check_values({"labels": labels})
     prediction.predict(
         bundle,
@@ -78,5 +78,8 @@ def feret(
         edges: Measure between the voxels' outer faces instead of their centres.
         spacing: mm per voxel, as 0.7 or [0.7,0.7,3], for masks that state none.
     """
+    from afpe_monai.bundle.settings import check_values
+    from afpe_monai.zoo.feret import measure_feret
+
     check_values({"spacing": spacing})
     measure_feret(masks, output, edges, spacing)

@@ -18,7 +18,8 @@ from afpe_monai.data.readers.formats import Stamp, file_stamps
 from afpe_monai.data.readers.series import files_behind
 from afpe_monai.data.transforms.base import with_pixels
 from afpe_monai.errors import InputError
-from afpe_monai.files import cache_root, load_tensors, save_tensors
+from afpe_monai.files import cache_root
+from afpe_monai.tensor_files import load_tensors, save_tensors
 from afpe_monai.version import __version__
 
 logger = logging.getLogger(__name__)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from afpe_monai.data.masks import PackedLabelMap
+from afpe_monai.data.label_map import PackedLabelMap
 from afpe_monai.tasks import Task
 
 SPLITS = ("train", "val", "test")

@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 from afpe_monai.data import cache
 from afpe_monai.data.cases import Case
-from afpe_monai.errors import InputError, is_out_of_memory, list_problems, unwrapped
+from afpe_monai.errors import InputError, is_out_of_memory, list_problems, unusable_inputs, unwrapped
 
 logger = logging.getLogger(__name__)
 
@@ -69,6 +69,7 @@ class CachedCases(Dataset):
         reading: Deterministic transforms that leave a `MetaTensor` under "image", and perhaps a "label".
         sampling: Cheap transforms, which may be random and may return several samples for one case.
         memory_budget: How many bytes of images stay in memory.
+        data: Replaces `cases`. It is their name in MONAI's model zoo.
     """
 
     def __init__(
@@ -78,8 +79,11 @@ class CachedCases(Dataset):
         sampling: Sequence[Callable],
         *,
         memory_budget: int = MEMORY_BUDGET,
+        data: Sequence[Case] | None = None,
     ) -> None:
-        self.cases = cases
+        self.cases = cases if data is None else data
+        if any(isinstance(case, dict) for case in self.cases):
+            raise InputError("A data set takes the cases of the cohort. List your own files in a --manifest.")
         self.reading = Compose(reading)
         self.transform = Compose(sampling)
         self.folder = cache.folder_for(reading)
@@ -202,8 +206,7 @@ class ReadableCases(IterableDataset):
 
     def raise_problems(self) -> None:
         if self.problems:
-            heading = f"{len(self.problems)} of {len(self.cases)} inputs could not be used:"
-            raise InputError(list_problems(heading, list(dict.fromkeys(self.problems))))
+            raise unusable_inputs(self.problems, len(self.cases))
 
 
 def check_cases(*datasets: CachedCases, workers: int = 0) -> None:

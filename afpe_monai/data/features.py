@@ -37,8 +37,10 @@ def cached_features(
     sampling: Sequence[Callable],
     network: nn.Module,
     one_sample: bool = False,
+    data: Sequence[Case] | None = None,
 ) -> CachedCases:
     """The cases as the features of the frozen backbone of `network`, and as images if it has none."""
+    cases = cases if data is None else data
     network = network.members[0] if isinstance(network, Ensemble) else network
     if isinstance(network, AFPESliceViT) and network.backbone.frozen:
         return CachedFeatures(cases, reading, sampling, network, one_sample=one_sample)

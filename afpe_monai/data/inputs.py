@@ -6,9 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from afpe_monai.data.cases import Case
-from afpe_monai.data.masks import LabelMap, PackedLabelMap
+from afpe_monai.data.label_map import LabelMap, PackedLabelMap
+from afpe_monai.data.masks import note_empty_masks
 from afpe_monai.data.readers import find_inputs
-from afpe_monai.data.readers.notes import name_a_few
 from afpe_monai.data.readers.search import Paths, as_paths
 from afpe_monai.data.scans import ScanType, scan_type
 from afpe_monai.data.sources.medmnist import data_set_names, holds_splits, read_split
@@ -50,15 +50,6 @@ def find_cases(
         files = _without_other_data_sets(files, set(named), data_set_names(trained_on))
     found = {file: _cases_in(file, scan, labels, may_be_empty=file not in named) for file in files}
     return _skipping_empty(found)
-
-
-def note_empty_masks(empty: Sequence[Path], total: int) -> None:
-    """They are no error in a folder: a segmenter writes a file for each organ that it knows, seen or not."""
-    listed = name_a_few(list(map(str, empty)))
-    if len(empty) == total:
-        raise InputError(f"Every mask is empty: {listed}.")
-    if empty:
-        logger.warning("Skipping %d empty mask(s): %s.", len(empty), listed)
 
 
 def _cases_in(file: Path, scan: ScanType, labels: Sequence[int] | None, may_be_empty: bool) -> list[Case]:

@@ -1,16 +1,18 @@
 """Looking into label maps, in one pass however many labels they hold."""
 
-import zlib
+import logging
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-import torch
-from monai.data import MetaTensor
 from scipy import ndimage
 
+from afpe_monai.data.readers.notes import name_a_few
 from afpe_monai.errors import InputError
+
+logger = logging.getLogger(__name__)
 
 MAX_LABELS = 1000
 MAX_LISTED_VALUE = 2**16  # `find_objects` makes a list as long as the greatest value.
@@ -25,13 +27,11 @@ class Region(NamedTuple):
     marked: np.ndarray
 
 
-class LabelMap:
+class Labels:
     """A mask `(layers, x, y, z)` in which each label has one value, and lies in one layer."""
 
-    def __init__(self, image: MetaTensor, name: str) -> None:
-        self.image, self.name = image, name
-        self.layers = image.as_tensor().numpy()
-        self.label_names: dict[int, str] = image.meta.get("label_names") or {}
+    def __init__(self, layers: np.ndarray, name: str) -> None:
+        self.layers, self.name = layers, name
 
     @cached_property
     def boxes(self) -> dict[int, Box]:
@@ -57,31 +57,12 @@ class LabelMap:
     def region(self, label: int | None) -> Region:
         """Where `label` lies, or with `None` any label."""
         if label is None:
-            box = _union([self.boxes[label] for label in self.labels()])
+            box = union([self.boxes[label] for label in self.labels()])
             return Region(box[1:], np.logical_or.reduce(self.layers[box]))
         if label not in self.boxes:
             raise InputError(f"{self.name} has no label {label}.")
         box = self.boxes[label]
         return Region(box[1:], np.logical_or.reduce(self.layers[box] == label))
-
-
-class PackedLabelMap:
-    """A label map that was read to list its labels, kept small until its cases are preprocessed."""
-
-    def __init__(self, label_map: LabelMap, path: Path) -> None:
-        self.path = path
-        self._name, self._boxes, self._meta = label_map.name, label_map.boxes, label_map.image.meta
-        self._shape, self._dtype = label_map.layers.shape, label_map.layers.dtype
-        self._box = _union(list(self._boxes.values()))
-        self._voxels = zlib.compress(np.ascontiguousarray(label_map.layers[self._box]).data, level=1)
-
-    def unpack(self) -> LabelMap:
-        layers = np.zeros(self._shape, self._dtype)
-        marked = layers[self._box]
-        marked[:] = np.frombuffer(zlib.decompress(self._voxels), self._dtype).reshape(marked.shape)
-        label_map = LabelMap(MetaTensor(torch.from_numpy(layers), meta=dict(self._meta)), self._name)
-        label_map.boxes = self._boxes
-        return label_map
 
 
 def bounding_box(mask: np.ndarray) -> Box:
@@ -106,7 +87,16 @@ def separate_parts(mask: np.ndarray, name: str) -> str | None:
     )
 
 
-def _union(boxes: list[Box]) -> Box:
+def note_empty_masks(empty: Sequence[Path], total: int) -> None:
+    """They are no error in a folder: a segmenter writes a file for each organ that it knows, seen or not."""
+    listed = name_a_few(list(map(str, empty)))
+    if len(empty) == total:
+        raise InputError(f"Every mask is empty: {listed}.")
+    if empty:
+        logger.warning("Skipping %d empty mask(s): %s.", len(empty), listed)
+
+
+def union(boxes: list[Box]) -> Box:
     return tuple(
         slice(min(part.start for part in axis), max(part.stop for part in axis))
         for axis in zip(*boxes, strict=True)

@@ -17,7 +17,8 @@ from afpe_monai.bundle.overlap import join_learned
 from afpe_monai.bundle.references import as_plain_text
 from afpe_monai.bundle.resolve import resolve
 from afpe_monai.bundle.weights import load_weights
-from afpe_monai.files import read_json, save_tensors
+from afpe_monai.files import read_json
+from afpe_monai.tensor_files import save_tensors
 
 
 def write_ensemble(members: Sequence[Bundle], output: Bundle, held_out: Predictions, methods: str) -> None:

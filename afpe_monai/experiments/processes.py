@@ -70,7 +70,7 @@ def _work(job: Job, threads: int, start_method: str) -> None:
     torch.set_num_threads(threads)
     # A data loader would inherit the fork server, whose workers import torch anew in every epoch.
     multiprocessing.set_start_method(start_method, force=True)
-    multiprocessing.set_forkserver_preload(["afpe_monai"])
+    multiprocessing.set_forkserver_preload(["afpe_monai.workflow"])
     try:
         job.function()
     except (Exception, KeyboardInterrupt) as error:

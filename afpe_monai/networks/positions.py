@@ -122,5 +122,6 @@ def _text(frame: Tensor) -> str:
 def check_spacing(spacing: Tensor, axes: int) -> None:
     if torch.compiler.is_compiling():  # a graph cannot branch on values
         return
-    if spacing.shape[-1:] != (axes,) or not (spacing.isfinite() & (spacing > 0)).all():
+    may_wait = spacing.is_cpu or not torch.is_grad_enabled()  # reading a GPU's would stall each training step
+    if spacing.shape[-1:] != (axes,) or (may_wait and not (spacing.isfinite() & (spacing > 0)).all()):
         raise InputError(f"Spacing must be {axes} positive numbers per image; got {spacing.tolist()}.")

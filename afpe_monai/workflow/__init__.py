@@ -21,6 +21,7 @@ from afpe_monai.workflow.optimization import (
     parameter_groups,
     split_batch,
 )
+from afpe_monai.workflow.precision import AutocastInferer
 from afpe_monai.workflow.pretrained import standardize_features
 from afpe_monai.workflow.results import EvaluationWriter, PredictionWriter
 from afpe_monai.workflow.resuming import saved_split
@@ -28,7 +29,7 @@ from afpe_monai.workflow.run import TrainingRun
 from afpe_monai.workflow.scales import apply_scale_rule, default_scales
 from afpe_monai.workflow.scoring import CollectPredictions
 from afpe_monai.workflow.segmenting import CollectSegmentations
-from afpe_monai.workflow.steps import AutocastInferer, PrepareBatch, TaskLoss, ToPredictiond
+from afpe_monai.workflow.steps import PrepareBatch, TaskLoss, ToPredictiond
 from afpe_monai.workflow.windows import PrepareStack, SegmentWindows
 
 __all__ = [

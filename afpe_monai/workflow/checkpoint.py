@@ -10,11 +10,12 @@ from torch import nn
 from afpe_monai.bundle.folder import Bundle
 from afpe_monai.bundle.weights import load_strictly, read_weights
 from afpe_monai.errors import InputError
-from afpe_monai.files import load_tensors, save_tensors
 from afpe_monai.networks.backbone import find_backbone
+from afpe_monai.tensor_files import load_tensors, save_tensors
 from afpe_monai.versioning import check_format, stamp
 from afpe_monai.workflow.distributed import rank
 from afpe_monai.workflow.optimization import AverageWeights
+from afpe_monai.workflow.precision import AutocastInferer
 from afpe_monai.workflow.run import TrainingRun
 
 logger = logging.getLogger(__name__)
@@ -51,6 +52,7 @@ class Checkpoint:
             "frozen": self._digest,
             "optimizer": engine.optimizer.state_dict(),
             "history": engine.state.history,
+            "bfloat16": getattr(engine.inferer, "bfloat16", None),
         }
         save_tensors(content, self.run.output.checkpoint)
 
@@ -68,6 +70,10 @@ class Checkpoint:
         load_strictly(self.average.trained, self._frozen | content["network"], path)
         load_strictly(self.average.network, self._frozen | content["average"], path)
         engine.optimizer.load_state_dict(content["optimizer"])
+        if isinstance(engine.inferer, AutocastInferer) and engine.inferer.amp == "auto":
+            engine.inferer.bfloat16 = content.get("bfloat16")
+            if (own := self.run.config.get("amp")) in (True, False, "always"):
+                engine.inferer.amp = own
         engine.state.history = content["history"]
         engine.state.epoch = len(engine.state.history)
         engine.state.iteration = engine.state.epoch * engine.state.epoch_length

@@ -29,7 +29,7 @@ def configure() -> None:
     `monai.bundle.load` runs it too."""
     shorten_errors()
     # Where loaders start their workers from a server, as from Python 3.14, it imports torch once for all.
-    multiprocessing.set_forkserver_preload(["afpe_monai"])
+    multiprocessing.set_forkserver_preload(["afpe_monai.workflow"])
     workflow = current_workflow()
     parser, overrides = workflow.parser, {}
     merged = {name: _as_written(name, value) for name, value in _without_extras(parser.get()).items()}

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from afpe_monai.bundle.familiarity import Appearance
 from afpe_monai.data.batches import Batch
 from afpe_monai.networks.plain import adapt
-from afpe_monai.workflow.steps import AutocastInferer
+from afpe_monai.workflow.precision import AutocastInferer
 
 
 def infer_with_features(

@@ -6,9 +6,10 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 from ignite.engine import Engine, Events
 from ignite.handlers import ProgressBar
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.tensorboard import SummaryWriter
 
 from afpe_monai.encodings import AFPE
@@ -18,6 +19,7 @@ from afpe_monai.tasks.base import higher_is_better
 from afpe_monai.versioning import stamp
 from afpe_monai.workflow.distributed import rank
 from afpe_monai.workflow.run import TrainingRun
+from afpe_monai.workflow.steps import DIVERGED
 
 logger = logging.getLogger(__name__)
 
@@ -31,16 +33,14 @@ class History:
         self.learned = [
             part for part in network.modules() if isinstance(part, AFPE) and part.log_gain.requires_grad
         ]
-        self._losses: list[float] = []
+        self._losses: list[Tensor] = []
         self._started = 0.0
         self._board: SummaryWriter | None = None
 
     def attach(self, engine: Any) -> None:
         engine.state.history = []
         if rank() == 0:
-            ProgressBar(disable=None).attach(
-                engine, output_transform=lambda output: {"loss": _loss_in(output)}
-            )
+            ProgressBar(disable=None).attach(engine, output_transform=_shown_loss)
         engine.add_event_handler(Events.EPOCH_STARTED, self._start)
         engine.add_event_handler(Events.ITERATION_COMPLETED, self._add_loss)
         engine.add_event_handler(Events.EPOCH_COMPLETED, self._record)
@@ -57,13 +57,15 @@ class History:
         self._losses.append(_loss_in(engine.state.output))
 
     def _record(self, engine: Any) -> None:
-        state = engine.state
+        state, losses = engine.state, torch.stack(self._losses).tolist()
+        if not math.isfinite(sum(losses)):
+            raise InputError(DIVERGED)
         if state.epoch == state.max_epochs and self.validator.state.epoch != state.epoch:
             self.validator.run(state.epoch)  # the last epoch counts whatever the interval
         scores = self.validator.state.metrics if self.validator.state.epoch == state.epoch else {}
         self.run.validation = getattr(self.validator.state, "collector", None)
         wanted = {*self.run.cohort.task.headline, self.run.key_metric}
-        shown = {"loss": sum(self._losses) / len(self._losses)}
+        shown = {"loss": sum(losses) / len(losses)}
         shown.update({f"val_{name}": value for name, value in scores.items() if name in wanted})
         for encoding in self.learned:
             shown.update({f"scale_{axis}": scale for axis, scale in enumerate(encoding.scales.tolist())})
@@ -125,6 +127,11 @@ def best_epoch(history: Sequence[Mapping[str, float]], metric: str) -> Mapping[s
     return max(reversed(scored), key=lambda row: sign * row[key], default=None)
 
 
-def _loss_in(output: Any) -> float:
+def _loss_in(output: Any) -> Tensor:
     """With `decollate`, each case of the batch holds a copy."""
-    return output[0]["loss"] if isinstance(output, list) else output["loss"].item()
+    return torch.as_tensor((output[0] if isinstance(output, list) else output)["loss"]).detach().reshape(())
+
+
+def _shown_loss(output: Any) -> dict[str, float]:
+    """Reading a GPU's would make each step wait for it."""
+    return {"loss": loss.item()} if (loss := _loss_in(output)).is_cpu else {}

@@ -23,7 +23,8 @@ from afpe_monai.data.cases import Cohort
 from afpe_monai.data.dataset import CachedCases, Preprocessor, check_cases
 from afpe_monai.data.sources.splitting import write_split
 from afpe_monai.errors import InputError
-from afpe_monai.files import claim, read_json, save_tensors, write_json
+from afpe_monai.files import claim, read_json, write_json
+from afpe_monai.tensor_files import save_tensors
 from afpe_monai.terminal import bundle_command
 from afpe_monai.workflow import output, preflight
 from afpe_monai.workflow.distributed import rank, wait_for_all
@@ -224,7 +225,9 @@ class TrainingRun:
                 f"{root} already holds a run. Choose another --output_dir, "
                 "or add --resume True or --overwrite True."
             )
-        check_resumable(self.destination.in_progress(), self.config, self.cohort)
+        check_resumable(run := self.destination.in_progress(), self.config, self.cohort)
+        if self.config.get("amp") == "auto" and run.checkpoint.is_file():  # which is to keep its precision
+            self.config["amp"] = read_json(run.config("train")).get("amp", "auto")
 
     @contextmanager
     def _claim(self) -> Iterator[None]:
@@ -243,7 +246,7 @@ class TrainingRun:
         parent = self._parent()
         metadata = describe_run(self.source, self.cohort, dataset, self.config, parent)
         write_bundle(self.source, run, self.config, metadata)
-        if parent and parent.weights_licence:
+        if parent:
             copy_terms(parent, run)
         record_learned(run, None if self.cohort.synthetic else dataset, parent)
         if not self.cohort.synthetic:

@@ -2,13 +2,11 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache
 from typing import Any
 
 import monai.engines
 import numpy as np
 import torch
-from monai.inferers import Inferer
 from monai.transforms import Transform
 from torch import Tensor, nn
 
@@ -18,6 +16,8 @@ from afpe_monai.data.transforms.augmentation import augment
 from afpe_monai.errors import InputError
 from afpe_monai.tasks import Multiclass, Segmentation, Task
 from afpe_monai.tasks.segmentation import without_unlabelled
+
+DIVERGED = "The loss is no longer finite, so training stops. Lower --learning_rate."
 
 
 @dataclass
@@ -37,38 +37,6 @@ class PrepareBatch(monai.engines.PrepareBatch):
         for transform in self.augmentation:
             batch = augment(batch, transform)
         return batch["image"], batch.get("label"), (), geometry_of(batch)
-
-
-@dataclass
-class AutocastInferer(Inferer):
-    """Run the network in bfloat16, which needs no gradient scaler.
-
-    Args:
-        amp: True for a GPU that has it; "auto" for any device that has it natively; or "always".
-    """
-
-    amp: bool | str = False
-
-    def __call__(self, inputs: Tensor, network: Callable, *args: Any, **kwargs: Any) -> Tensor:
-        enabled = uses_bfloat16(self.amp, inputs.device)
-        with torch.autocast(inputs.device.type, torch.bfloat16, enabled):
-            return network(inputs, *args, **kwargs).float()
-
-
-def uses_bfloat16(amp: bool | str, device: torch.device) -> bool:
-    if amp == "always" or not amp:
-        return bool(amp)
-    if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    return amp == "auto" and device.type == "cpu" and _cpu_has_bfloat16()
-
-
-@cache
-def _cpu_has_bfloat16() -> bool:
-    """oneDNN's own answer includes emulation, which is five times slower than float32."""
-    if hasattr(torch.cpu, "get_capabilities"):
-        return any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16"))
-    return torch.cpu._is_avx512_bf16_supported()  # before torch 2.11
 
 
 class TaskLoss(nn.Module):
@@ -109,7 +77,8 @@ class TaskLoss(nn.Module):
         elif self.loss is None:
             losses = self.task.losses(output, target.nan_to_num())
             if self.class_weights is not None:
-                losses = self.task.weigh(losses, target.nan_to_num(), self.class_weights.to(target.device))
+                self.class_weights = self.class_weights.to(target.device)
+                losses = self.task.weigh(losses, target.nan_to_num(), self.class_weights)
         elif getattr(self.loss, "to_onehot_y", False):
             losses = self.loss(output, target.argmax(dim=1, keepdim=True))
         else:
@@ -121,12 +90,12 @@ class TaskLoss(nn.Module):
                 known if losses.shape == known.shape else known.all(dim=1, keepdim=True).expand_as(losses)
             )
             losses = (losses * counted).sum() / counted.sum().clamp(min=1)
-        if not losses.isfinite():
+        if losses.is_cpu and not losses.isfinite():  # `History` checks a GPU's, without a wait in each step
             if self.loss is not None and not known.all():
                 raise InputError(
                     'Some labels are unknown. To leave them out, give the loss "reduction": "none".'
                 )
-            raise InputError("The loss is no longer finite, so training stops. Lower --learning_rate.")
+            raise InputError(DIVERGED)
         return losses
 
 

@@ -17,8 +17,9 @@ from afpe_monai.bundle.metadata import derive_metadata
 from afpe_monai.bundle.weights import load_strictly
 from afpe_monai.encodings.fourier import fourier_features
 from afpe_monai.errors import InputError
-from afpe_monai.files import read_json, save_tensors
+from afpe_monai.files import read_json
 from afpe_monai.networks import AFPEViT
+from afpe_monai.tensor_files import save_tensors
 from afpe_monai.zoo.folders import atomic_folder, files_in
 from afpe_monai.zoo.lightning import download_checkpoint, read_checkpoint
 

@@ -17,10 +17,11 @@ from torch import Tensor
 from afpe_monai.bundle.folder import METADATA_KEY, Bundle
 from afpe_monai.data.batches import geometry_of
 from afpe_monai.errors import InputError, missing_extra
-from afpe_monai.files import atomic_path, read_json, save_tensors, write_json
+from afpe_monai.files import atomic_path, read_json, write_json
 from afpe_monai.networks.encoder import Encoder
 from afpe_monai.networks.ensemble import Ensemble, PlainEnsemble
 from afpe_monai.networks.plain import PlainNetwork
+from afpe_monai.tensor_files import save_tensors
 from afpe_monai.workflow.results import SYNTHETIC_WARNING
 from afpe_monai.zoo.predictor import Predictor
 

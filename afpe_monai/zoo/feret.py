@@ -5,14 +5,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from afpe_monai.data.cases import Case
-from afpe_monai.data.dataset import ReadableCases
+from tqdm import tqdm
+
 from afpe_monai.data.feret import feret_diameters
-from afpe_monai.data.inputs import note_empty_masks
-from afpe_monai.data.masks import separate_parts
-from afpe_monai.data.readers import find_inputs
-from afpe_monai.data.transforms.loading import LoadScand, label_map_of
-from afpe_monai.errors import InputError
+from afpe_monai.data.masks import Labels, note_empty_masks, separate_parts
+from afpe_monai.data.readers.guards import reading
+from afpe_monai.data.readers.oriented import as_mask, read_stored
+from afpe_monai.data.readers.search import find_inputs
+from afpe_monai.data.spacing import with_spacing
+from afpe_monai.errors import InputError, unusable_inputs
 from afpe_monai.files import check_replaceable
 from afpe_monai.tables import write_table
 from afpe_monai.terminal import print_rows
@@ -30,24 +31,13 @@ def measure_feret(masks: Sequence[Path], output: Path, edges: bool = False, spac
         raise InputError(
             f"Found no mask in {', '.join(map(str, masks))}." if masks else "Name a mask to measure."
         )
-    load, named, empty = LoadScand("mask", spacing, needs_spacing=True), set(map(Path, masks)), []
-
-    def measure(sample: dict[str, Any]) -> list[tuple[Any, ...]]:
-        mask = load(sample)["image"]
-        label_map, rows = label_map_of(mask, sample), []
-        if not label_map.boxes and sample["path"] not in named:
-            empty.append(sample["path"])
-            return []
-        for label in label_map.labels():
-            marked = label_map.region(label).marked
-            if message := separate_parts(marked, f"Label {label} of {sample['id']}"):
-                logger.warning("%s", message)
-            diameters = feret_diameters(marked, mask.affine.numpy(), edges)
-            rows.append((sample["id"], label, *diameters, label_map.label_names.get(label, "")))
-        return rows
-
-    cases: Any = ReadableCases([Case(str(file), file) for file in files], measure)
-    rows = [row for rows in cases for row in rows]
+    named, rows, empty, problems = set(map(Path, masks)), [], [], []
+    for file in tqdm(files, "Measuring", leave=False, delay=2, disable=None):
+        try:
+            rows += (own := _measure(file, edges, spacing, may_be_empty=file not in named))
+            empty += [] if own else [file]
+        except InputError as error:
+            problems.append(str(error))
     note_empty_masks(empty, len(files))
     if rows:
         width = len(COLUMNS) if any(name for *_, name in rows) else len(COLUMNS) - 1
@@ -57,7 +47,24 @@ def measure_feret(masks: Sequence[Path], output: Path, edges: bool = False, spac
         print_rows(COLUMNS[:width], [row[:width] for row in printed])
         write_table(output, COLUMNS[:width], [row[:width] for row in rows])
         logger.info("Wrote %d row(s) to %s.", len(rows), output)
-    cases.raise_problems()
+    if problems:
+        raise unusable_inputs(problems, len(files))
+
+
+def _measure(file: Path, edges: bool, spacing: Any, may_be_empty: bool) -> list[tuple[Any, ...]]:
+    with reading(file):
+        mask = as_mask(read_stored(file, holds_labels=True))
+    affine = mask.affine.astype(float)
+    if not mask.meta["has_spacing"]:
+        affine = with_spacing(affine, [0, 1, 2], spacing, str(file))
+    labels, rows = Labels(mask.values, str(file)), []
+    for label in labels.labels() if labels.boxes or not may_be_empty else ():
+        marked = labels.region(label).marked
+        if message := separate_parts(marked, f"Label {label} of {file}"):
+            logger.warning("%s", message)
+        diameters = feret_diameters(marked, affine, edges)
+        rows.append((str(file), label, *diameters, mask.meta["label_names"].get(label, "")))
+    return rows
 
 
 def _holds_diameters(path: Path) -> bool:

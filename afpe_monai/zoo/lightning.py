@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from afpe_monai.errors import InputError, missing_extra, unknown_name
-from afpe_monai.files import load_tensors
+from afpe_monai.tensor_files import load_tensors
 
 REPOSITORY = "afpe/afpe"
 ENUMS = ("PosEncType", "ModelType", "OptimizerType", "SchedulerType", "PatchEmbeddingType")

@@ -20,6 +20,7 @@ from afpe_monai.versioning import check_format, stamp
 from afpe_monai.workflow.results import SYNTHETIC_WARNING
 from afpe_monai.zoo.archive import CHECKSUM_SUFFIX, INDEX_NAME, checksum, write_archive
 from afpe_monai.zoo.folders import check_nothing_is_lost, files_in, holds, write_folder
+from afpe_monai.zoo.hub_card import CARD_NAME, hub_card
 from afpe_monai.zoo.predictor import load_bundle
 
 logger = logging.getLogger(__name__)
@@ -75,12 +76,7 @@ def pack(
     index = _read_index(output / INDEX_NAME)
     if file.is_file() and file.read_bytes() != archive and not overwrite:
         raise InputError(f"{file} exists with other contents. Give a new --version, or add --overwrite.")
-    unpacked = output / "huggingface" / release
-    if not holds(unpacked, contents):
-        if unpacked.exists() and not overwrite:
-            raise InputError(f"{unpacked} has been changed. Give a new --version, or add --overwrite.")
-        check_nothing_is_lost(unpacked, contents)  # users make a repository of this folder
-        write_folder(unpacked, contents)
+    _unpack_for_hub(output / "huggingface" / release, contents, hub_card(source), overwrite)
     with atomic_path(file) as scratch:
         scratch.write_bytes(archive)
     digest = checksum(archive)
@@ -92,6 +88,18 @@ def pack(
     if left_out := [path for path in files_in(source.root) if path not in contents and path != ".lock"]:
         logger.info("%s", list_problems("Left out:", left_out))
     logger.info("Wrote %s, with the SHA-256 %s.", file, digest)
+
+
+def _unpack_for_hub(folder: Path, contents: dict[str, bytes], card: bytes, overwrite: bool) -> None:
+    with_card = contents | {CARD_NAME: card}
+    if holds(folder, contents) and (folder / CARD_NAME).is_file():
+        return
+    if folder.exists() and not overwrite and not holds(folder, contents):
+        raise InputError(f"{folder} has been changed. Give a new --version, or add --overwrite.")
+    # Users make a repository of this folder, and may write its card themselves.
+    is_ours = (old := folder / CARD_NAME).is_file() and old.read_bytes() == hub_card(Bundle(folder))
+    check_nothing_is_lost(folder, with_card if is_ours else contents)
+    write_folder(folder, with_card)
 
 
 def public_contents(bundle: Bundle) -> dict[str, bytes]:

@@ -101,9 +101,9 @@ def test_onnx_takes_any_number_of_slices(bundles, tmp_path):
     inputs = {"image": torch.randn(1, 1, 9, 30, 11), "spacing": torch.tensor([[1.0, 2, 3]])}
     session = runtime.InferenceSession(tmp_path / "model.onnx")
     (exported,) = session.run(None, {name: value.numpy() for name, value in inputs.items()})
-    np.testing.assert_allclose(
-        exported, load_bundle(bundles["organ3d_afpe"].root)(**inputs).detach(), atol=1e-4
-    )
+    logits = load_bundle(bundles["organ3d_afpe"].root)(**inputs).detach()
+    temperature = bundles["organ3d_afpe"].chosen["calibration_temperature"]
+    np.testing.assert_allclose(exported, logits / temperature, atol=1e-4)
 
 
 def test_a_packed_bundle_predicts_elsewhere_without_hub_or_transformers(

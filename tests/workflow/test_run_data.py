@@ -17,8 +17,9 @@ from sklearn.metrics import roc_auc_score
 from afpe_monai import InputError, Predictor, load_bundle
 from afpe_monai.analysis.predictions import read_predictions
 from afpe_monai.cli import main
-from afpe_monai.files import read_json, save_tensors
+from afpe_monai.files import read_json
 from afpe_monai.tables import read_table
+from afpe_monai.tensor_files import save_tensors
 from afpe_monai.workflow import Bundle
 from tests.data.readers.builders import write_nifti
 from tests.runs import assert_same_weights, evaluate, infer, train

@@ -7,6 +7,7 @@ import zipfile
 import monai.bundle
 import pytest
 import torch
+from huggingface_hub import ModelCard
 
 from afpe_monai.files import read_json, write_json
 from tests.bundle_maker import make_bundle
@@ -82,10 +83,28 @@ def test_checksum_index_and_hub_folder_describe_the_zip(bundle, tmp_path):
     assert index["ruler_v1.10.0"]["sha256"] == digest
     assert index["ruler_v1.10.0"]["source"] == "http://host/a/ruler_v1.10.0.zip"
     shutil.unpack_archive(out / "ruler_v1.10.0.zip", tmp_path)
-    assert snapshot(tmp_path / "ruler") == snapshot(out / "huggingface/ruler_v1.10.0")
+    unpacked = snapshot(out / "huggingface/ruler_v1.10.0")
+    del unpacked["README.md"]
+    assert snapshot(tmp_path / "ruler") == unpacked
     metadata = read_json(tmp_path / "ruler/configs/metadata.json")
     assert metadata["version"] == "1.10.0"
     assert "1.10.0" in metadata["changelog"]
+
+
+@pytest.mark.parametrize(
+    ("name", "licence"), [("feret_mlp", "apache-2.0"), ("heart_mr_afpe", "cc-by-nc-sa-4.0")]
+)
+def test_hugging_face_reads_the_licence_from_the_card(tmp_path, name, licence):
+    run("pack", name, "--output", tmp_path)
+    card = ModelCard.load(next(tmp_path.glob("huggingface/*/README.md")))
+    assert (card.data.license, card.data.library_name) == (licence, "monai")
+    assert card.text.strip().startswith(f"# {name}")
+
+
+def test_a_licence_of_ones_own_is_not_called_apache(bundle, tmp_path):
+    (bundle / "LICENSE").write_text("For use in our hospital alone.")
+    run("pack", bundle, "--output", tmp_path / "out")
+    assert ModelCard.load(next(tmp_path.glob("out/huggingface/*/README.md"))).data.license == "other"
 
 
 def test_times_modes_and_places_do_not_change_the_zip(bundle, tmp_path):

@@ -1,13 +1,7 @@
-"""What the readers share once a file is decoded: grey values, and the tensor that they return."""
-
-from pathlib import Path
-from typing import Any
+"""From decoded pixels to grey values."""
 
 import numpy as np
-import torch
-from monai.data import MetaTensor
 
-from afpe_monai.data.readers.grid import SourceGrid
 from afpe_monai.errors import InputError
 
 _LUMA_PER_MILLE = np.array([299.0, 587.0, 114.0])  # ITU-R BT.601; whole numbers keep grey pixels exact.
@@ -51,20 +45,3 @@ def _without_outliers(levels: np.ndarray) -> np.ndarray:
     start = max((gap + 1 for gap in gaps if levels[gap] < lower - reach), default=0)
     stop = min((gap + 1 for gap in gaps if levels[gap + 1] > upper + reach), default=len(levels))
     return levels[start:stop] if stop - start >= len(levels) / 2 else levels
-
-
-def as_image(
-    channels: np.ndarray, affine: np.ndarray, name: Path | str, source: SourceGrid, **meta: Any
-) -> MetaTensor:
-    """Wrap `channels`, which nobody else may hold."""
-    return MetaTensor(
-        torch.from_numpy(np.ascontiguousarray(channels)),
-        meta={
-            "affine": torch.from_numpy(affine.astype(np.float64)),
-            "original_affine": torch.from_numpy(affine @ np.linalg.inv(source.to_stored)),
-            "spatial_shape": tuple(map(int, source.shape)),
-            "filename_or_obj": str(name),
-            "original_channel_dim": 0,
-            **meta,
-        },
-    )

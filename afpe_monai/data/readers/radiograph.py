@@ -13,8 +13,8 @@ from afpe_monai.data.readers.display import read_display_frames
 from afpe_monai.data.readers.formats import detect_format, unsupported
 from afpe_monai.data.readers.grid import SourceGrid, Turn
 from afpe_monai.data.readers.guards import check_image_size, reading
+from afpe_monai.data.readers.image import as_image
 from afpe_monai.data.readers.pictures import EXIF_TURNS, read_picture
-from afpe_monai.data.readers.pixels import as_image
 
 logger = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from afpe_monai.data.readers.cine import read_cine
 from afpe_monai.data.readers.container import CONTAINERS, read_container
 from afpe_monai.data.readers.formats import detect_format, unsupported
 from afpe_monai.data.readers.guards import reading
-from afpe_monai.data.readers.pixels import as_image
+from afpe_monai.data.readers.image import as_image
 from afpe_monai.errors import InputError
 
 

@@ -242,7 +242,8 @@ class RandBatchBlurd(BatchAugmentation):
     prob: float
 
     def augment(self, images: Tensor) -> Tensor:
-        chosen = _chance(images, self.prob).bool()
+        # Drawn on the CPU, since the number of images must be known there.
+        chosen = (torch.rand(len(images)) < self.prob).nonzero()[:, 0].to(images.device)
         blurred = images[chosen]
         for axis in range(2, images.dim()):
             index = torch.arange(images.shape[axis], device=images.device)

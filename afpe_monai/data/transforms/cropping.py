@@ -10,7 +10,8 @@ from nibabel.affines import apply_affine
 from scipy import ndimage
 
 from afpe_monai.data.grids import Grid, corners, inside, same_voxels
-from afpe_monai.data.masks import LabelMap, Region, bounding_box
+from afpe_monai.data.label_map import LabelMap
+from afpe_monai.data.masks import Region, bounding_box
 from afpe_monai.data.transforms.base import (
     ImageTransform,
     Sample,

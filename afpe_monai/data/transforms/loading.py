@@ -10,10 +10,11 @@ import torch
 from monai.data import MetaTensor
 
 from afpe_monai.data.channels import join_pictures, join_volumes
-from afpe_monai.data.masks import LabelMap
+from afpe_monai.data.label_map import LabelMap
 from afpe_monai.data.readers.formats import detect_format
 from afpe_monai.data.readers.pictures import read_colours
 from afpe_monai.data.scans import VIDEO, ScanType, scan_type
+from afpe_monai.data.spacing import with_spacing
 from afpe_monai.data.transforms.base import ImageTransform, Sample, name_of, once, scan_name_of, with_pixels
 from afpe_monai.errors import InputError
 
@@ -66,15 +67,9 @@ class LoadScand(ImageTransform):
 
     def _set_spacing(self, scan: MetaTensor, axes: list[int], sample: Sample) -> None:
         spacing, name = sample.get("spacing") or self.spacing, scan_name_of(sample)
-        if spacing is None:
-            if self.needs_spacing:
-                raise InputError(f"{name} states no spacing. Give it in mm, as in --spacing 0.7.")
+        if spacing is None and not self.needs_spacing:
             return
-        if np.size(spacing) not in (1, len(axes)):
-            raise InputError(f"{name} has {len(axes)} spatial axes; got the spacing {spacing}.")
-        affine = scan.affine.clone()
-        steps = affine[:-1, axes]
-        affine[:-1, axes] = steps / steps.norm(dim=0) * torch.tensor(spacing, dtype=steps.dtype)
+        affine = torch.from_numpy(with_spacing(scan.affine.numpy(), axes, spacing, name))
         if "original_affine" in scan.meta:
             original = torch.as_tensor(scan.meta["original_affine"], dtype=affine.dtype)
             scan.meta["original_affine"] = affine @ scan.affine.inverse() @ original

@@ -13,7 +13,8 @@ from scipy import ndimage
 from torch import Tensor
 from torch.nn import functional
 
-from afpe_monai.data.masks import LabelMap, bounding_box
+from afpe_monai.data.label_map import LabelMap
+from afpe_monai.data.masks import bounding_box
 from afpe_monai.data.readers import read_mask
 from afpe_monai.data.readers.guards import MAX_VOXELS, format_shape
 from afpe_monai.data.readers.planes import read_label_picture

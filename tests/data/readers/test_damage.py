@@ -19,7 +19,7 @@ from afpe_monai import InputError
 from afpe_monai.analysis.predictions import read_predictions
 from afpe_monai.data import load_cohort
 from afpe_monai.data.readers import read_mask, read_radiograph, read_video, read_volume
-from afpe_monai.files import load_tensors, save_tensors
+from afpe_monai.tensor_files import load_tensors, save_tensors
 from tests.data.readers import builders as write
 
 PICTURE, VOLUME, MOVIE = write.picture(16, 16), write.numbered_volume(), write.movie(4, 16, 16)

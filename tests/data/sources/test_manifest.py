@@ -22,7 +22,9 @@ def test_every_column_reaches_the_case(read, tmp_path):
     )
     assert cohort.task == Multiclass(("liver", "spleen"))
     assert ids(cohort) == {"train": ["series/ct#5", "series/ct#1"], "val": ["0.png"], "test": ["1.png"]}
-    assert vars(cohort.splits["train"][0]) == {
+    fields = dict(vars(cohort.splits["train"][0]))
+    assert fields.pop("cells")["Age"] == "61"
+    assert fields == {
         "id": "series/ct#5",
         "image": tmp_path / "series" / "ct",
         "target": (1, 0),
@@ -33,6 +35,7 @@ def test_every_column_reaches_the_case(read, tmp_path):
         "channels": (),
         "label_map": None,
         "label_name": None,
+        "segmentation": None,
     }
     assert cohort.splits["val"][0].group is None
     assert not cohort.generated_split

@@ -1,0 +1,13 @@
+from . import readers as readers
+from . import transforms as transforms
+from .batches import collate as collate
+from .cohorts import load_cohort as load_cohort
+from .dataset import CachedCases as CachedCases
+from .dataset import ReadableCases as ReadableCases
+from .features import cached_features as cached_features
+from .feret import feret_diameters as feret_diameters
+from .inputs import find_cases as find_cases
+from .intensity import choose_intensity as choose_intensity
+from .resolution import choose_pixel_size as choose_pixel_size
+from .sources.label_maps import load_label_maps as load_label_maps
+from .sources.medmnist import edge_length as edge_length

@@ -1,0 +1,149 @@
+"""Volumes and label maps, from any format into arrays in LPS axis order. It needs no MONAI."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from nibabel import orientations
+
+from afpe_monai.data.readers import dicom
+from afpe_monai.data.readers.arrays import check_real, read_npy, read_npz, volume_shape
+from afpe_monai.data.readers.detached import header_for
+from afpe_monai.data.readers.formats import detect_format, not_a_scan, unsupported
+from afpe_monai.data.readers.grid import SourceGrid
+from afpe_monai.data.readers.guards import damaged
+from afpe_monai.data.readers.itk_files import read_itk
+from afpe_monai.data.readers.mgh import read_mgh
+from afpe_monai.data.readers.nifti import read_nifti
+from afpe_monai.data.readers.notes import warn_once
+from afpe_monai.data.readers.pixels import check_finite
+from afpe_monai.data.readers.seg import read_seg
+from afpe_monai.data.readers.stack import read_series
+from afpe_monai.data.readers.stored import StoredVolume
+from afpe_monai.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+_LPS = orientations.axcodes2ornt("LPS")
+_LABEL_TYPES = (np.uint8, np.int16, np.int32, np.int64)  # Torch computes little with wider unsigned types.
+_LABEL_TOLERANCE = 1e-3  # A label stored through NIfTI's slope comes back only nearly whole.
+
+
+class Oriented(NamedTuple):
+    """`values` `(channels, x, y, z)`, their `affine` to RAS millimetres, and the file's own grid."""
+
+    values: np.ndarray
+    affine: np.ndarray
+    source: SourceGrid
+    meta: dict[str, Any]
+
+
+def read_stored(path: Path, holds_labels: bool) -> StoredVolume:
+    if path.is_dir():
+        return read_series(path, holds_labels)
+    path = header_for(path)
+    match file_format := detect_format(path):
+        case "dicom":
+            if holds_labels and dicom.is_segmentation(header := dicom.read_header(path)):
+                return read_seg(path, header)
+            return read_series(path, holds_labels)
+        case "nifti":
+            return read_nifti(path, file_format)
+        case "pair" if not path.name.lower().endswith((".nii", ".nii.gz")):
+            return read_nifti(path, file_format)
+        case "nrrd" | "metaimage":
+            return read_itk(path, file_format)
+        case "mgh":
+            return read_mgh(path)
+        case "npy" | "npz":
+            values = read_npy(path) if file_format == "npy" else read_npz(path)
+            warn_once(
+                "%s: NumPy files state no axis order, so here x, y, z is assumed, toward left, back and head "
+                "(LPS). Transpose arrays that are in z, y, x order, as SimpleITK's are.",
+                path,
+                scope=path.absolute().parent,
+            )
+            return from_array(values, None)
+    raise unsupported("volume")
+
+
+def from_array(array: np.ndarray, spacing: Sequence[float] | None) -> StoredVolume:
+    values = np.asarray(array)
+    values = values.reshape(1, *volume_shape(values.shape))
+    if spacing is not None and not (len(spacing) == 3 and all(0 < size < np.inf for size in spacing)):
+        raise InputError(f"the spacing must be three positive numbers of millimetres, not {spacing}.")
+    x, y, z = (1, 1, 1) if spacing is None else spacing
+    return StoredVolume(values, np.diag([-x, -y, z, 1.0]), spacing is not None)
+
+
+def as_volume(stored: StoredVolume, name: Path | str) -> Oriented:
+    if stored.label_names is not None:
+        raise not_a_scan()
+    values, source = _in_lps_order(stored)
+    intensities = values.astype(np.float32, order="C")
+    if values.dtype.kind == "f" and not np.isfinite(intensities).all():
+        _fill_nan(intensities, name)
+    return _oriented(intensities, stored, source)
+
+
+def as_mask(stored: StoredVolume) -> Oriented:
+    if stored.label_names is None and len(stored.channels) > 1:
+        raise InputError(
+            f"it holds {len(stored.channels)} volumes, where a mask is one. Save each on its own."
+        )
+    values, source = _in_lps_order(stored)
+    return _oriented(_to_labels(values), stored, source, label_names=stored.label_names or {})
+
+
+def _in_lps_order(stored: StoredVolume) -> tuple[np.ndarray, SourceGrid]:
+    check_real(stored.channels.dtype)
+    if (
+        not np.isfinite(stored.affine).all()
+        or np.isnan(axes := orientations.io_orientation(stored.affine)).any()
+    ):
+        raise damaged("its axes do not span a volume")
+    turn = orientations.ornt_transform(axes, _LPS)
+    values = orientations.apply_orientation(np.moveaxis(stored.channels, 0, -1), turn)
+    return np.moveaxis(values, -1, 0), SourceGrid.turned(stored.channels.shape[1:], turn)
+
+
+def _oriented(values: np.ndarray, stored: StoredVolume, source: SourceGrid, **meta: Any) -> Oriented:
+    meta = {"has_spacing": stored.has_spacing, "modality": stored.modality, **meta}
+    return Oriented(values, stored.affine @ source.to_stored, source, meta)
+
+
+def _fill_nan(channels: np.ndarray, name: Path | str) -> None:
+    """NaN marks what lies outside a mask or the field of view, so it becomes background: 0, or CT's air."""
+    missing = np.isnan(channels)
+    if count := np.count_nonzero(np.isinf(channels)):
+        raise InputError(f"infinity in {count:,} of {channels.size:,} values. Replace them with numbers.")
+    if missing.all(axis=(1, 2, 3)).any():
+        raise InputError("it holds a volume of nothing but NaN. Export it again.")
+    fills = np.minimum(np.nanmin(channels, axis=(1, 2, 3), keepdims=True), 0)
+    np.copyto(channels, fills, where=missing)
+    logger.warning(
+        "%s: NaN in %s of %s voxels is filled with %s.",
+        name,
+        f"{np.count_nonzero(missing):,}",
+        f"{channels.size:,}",
+        " or ".join(f"{fill:.6g}" for fill in np.unique(fills[missing.any(axis=(1, 2, 3))])[:3]),
+    )
+
+
+def _to_labels(values: np.ndarray) -> np.ndarray:
+    if values.dtype.kind == "f":
+        check_finite(values)
+        whole = np.rint(values)
+        if (fractional := np.abs(values - whole) > _LABEL_TOLERANCE).any():
+            raise InputError(
+                f"a mask holds whole numbers, but this has values such as {values[fractional][0]:.4g}. "
+                "Threshold it, or resample it by nearest neighbour."
+            )
+        values = whole
+    low, high = int(values.min()), int(values.max())
+    for dtype in _LABEL_TYPES:
+        if np.iinfo(dtype).min <= low and high <= np.iinfo(dtype).max:
+            return values.astype(dtype, order="C")
+    raise InputError(f"its values ({low:.3g} to {high:.3g}) are too large to be labels.")

@@ -1,0 +1,20 @@
+"""A spacing that the user gives, for a file that states none."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from afpe_monai.errors import InputError
+
+
+def with_spacing(
+    affine: np.ndarray, axes: list[int], spacing: float | Sequence[float] | None, name: str
+) -> np.ndarray:
+    """`affine` with steps of `spacing` along its spatial `axes`."""
+    if spacing is None:
+        raise InputError(f"{name} states no spacing. Give it in mm, as in --spacing 0.7.")
+    if np.size(spacing) not in (1, len(axes)):
+        raise InputError(f"{name} has {len(axes)} spatial axes; got the spacing {spacing}.")
+    scaled, steps = affine.copy(), affine[:-1, axes]
+    scaled[:-1, axes] = steps / np.linalg.norm(steps, axis=0) * np.asarray(spacing)
+    return scaled

@@ -1,0 +1,74 @@
+"""What MONAI's model zoo asks of a bundle, in its CONTRIBUTING.md and its ci/verify_bundle.py."""
+
+import pytest
+import torch
+from monai.bundle import ConfigParser, ckpt_export, verify_metadata, verify_net_in_out
+
+from afpe_monai import load_bundle
+from afpe_monai.bundle.folder import shipped_bundles
+from afpe_monai.errors import InputError
+from afpe_monai.files import read_json
+from tests.runs import configs, train
+
+LARGEST_FILE = 25 * 10**6
+KEYS = {
+    "inference": "bundle_root device network_def inferer output_dir",
+    "train": "bundle_root device dataset_dir output_dir val_interval "
+    "train#trainer#max_epochs train#dataset#data train#handlers train#inferer "
+    "validate#evaluator validate#dataset#data validate#handlers validate#inferer",
+}
+
+
+@pytest.fixture(params=[name for name, bundle in shipped_bundles().items() if bundle.weights.is_file()])
+def bundle(request):
+    return shipped_bundles()[request.param]
+
+
+def arguments(bundle):
+    meta_file, config_file = configs(bundle.root, "metadata", "inference")
+    return {"meta_file": meta_file, "config_file": config_file, "bundle_root": str(bundle.root)}
+
+
+def test_it_has_the_files(bundle):
+    for name in ("LICENSE", "docs/README.md", "docs/data_license.txt"):
+        assert (bundle.root / name).read_text().strip()
+    assert max(file.stat().st_size for file in bundle.root.rglob("*")) <= LARGEST_FILE
+
+
+@pytest.mark.parametrize("config", KEYS)
+def test_its_configs_have_the_keys(bundle, config):
+    parser = ConfigParser(read_json(bundle.config(config)))
+    assert [key for key in KEYS[config].split() if key not in parser] == []
+
+
+def test_it_validates_at_val_interval(bundle):
+    handlers = read_json(bundle.config("train"))["train"]["handlers"]
+    intervals = [each["interval"] for each in handlers if each["_target_"] == "ValidationHandler"]
+    assert intervals == ["@val_interval"]
+
+
+def test_its_metadata_passes(bundle, real_data):
+    assert bundle.metadata["version"] in bundle.metadata["changelog"]
+    verify_metadata(str(bundle.config("metadata")), str(real_data / "meta_schema_20240725.json"))
+
+
+def test_its_network_runs_and_exports_without_a_spacing(bundle, tmp_path):
+    verify_net_in_out("network_def", device="cpu", **arguments(bundle))
+    ckpt_export("network_def", str(tmp_path / "model.ts"), str(bundle.weights), **arguments(bundle))
+    network = load_bundle(bundle.root)
+    image = network.example_inputs([1], variant=0)["image"]
+    torch.testing.assert_close(
+        torch.jit.load(tmp_path / "model.ts")(image), network(image), atol=1e-4, rtol=1e-4
+    )
+
+
+def test_data_replaces_a_data_sets_cases(tmp_path):
+    trained = train(
+        "feret_mlp", tmp_path / "a", epochs=1, **{"train#dataset#data": "$@cohort.splits['train'][:3]"}
+    )
+    same = train(
+        "feret_mlp", tmp_path / "b", epochs=1, **{"train#dataset#cases": "$@cohort.splits['train'][:3]"}
+    )
+    assert trained.history() == same.history() != train("feret_mlp", tmp_path / "c", epochs=1).history()
+    with pytest.raises(InputError, match="--manifest"):
+        train("feret_mlp", tmp_path / "d", **{"train#dataset#data": [{"image": "a.nii"}]})
