@@ -1,7 +1,5 @@
 from . import analysis as analysis
 from . import data as data
-from . import encodings as encodings
-from . import networks as networks
 from . import tasks as tasks
 from . import workflow as workflow
 from .encodings import AFPE as AFPE

@@ -135,7 +135,7 @@ def test_only_some_cases_of_a_large_split_are_looked_at(manifest, tmp_path, monk
 
 def test_statistics_travel_with_their_weights_alone(copy, new, tmp_path, caplog):
     run("pack", copy.root, "--output", "first")
-    run("get", "first/copy_v0.1.0.zip", "zoo")
+    run("get", "first/copy_v0.2.0.zip", "zoo")
     run("predict", "zoo/copy", new)
     assert flags(tmp_path / "predictions.csv") == ["0", "1", "1"]
 
@@ -147,7 +147,7 @@ def test_statistics_travel_with_their_weights_alone(copy, new, tmp_path, caplog)
     assert flags(tmp_path / "predictions.csv") == [None] * 3
     assert "belongs to other weights" in caplog.text
     run("pack", copy.root, "--output", "second")
-    assert "copy/models/familiarity.pt" not in zipfile.ZipFile("second/copy_v0.1.0.zip").namelist()
+    assert "copy/models/familiarity.pt" not in zipfile.ZipFile("second/copy_v0.2.0.zip").namelist()
 
 
 def test_a_newer_or_damaged_file_is_refused(copy, new):
