@@ -1,4 +1,4 @@
-"""The tables of docs/pretrained.md. Repeat the command to go on with it.
+"""The backbone's tables in docs/results.md. Repeat the command to go on with it.
 
     python scripts/compare_pretrained.py DATA OUTPUT [--rows afpe,none,probe,baseline] [--sets organs,lung]
 

@@ -1,4 +1,4 @@
-"""Write the files that follow from others: each bundle's configs from its train.json, and docs/settings.md.
+"""Write the files that follow from others: each bundle's configs from its train.json, and the settings page.
 
 Usage: .venv/bin/python scripts/update_derived.py
 """
@@ -18,7 +18,7 @@ ROOT = Path(__file__).parents[1]
 LINE_LENGTH = 115
 INTRODUCTION = """# Settings
 
-The settings stand at the top of each config, with the bundle's defaults. [Training](training.md#settings)
+The settings stand at the top of each config, with the bundle's defaults. [Runs](runs.md#settings)
 says how to give them. `scripts/update_derived.py` writes this page from `afpe_monai/bundle/settings.json`,
 which also checks the values.
 """
@@ -31,7 +31,7 @@ REMARKS = {
 
 
 def derived_files() -> dict[Path, str]:
-    files = {ROOT / "docs" / "settings.md": "\n".join(settings_page())}
+    files = {ROOT / "docs/reference/settings.md": "\n".join(settings_page())}
     for name, bundle in shipped_bundles().items():
         for stem, config in derive_configs(name, read_json(bundle.config("train"))).items():
             files[bundle.config(stem)] = format_json(config) + "\n"

@@ -4,11 +4,13 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("bundles/*/docs/*.md"))]
+PAGES = [
+    page for pattern in ("*.md", "docs/**/*.md", "bundles/*/docs/*.md") for page in sorted(ROOT.glob(pattern))
+]
 
 
 def test_the_examples_of_encodings_and_networks_run():
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/encodings.md").read_text(), re.DOTALL)
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/reference/networks.md").read_text(), re.DOTALL)
     assert any("UNETR" in block for block in blocks)
     exec("\n".join(blocks), {})
 

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from afpe_monai.networks.dropout import Dropout
+from afpe_monai.networks.linear import Linear
 
 
 class SelfAttention(nn.Module):
@@ -17,8 +18,8 @@ class SelfAttention(nn.Module):
         super().__init__()
         self.num_heads = num_heads
         self.dim_head = dim_head
-        self.qkv = nn.Linear(hidden_size, 3 * num_heads * dim_head, bias=qkv_bias)
-        self.out_proj = nn.Linear(num_heads * dim_head, hidden_size)
+        self.qkv = Linear(hidden_size, 3 * num_heads * dim_head, bias=qkv_bias)
+        self.out_proj = Linear(num_heads * dim_head, hidden_size)
 
     def forward(self, tokens: Tensor, valid: Tensor | None) -> Tensor:
         query, key, value = self.qkv(tokens).unflatten(-1, (3, self.num_heads, self.dim_head)).unbind(2)
@@ -72,8 +73,8 @@ class TransformerBlock(nn.Module):
         self.norm1 = nn.LayerNorm(hidden_size)
         self.attn = SelfAttention(hidden_size, num_heads, dim_head, qkv_bias)
         self.norm2 = nn.LayerNorm(hidden_size)
-        self.linear1 = nn.Linear(hidden_size, mlp_dim)
-        self.linear2 = nn.Linear(mlp_dim, hidden_size)
+        self.linear1 = Linear(hidden_size, mlp_dim)
+        self.linear2 = Linear(mlp_dim, hidden_size)
         self.dropout = Dropout(dropout_rate)
 
     def forward(self, tokens: Tensor, valid: Tensor | None = None) -> Tensor:

@@ -9,7 +9,7 @@ import torch
 from monai.bundle import ConfigParser
 from torch import Tensor, nn
 
-from afpe_monai.workflow import Bundle
+from afpe_monai.workflow import AutocastInferer, Bundle
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -39,11 +39,12 @@ SETUPS = {
 }
 
 
-def training_step(network: nn.Module, batch: Tensor) -> Callable[[], None]:
+def training_step(network: nn.Module, batch: Tensor, amp: bool | str = False) -> Callable[[], None]:
     optimizer = torch.optim.AdamW(network.parameters(), 1e-4, fused=True)
+    inferer = AutocastInferer(amp)
 
     def step() -> None:
-        network.train()(batch).square().mean().backward()
+        inferer(batch, network.train()).square().mean().backward()
         optimizer.step()
         optimizer.zero_grad()
 

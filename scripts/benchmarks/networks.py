@@ -15,6 +15,8 @@ from torch import Tensor, nn
 from torch.profiler import profile
 from torch.utils import flop_counter
 
+from afpe_monai.workflow import AutocastInferer
+
 ATEN = torch.ops.aten
 # Torch's counter lacks the CPU's fused attention: two products forward, and four backward.
 CPU_ATTENTION = {
@@ -84,23 +86,51 @@ def count_flops(step: Callable[[], Any]) -> int:
     return counter.get_total_flops()
 
 
-def main(*names: str, rounds: int = 3) -> None:
+def fastest_product() -> float:
+    """The FLOP/s of a large matrix product, by the best of the ways that this device has."""
     square = torch.randn(2048, 2048, device=DEVICE)
-    peak_rate = 2 * 2048**3 / race({"product": lambda: square @ square}, 9)["product"]
-    print(f"A product of two 2048² matrices runs at {peak_rate / 1e9:.0f} GFLOP/s.")
+    halved = square.bfloat16()
+    ways = {"float32": lambda: square @ square, "bfloat16": lambda: halved @ halved}
+    if DEVICE == "cpu" and torch.backends.mkldnn.is_available():
+        ways["float32, oneDNN"] = lambda: torch.ops.mkldnn._linear_pointwise(
+            square, square, None, "none", [], ""
+        )
+    rates = {way: 2 * 2048**3 / time for way, time in race(ways, 7).items()}
+    print(
+        "A product of two 2048² matrices, GFLOP/s:", {way: round(rate / 1e9) for way, rate in rates.items()}
+    )
+    return max(rates.values())
+
+
+def training_steps(networks: dict[str, nn.Module], batch: Tensor) -> dict[str, Callable[[], None]]:
+    """Ours as by default, and the others in float32. Where that differs, each also in the other precision."""
+    probe = AutocastInferer("auto")
+    probe(batch, networks["ours"].train())
+    steps = {label: training_step(network, batch) for label, network in networks.items()}
+    if probe.bfloat16:
+        rival = list(networks)[-1]
+        steps |= {"ours": training_step(networks["ours"], batch, "always"), "ours, float32": steps["ours"]}
+        steps[f"{rival}, bfloat16"] = training_step(networks[rival], batch, "always")
+    return steps
+
+
+def main(*names: str, rounds: int = 3) -> None:
+    peak_rate = fastest_product()
     print_header(
         "Network", "Built from", "Training, ms", "Inference, ms", "Memory, MB", "Of that rate", "Time"
     )
     for name in names or SETUPS:
         batch = SETUPS[name].batch()
         networks = {label: network.to(DEVICE) for label, network in contenders(SETUPS[name]).items()}
-        steps = {label: training_step(network, batch) for label, network in networks.items()}
+        steps = training_steps(networks, batch)
         laps = rounds * (20 if name == "feret" else 1)
         training = race(steps, laps)
         inference = race({label: inference_step(net, batch) for label, net in networks.items()}, laps)
         for label, step in steps.items():
             timings = [
                 f"{1e3 * times[label] / len(batch):,.1f} ({times[label] / times['ours']:.2f}×)"
+                if label in times
+                else ""
                 for times in (training, inference)
             ]
             memory, shares = trace(step)

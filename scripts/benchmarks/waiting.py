@@ -1,4 +1,4 @@
-"""Loading from the cache beside decoding, and `predict` on one file beside importing MONAI."""
+"""Loading from the cache beside decoding, and short commands beside importing MONAI."""
 
 import os
 import subprocess
@@ -44,22 +44,26 @@ def time_loading(name: str, cases: list[Case]) -> None:
     print_row([name, *(f"{1e3 * t / len(cases):.2f} ({times['decoding'] / t:.0f}×)" for t in times.values())])
 
 
-def time_predict(folder: Path) -> None:
-    def python(*arguments: str) -> None:
-        subprocess.run([sys.executable, *arguments], cwd=folder, check=True, capture_output=True)
+def time_commands(folder: Path) -> None:
+    def python(*arguments: str, check: bool = True) -> None:
+        subprocess.run([sys.executable, *arguments], cwd=folder, check=check, capture_output=True)
 
     np.save(folder / "volume.npy", np.random.default_rng(0).integers(0, 255, (64, 64, 64), np.uint8))
+    np.save(folder / "mask.npy", np.pad(np.ones((30, 20, 9), np.uint8), 2))
     command = str(Path(sys.executable).with_name("afpe-monai"))
     times = race(
         {
             "import monai": lambda: python("-c", "import monai"),
             "predict on one volume": lambda: python(command, "predict", "organ3d_afpe", "volume.npy"),
+            "feret on one mask": lambda: python(command, "feret", "mask.npy", "--spacing", "1"),
+            "--help": lambda: python(command, "--help"),
+            "a mistyped option": lambda: python(command, "predict", "--heatmap", check=False),
         },
         rounds=3,
     )
     print_header("Command", "Seconds")
     for name, time in times.items():
-        print_row([name, f"{time:.1f}"])
+        print_row([name, f"{time:.2f}"])
 
 
 def main() -> None:
@@ -68,7 +72,7 @@ def main() -> None:
         print_header("Data", "Decoding, ms", "Cached in memory, ms", "Cached on disk, ms")
         time_loading("chestx", radiographs(Path(folder)))
         time_loading("echonet", load_cohort("video", phantoms=30).splits["train"])
-        time_predict(Path(folder))
+        time_commands(Path(folder))
 
 
 if __name__ == "__main__":

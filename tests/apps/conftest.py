@@ -2,8 +2,5 @@
 
 from importlib.util import find_spec
 
-collect_ignore = [
-    file
-    for file, module in (("test_label.py", "monailabel"), ("test_deploy.py", "holoscan"))
-    if find_spec(module) is None
-]
+NEEDS = {"test_label.py": "monailabel", "test_tutorial.py": "monailabel", "test_deploy.py": "holoscan"}
+collect_ignore = [file for file, module in NEEDS.items() if find_spec(module) is None]

@@ -14,7 +14,7 @@ from afpe_monai.cli import main
 from afpe_monai.errors import InputError
 from afpe_monai.workflow import TaskLoss
 from tests.runs import TINY, evaluate, train
-from tests.test_stored_files import INPUTS, RELEASES
+from tests.test_stored_0_1_0 import INPUTS, RELEASES
 
 CUDA = pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA"))
 SCANS = {name: RELEASES[0] / file for name, file in (INPUTS | {"segment_afpe": "volume.nii.gz"}).items()}

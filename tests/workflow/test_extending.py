@@ -1,4 +1,4 @@
-"""Each example of docs/extending.md, as a user would save and run it."""
+"""Each example of docs/extend.md, as a user would save and run it."""
 
 import re
 import sys
@@ -21,7 +21,7 @@ from afpe_monai.workflow import PrepareBatch, TaskLoss
 from tests.data.readers.builders import write_nifti
 from tests.runs import assert_same_weights, evaluate, flags, tiny, train
 
-PAGE = Path(__file__).parents[2] / "docs" / "extending.md"
+PAGE = Path(__file__).parents[2] / "docs" / "extend.md"
 EXAMPLES = dict(re.findall(r'```\w+ title="(.+?)"\n(.*?)```', PAGE.read_text(), re.DOTALL))
 
 

@@ -34,7 +34,7 @@ def test_the_flag_gives_its_published_figures(real_data):
     others = predictor.predict([case for case in parts if case.label not in known]).unfamiliar
     organs = predictor.predict(predictor.find_cases(real_data / "medmnist" / "organmnist3d.npz")).unfamiliar
     assert (len(others), len(organs)) == (32, 610)
-    # As docs/unfamiliar.md has them.
+    # As docs/results.md has them.
     assert sum(map(bool, others)) == pytest.approx(15, abs=1)
     assert sum(map(bool, organs)) == pytest.approx(69, abs=3)
 

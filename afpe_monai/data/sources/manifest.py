@@ -40,7 +40,7 @@ def read_manifest(
     uncertain: str | None = None,
     channels: Sequence[str] | None = None,
 ) -> Cohort:
-    """Read a manifest (see docs/own-data.md) without opening any image.
+    """Read a manifest (see docs/reference/data.md) without opening any image.
 
     Args:
         path: A CSV file, a workbook, or a Decathlon-style `.json`.

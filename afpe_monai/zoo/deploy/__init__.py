@@ -1,1 +1,1 @@
-"""The MONAI Deploy app. It needs an environment with the App SDK: see docs/monai-deploy.md."""
+"""The MONAI Deploy app. It needs an environment with the App SDK: see docs/deploy.md."""

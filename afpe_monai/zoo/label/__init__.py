@@ -1,4 +1,4 @@
-"""The MONAI Label app. It needs an environment with MONAI Label: see docs/monai-label.md."""
+"""The MONAI Label app. It needs an environment with MONAI Label: see docs/deploy.md."""
 
 import sys
 
