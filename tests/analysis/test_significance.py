@@ -83,6 +83,7 @@ def false_positive_rates(kind, metrics, patients, experiments=500):
 @pytest.mark.parametrize(
     ("kind", "metrics"), [("regression", ["r2", "mae"]), ("multilabel", ["auroc", "auprc"])]
 )
+@pytest.mark.slow
 def test_false_positive_rate(kind, metrics, patients, lowest):
     for metric, rates in false_positive_rates(kind, metrics, patients).items():
         print(f"\n{patients} patients, {metric}: {rates}")

@@ -111,6 +111,7 @@ def test_the_ensemble_averages_its_calibrated_members_and_says_how_they_differ(d
         assert {own["positive_bright"], own["unfamiliar"]} <= {"0", "1"}
 
 
+@pytest.mark.slow
 def test_the_ensemble_packs_and_exports_but_does_not_train(done, manifest, tmp_path):
     run("pack", done / "ensemble", "--output", tmp_path)
     run("get", next(tmp_path.glob("*.zip")), tmp_path / "zoo")
@@ -137,6 +138,7 @@ def test_other_settings_are_refused_and_lose_nothing(done, manifest):
     assert (done / "predictions.csv").read_bytes() == before
 
 
+@pytest.mark.slow
 def test_a_killed_run_goes_on_to_the_same_predictions(done, manifest, tmp_path):
     command = arguments(manifest, tmp_path / "cv", "--overlay", stalling_overlay(tmp_path / "stall.json"))
     kill_midway(list(map(str, command)), Bundle(tmp_path / "cv/folds/1/bundle"))
@@ -178,6 +180,7 @@ def test_a_rare_class_is_named_before_any_training(manifest, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["feret_mlp", "segment_afpe", "chestx_afpe"])
+@pytest.mark.slow
 def test_the_other_tasks_and_a_stock_network(name, tmp_path):
     stock = name == "chestx_afpe"
     settings = flags(

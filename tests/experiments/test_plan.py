@@ -67,6 +67,7 @@ def test_mixed_fields_of_view_get_millimetres_and_the_overlay_trains(tmp_path):
     assert read_json(tmp_path / "again.json") == read_json(tmp_path / "plan.json") | {"image_size": 28}
 
 
+@pytest.mark.slow
 def test_a_manifest_alone_gives_a_command_that_trains_two_channels(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     write_pairs(tmp_path)

@@ -47,6 +47,7 @@ def test_a_bad_setting_is_named_before_anything_is_written(settings, message, tm
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_the_command_prints_one_line_and_fails(tmp_path):
     (config,) = configs("feret_mlp", "train")
     done = bundle_command("run", "training", "--config_file", config, "--amp", "false", cwd=tmp_path)

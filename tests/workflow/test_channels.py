@@ -56,6 +56,7 @@ def test_one_file_is_refused_where_two_are_needed(trained, manifest, tmp_path):
 
 
 @pytest.mark.parametrize("suffix", [".ts", ".onnx"])
+@pytest.mark.slow
 def test_the_export_takes_both_channels(trained, suffix, tmp_path):
     main(["export", str(trained.root), "--output", str(file := tmp_path / f"model{suffix}")])
     image = torch.randn(2, 2, 8, 12, 6)

@@ -20,6 +20,8 @@ WORKER = """
 import json, os, sys
 from monai.bundle import run
 
+pytestmark = pytest.mark.slow
+
 def note_writes(event, arguments):
     writes = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)
     path = str(arguments[0]) if writes else ""

@@ -62,6 +62,7 @@ def assert_same_run(first, second):
     torch.testing.assert_close(*last, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_a_run_killed_at_any_write_ends_like_an_undisturbed_one(undisturbed, tmp_path):
     for fatal in itertools.count():
         folder, writes = tmp_path / str(fatal), itertools.count()
@@ -134,6 +135,7 @@ def test_a_second_run_on_one_folder_is_refused(copy, undisturbed):
     assert_same_weights(copy, undisturbed)
 
 
+@pytest.mark.slow
 def test_ctrl_c_says_how_to_resume(tmp_path):
     command = [sys.executable, "-m", "monai.bundle", "run", "training", "--output_dir", "run"]
     command += ["--config_file", *configs(NAME, "train"), *flags(tiny(NAME, epochs=100_000))]

@@ -62,6 +62,7 @@ def test_any_bundle_trains_from_a_manifest_and_keeps_its_split(name, kind, outpu
     assert set(scored.ids) == {case for case, split, *_ in saved if split == "test"}
 
 
+@pytest.mark.slow
 def test_freshly_decoded_videos_load_in_worker_processes(tmp_path):
     settings = tiny("echonet_afpe", manifest=write_manifest(tmp_path, "video"), num_workers=2, epochs=1)
     (config,) = configs("echonet_afpe", "train")

@@ -95,6 +95,7 @@ def test_heat_maps_and_torchscript_work(name, bundles, manifests, tmp_path):
     assert {path.suffix for path in tmp_path.iterdir()} == {".csv", ".png", ".ts"}
 
 
+@pytest.mark.slow
 def test_onnx_takes_any_number_of_slices(bundles, tmp_path):
     runtime = pytest.importorskip("onnxruntime")
     run("export", bundles["organ3d_afpe"].root, "--output", tmp_path / "model.onnx")
@@ -106,6 +107,7 @@ def test_onnx_takes_any_number_of_slices(bundles, tmp_path):
     np.testing.assert_allclose(exported, logits / temperature, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_packed_bundle_predicts_elsewhere_without_hub_or_transformers(
     bundles, backbone, manifests, tmp_path
 ):

@@ -204,6 +204,7 @@ def test_a_finding_without_a_training_case_is_named_and_not_scored(manifest, tmp
     assert "unknown: rare." in "".join(capfd.readouterr())
 
 
+@pytest.mark.slow
 def test_old_weights_stay_until_new_ones_exist(tmp_path):
     name, first = "feret_mlp", train("feret_mlp", tmp_path / "first", epochs=1)
     settings = {"epochs": 2, "val_interval": 2, "seed": 1}

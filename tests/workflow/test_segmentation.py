@@ -226,6 +226,7 @@ def test_a_resumed_run_ends_with_the_same_weights(manifest, tmp_path):
 
 
 @pytest.mark.parametrize("suffix", [".ts", ".onnx"])
+@pytest.mark.slow
 def test_export(trained, tmp_path, suffix):
     run("export", trained.root, "--output", tmp_path / f"model{suffix}")  # It compares the outputs itself.
     assert (tmp_path / f"model{suffix}").stat().st_size

@@ -123,6 +123,7 @@ def test_targets_choose_among_nihs_findings():
     assert [case.target for case in chosen.splits["train"]] == expected
 
 
+@pytest.mark.slow
 def test_paths_stay_as_they_were_typed(tmp_path):
     (tmp_path / "a#b").mkdir()
     (tmp_path / "run").mkdir()
@@ -179,6 +180,7 @@ def test_column_names_stay_text(tmp_path):
     assert "r2_# lesions" in evaluate(trained, tmp_path / "out")["metrics"]
 
 
+@pytest.mark.slow
 def test_our_own_commands_take_a_leading_percent_sign(tmp_path):
     names = ("% stenosis", "@rest", "a::b")
     write_json(tmp_path / "tiny.json", tiny("echonet_afpe", epochs=1))

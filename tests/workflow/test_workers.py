@@ -32,6 +32,7 @@ def forked(tmp_path_factory):
 
 
 @pytest.mark.parametrize("method", ["forkserver", "spawn"])
+@pytest.mark.slow
 def test_each_way_to_start_workers_gives_the_same_weights(method, forked, tmp_path):
     assert_same_weights(trained_with(method, tmp_path / "run"), forked)
 

@@ -46,6 +46,7 @@ def exported(bundle, file):
     ],
 )
 @torch.no_grad()
+@pytest.mark.slow
 def test_outputs_match_at_any_batch_size_image_size_and_spacing(tmp_path, name, settings, suffix):
     bundle = make_bundle(name, tmp_path / name, **settings)
     network, model = afpe_monai.load_bundle(bundle), exported(bundle, tmp_path / f"model{suffix}")
@@ -58,6 +59,7 @@ def test_outputs_match_at_any_batch_size_image_size_and_spacing(tmp_path, name, 
         torch.testing.assert_close(model(**inputs), network(**inputs), atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 def test_thinned_volumes_keep_their_origin(tmp_path):
     settings = {"coordinates": "physical", "anisotropy": 3, "network_def#num_layers": 1}
     bundle = make_bundle("organ3d_afpe", tmp_path / "thin", **settings)
@@ -76,6 +78,7 @@ def test_torchscript_holds_its_configs_under_its_own_name(tmp_path):
     assert {"ruler/extra/inference.json", "ruler/extra/metadata.json"} <= set(names)
 
 
+@pytest.mark.slow
 def test_monais_own_command_exports_too(tmp_path):
     bundle = make_bundle("organ3d_afpe", tmp_path / "mine", coordinates="physical")
     command = "-m monai.bundle ckpt_export network_def --config_file configs/inference.json"

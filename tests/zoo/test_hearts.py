@@ -32,6 +32,7 @@ def volume(real_data, patient, phase, part="images"):
     ("name", "data", "metric", "least", "ef_error"),
     [("heart_mr_afpe", "acdc", "dice", 0.90, 3.5), ("heart_echo_afpe", "camus", "dice_lv", 0.925, 6)],
 )
+@pytest.mark.slow
 def test_the_shipped_weights_reach_their_stated_scores(
     real_data, tmp_path, name, data, metric, least, ef_error
 ):
@@ -60,6 +61,7 @@ def test_a_heart_is_found_at_any_angle(real_data, patient, tmp_path):
     assert float(row["pred_lv_ml"]) == pytest.approx(float(patient["lv_ed_ml"]), rel=0.08)
 
 
+@pytest.mark.slow
 def test_a_real_cine_gets_an_ef_and_a_lung_or_a_still_video_gets_none(real_data, tmp_path):
     lungs = sorted((real_data / "lung_ultrasound").rglob("*.mp4"))[::36]
     frame = np.asarray(Image.open(real_data / "camus/images/001_4CH_ED.png").convert("L"))

@@ -21,12 +21,14 @@ def scores(name, real_data, output, **settings):
     ("anisotropy", "least"),
     [(1, {"auroc": 0.996, "accuracy": 0.92}), (4, {"auroc": 0.994}), (7, {"auroc": 0.994})],
 )
+@pytest.mark.slow
 def test_organ_scores(anisotropy, least, real_data, tmp_path):
     measured = scores("organ3d_afpe", real_data, tmp_path, anisotropy=anisotropy)
     for metric, bound in least.items():
         assert measured[metric] >= bound
 
 
+@pytest.mark.slow
 def test_the_flag_gives_its_published_figures(real_data):
     predictor, scan = Predictor("organ3d_afpe", device="cpu"), real_data / "nifti" / "ct_abdomen.nii.gz"
     known = {1, 2, 3, 5, 7, *range(10, 15)}  # five organs, and the lobes of the lungs
@@ -45,6 +47,7 @@ def test_the_organ_statistics_belong_to_the_shipped_weights():
 
 @pytest.mark.parametrize("anisotropy", [1, 3, 5])
 @pytest.mark.parametrize("dataset", ["adrenalmnist3d_64", "vesselmnist3d_64"])
+@pytest.mark.slow
 def test_feret_scores(dataset, anisotropy, real_data, tmp_path):
     measured = scores("feret_mlp", real_data, tmp_path, dataset=dataset, anisotropy=anisotropy)
     assert measured["r2_min"] >= 0.90
