@@ -23,7 +23,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        script: [lint, test, test-install, test-apps]
+        script: [lint, test, test -m slow, test-install, test-apps]
     env:
       # For torch==X, pip ranks X+cpu from here above PyPI's X, which brings gigabytes of CUDA.
       PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
