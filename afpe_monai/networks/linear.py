@@ -30,6 +30,6 @@ def _suits_onednn(input: Tensor, weight: Tensor) -> bool:
 @cache
 def mkl_is_slow() -> bool:
     """It uses AVX-512 on Intel's CPUs alone."""
-    cpu = getattr(torch.cpu, "get_capabilities", dict)()  # from torch 2.11
+    cpu: dict = getattr(torch.cpu, "get_capabilities", dict)()  # from torch 2.11
     has_both = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
     return has_both and "AMD" in cpu.get("cpu_name", "") and bool(cpu.get("avx512_f"))
