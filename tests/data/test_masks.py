@@ -14,6 +14,7 @@ from afpe_monai import InputError
 from afpe_monai.data import CachedCases, ReadableCases, find_cases
 from afpe_monai.data import transforms as t
 from afpe_monai.data.dataset import Preprocessor
+from afpe_monai.zoo import feret
 from afpe_monai.zoo.feret import measure_feret
 from tests.data.counting import count_reads
 from tests.data.readers.builders import write_nifti, write_seg, write_series, write_slicer_segments
@@ -188,7 +189,9 @@ def test_the_labels_of_a_scan_share_one_reading_and_one_search(command, scan, tm
             iter(ReadableCases(find_cases(mask, "mask"), Compose([t.LoadScand("mask"), t.SelectShaped()])))
         )
     else:
+        monkeypatch.setattr(feret, "read_stored", read := Mock(wraps=feret.read_stored))
         results = measured(mask)
+        masks += [call.args[0] for call in read.call_args_list]
     assert (len(results), masks, search.call_count) == (2, [mask], 1)
     assert len(scans) == scale.call_count == (command in ("organ", "training"))
 

@@ -15,12 +15,12 @@ from afpe_monai.tables import read_table
 from afpe_monai.workflow import Bundle
 from tests.runs import TINY, configs, evaluate, tiny
 
+pytestmark = pytest.mark.slow
+
 # One pair of processes makes all the runs, as starting a pair takes longer than a run.
 WORKER = """
 import json, os, sys
 from monai.bundle import run
-
-pytestmark = pytest.mark.slow
 
 def note_writes(event, arguments):
     writes = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)

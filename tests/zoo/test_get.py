@@ -45,7 +45,9 @@ def sha256(file):
 
 
 def holds(zoo, site, file):
-    return snapshot(zoo / "mine") == snapshot(site / "huggingface" / Path(file).stem) != {}
+    packed = snapshot(site / "huggingface" / Path(file).stem)
+    del packed["README.md"]  # the hub's card, which the zip lacks
+    return snapshot(zoo / "mine") == packed != {}
 
 
 @pytest.mark.parametrize("name", shipped_bundles())
