@@ -43,6 +43,10 @@ def is_out_of_memory(error: BaseException | None) -> bool:
     )
 
 
+def out_of_memory(name: object) -> InputError:
+    return InputError(f"{name}: there is not enough memory to prepare it. Crop it, or free some memory.")
+
+
 def unknown_name(what: str, name: object, options: Iterable[str]) -> InputError:
     """An error for a name that is not among `options`, with the nearest one or else all of them."""
     options = list(options)

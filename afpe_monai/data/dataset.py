@@ -15,7 +15,14 @@ from tqdm import tqdm
 
 from afpe_monai.data import cache
 from afpe_monai.data.cases import Case
-from afpe_monai.errors import InputError, is_out_of_memory, list_problems, unusable_inputs, unwrapped
+from afpe_monai.errors import (
+    InputError,
+    is_out_of_memory,
+    list_problems,
+    out_of_memory,
+    unusable_inputs,
+    unwrapped,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -52,9 +59,7 @@ class Preprocessor:
                 raise
         # Outside the handler, so that the traceback does not keep the scan in memory.
         self._opened.clear()
-        raise InputError(
-            f"{case.id}: there is not enough memory to prepare it. Crop it, or free some memory."
-        )
+        raise out_of_memory(case.id)
 
 
 class CachedCases(Dataset):

@@ -13,7 +13,7 @@ from afpe_monai.data.readers.guards import reading
 from afpe_monai.data.readers.oriented import as_mask, read_stored
 from afpe_monai.data.readers.search import find_inputs
 from afpe_monai.data.spacing import with_spacing
-from afpe_monai.errors import InputError, unusable_inputs
+from afpe_monai.errors import InputError, out_of_memory, unusable_inputs
 from afpe_monai.files import check_replaceable
 from afpe_monai.tables import write_table
 from afpe_monai.terminal import print_rows
@@ -34,10 +34,14 @@ def measure_feret(masks: Sequence[Path], output: Path, edges: bool = False, spac
     named, rows, empty, problems = set(map(Path, masks)), [], [], []
     for file in tqdm(files, "Measuring", leave=False, delay=2, disable=None):
         try:
-            rows += (own := _measure(file, edges, spacing, may_be_empty=file not in named))
-            empty += [] if own else [file]
+            if measured := _measure(file, edges, spacing, may_be_empty=file not in named):
+                rows += measured
+            else:
+                empty.append(file)
         except InputError as error:
             problems.append(str(error))
+        except MemoryError:
+            problems.append(str(out_of_memory(file)))
     note_empty_masks(empty, len(files))
     if rows:
         width = len(COLUMNS) if any(name for *_, name in rows) else len(COLUMNS) - 1

@@ -170,6 +170,13 @@ def test_empty_masks_are_an_error_only_when_named(per_organ):
         measured(per_organ / "brain.nii.gz")
 
 
+def test_a_mask_that_exhausts_the_memory_costs_no_other_its_diameters(per_organ, tmp_path, monkeypatch):
+    monkeypatch.setattr(feret, "feret_diameters", Mock(side_effect=[MemoryError, (1.0, 2.0)]))
+    with pytest.raises(InputError, match=r"liver\.nii\.gz: there is not enough memory"):
+        feret.measure_feret([per_organ], tmp_path / "out.csv")
+    assert "spleen.nii.gz" in (tmp_path / "out.csv").read_text()
+
+
 @pytest.mark.parametrize("command", ["organ", "training", "feret_mlp", "feret"])
 def test_the_labels_of_a_scan_share_one_reading_and_one_search(command, scan, tmp_path, monkeypatch):
     mask = write_nifti(tmp_path / "mask.nii", LABELS, affine=GRID)
