@@ -23,8 +23,9 @@ def stored(tmp_path, monkeypatch):
 
 
 def assert_same_table(now, then):
-    for new, old in zip(read_table(Path(now)).rows, read_table(Path(then)).rows, strict=True):
-        for column in read_table(Path(then)).columns:
+    stored = read_table(Path(then))
+    for new, old in zip(read_table(Path(now)).rows, stored.rows, strict=True):
+        for column in stored.columns:
             if new[column] != old[column]:
                 assert float(new[column]) == pytest.approx(float(old[column]), rel=1e-3, abs=1e-4), column
 

@@ -99,7 +99,9 @@ def write_bundle(
 
 def copy_terms(parent: Bundle, output: Bundle) -> None:
     """Weights that start from those of `parent` are bound by its licences."""
-    _copy(parent, output, "docs/data_license.txt", *["LICENSE"] * bool(parent.weights_licence))
+    _copy(parent, output, "docs/data_license.txt")
+    if parent.weights_licence:
+        _copy(parent, output, "LICENSE")
 
 
 def _copy(source: Bundle, output: Bundle, *names: str) -> None:

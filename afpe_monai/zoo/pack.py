@@ -92,12 +92,13 @@ def pack(
 
 def _unpack_for_hub(folder: Path, contents: dict[str, bytes], card: bytes, overwrite: bool) -> None:
     with_card = contents | {CARD_NAME: card}
-    if holds(folder, contents) and (folder / CARD_NAME).is_file():
+    is_current, old = holds(folder, contents), folder / CARD_NAME
+    if is_current and old.is_file():
         return
-    if folder.exists() and not overwrite and not holds(folder, contents):
+    if folder.exists() and not overwrite and not is_current:
         raise InputError(f"{folder} has been changed. Give a new --version, or add --overwrite.")
     # Users make a repository of this folder, and may write its card themselves.
-    is_ours = (old := folder / CARD_NAME).is_file() and old.read_bytes() == hub_card(Bundle(folder))
+    is_ours = old.is_file() and old.read_bytes() == hub_card(Bundle(folder))
     check_nothing_is_lost(folder, with_card if is_ours else contents)
     write_folder(folder, with_card)
 

@@ -97,7 +97,7 @@ def test_checksum_index_and_hub_folder_describe_the_zip(bundle, tmp_path):
 def test_hugging_face_reads_the_licence_from_the_card(tmp_path, name, licence):
     run("pack", name, "--output", tmp_path)
     card = ModelCard.load(next(tmp_path.glob("huggingface/*/README.md")))
-    assert (card.data.license, card.data.library_name) == (licence, "monai")
+    assert (card.data["license"], card.data["library_name"]) == (licence, "monai")
     assert card.text.strip().startswith(f"# {name}")
 
 
