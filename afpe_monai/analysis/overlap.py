@@ -9,6 +9,7 @@ import torch
 from monai.metrics import compute_dice, compute_hausdorff_distance, compute_surface_dice
 from scipy import ndimage
 
+from afpe_monai.data.masks import bounding_box
 from afpe_monai.tasks.segmentation import CASE_METRICS, UNLABELLED
 
 Box = tuple[slice, ...]
@@ -60,12 +61,15 @@ def _joint_boxes(first: np.ndarray, second: np.ndarray, structures: int) -> Iter
 
 def keep_largest_pieces(labels: np.ndarray, places: Sequence[int]) -> np.ndarray:
     """A copy in which each of these structures has only its largest piece. Touching corners join pieces."""
-    kept, boxes = labels.copy(), ndimage.find_objects(labels, max(places, default=1))
+    kept = labels.copy()
+    marked = kept[bounding_box(kept)] if kept.any() else kept
+    boxes = ndimage.find_objects(marked, max(places, default=1))
     for place in places:
         if box := boxes[place - 1]:
-            pieces, _ = ndimage.label(labels[box] == place, np.ones([3] * labels.ndim))
-            largest = np.bincount(pieces[pieces > 0]).argmax()
-            kept[box][(pieces > 0) & (pieces != largest)] = 0
+            pieces, count = ndimage.label(marked[box] == place, np.ones([3] * labels.ndim))
+            if count > 1:
+                largest = np.bincount(pieces[pieces > 0]).argmax()
+                marked[box][(pieces > 0) & (pieces != largest)] = 0
     return kept
 
 

@@ -228,4 +228,5 @@ def _clean(stack: np.ndarray, source: Source, places: Sequence[int]) -> np.ndarr
         return stack
     if source.is_volume:
         return keep_largest_pieces(stack, places)
-    return np.stack([keep_largest_pieces(frame, places) for frame in np.moveaxis(stack, -1, 0)], axis=-1)
+    frames = np.stack([keep_largest_pieces(frame, places) for frame in np.moveaxis(stack, -1, 0)])
+    return np.moveaxis(frames, 0, -1)

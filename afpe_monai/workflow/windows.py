@@ -54,8 +54,10 @@ class SegmentWindows(Inferer):
 
     def __call__(self, inputs: Tensor, network: Callable, *, spacing: Tensor, plane: Sequence[int]) -> Tensor:
         stacks = inputs if inputs.dim() == 5 else inputs.unsqueeze(-1)
-        labels = torch.empty(len(stacks), *plane, stacks.shape[-1], dtype=torch.uint8)
         size, is_flat = list(self.crop), len(self.crop) == 2
+        # Frames are read one by one, so each lies together in memory.
+        layout = (0, 3, 1, 2) if is_flat else (0, 1, 2, 3)
+        labels = torch.empty_permuted((len(stacks), *plane, stacks.shape[-1]), layout, dtype=torch.uint8)
         if getattr(network, "takes_any_size", False):
             largest = [max(WIDEST_WINDOW, side) for side in size[:2]] + [CROPS_DEEP * n for n in size[2:]]
             size = list(map(min, largest, stacks.shape[2:]))
@@ -98,6 +100,21 @@ def _slabs(slices: int, depth: int, overlap: float) -> list[tuple[slice, range]]
 
 
 def _most_likely(logits: Tensor, plane: Sequence[int]) -> Tensor:
-    """The logits are resized, not the labels, which would leave steps."""
-    resized = functional.interpolate(logits[None].float(), list(plane), mode="bilinear")[0]
-    return resized.max(dim=0).indices  # many times faster than `argmax` over the first axis
+    """The label of the linearly resized logits, since resized labels would leave steps.
+
+    Between pixels of one label, that label wins, so only the outlines need interpolating.
+    """
+    coarse = logits.max(dim=0).indices.byte()  # many times faster than `argmax` over the first axis
+    if list(coarse.shape) == list(plane):
+        return coarse
+    down, across = ((torch.arange(count, device=logits.device) + 0.5) / count for count in plane)
+    above, left = (
+        (places * count - 0.5).long() for places, count in zip((down, across), coarse.shape, strict=True)
+    )
+    padded = functional.pad(coarse[None], [0, 1, 0, 1], "replicate")[0]
+    is_mixed = (padded[1:, :-1] != coarse) | (padded[:-1, 1:] != coarse) | (padded[1:, 1:] != coarse)
+    labels, outlines = (each[:, left].index_select(0, above) for each in (coarse, is_mixed))
+    rows, columns = outlines.nonzero(as_tuple=True)
+    grid = 2 * torch.stack([across[columns], down[rows]], dim=1)[None, None] - 1
+    between = functional.grid_sample(logits[None].float(), grid, padding_mode="border", align_corners=False)
+    return labels.index_put_((rows, columns), between[0, :, 0].max(dim=0).indices.byte())
