@@ -7,6 +7,7 @@ import torch
 from monai.data import MetaTensor
 from torch import Tensor
 
+from afpe_monai.errors import InputError
 from afpe_monai.networks.plain import GEOMETRY
 
 Batch = dict[str, Any]
@@ -26,7 +27,7 @@ def collate(items: Sequence[Any]) -> Batch:
     if "size" in samples[0]:  # Features state that of the image that they stand for.
         batch["size"] = torch.tensor([sample["size"] for sample in samples])
     if "label" in samples[0]:
-        batch["label"] = torch.stack([_plain(sample["label"]) for sample in samples])
+        batch["label"] = _stack_labels([_plain(sample["label"]) for sample in samples])
     if "source" in samples[0]:
         batch["source"] = [sample["source"] for sample in samples]
     return batch
@@ -53,6 +54,15 @@ def geometry_of(batch: Mapping[str, Any]) -> dict[str, Tensor]:
 
 def _plain(tensor: Tensor) -> Tensor:
     return tensor.as_tensor() if isinstance(tensor, MetaTensor) else tensor
+
+
+def _stack_labels(labels: Sequence[Tensor]) -> Tensor:
+    if len({label.shape for label in labels}) > 1:
+        raise InputError(
+            "The label maps of one batch differ in size, since this recipe does not crop them. "
+            "Train segment_afpe, with this bundle as --finetune_from."
+        )
+    return torch.stack(list(labels))
 
 
 def _stack_images(images: Sequence[MetaTensor]) -> dict[str, Tensor]:

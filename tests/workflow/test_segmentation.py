@@ -7,16 +7,19 @@ import nibabel
 import numpy as np
 import pytest
 import torch
+from monai.bundle import run as run_bundle
 from PIL import Image
+from scipy import ndimage
 from scipy.spatial import distance
 
 from afpe_monai import InputError
 from afpe_monai.data import load_label_maps
+from afpe_monai.errors import unwrapped
 from afpe_monai.files import read_json
 from afpe_monai.tables import read_table, write_table
-from afpe_monai.workflow import Bundle, TaskLoss
+from afpe_monai.workflow import Bundle, SegmentWindows, TaskLoss
 from tests.data.readers.builders import write_nifti, write_series
-from tests.runs import assert_same_weights, evaluate, flags, infer, tiny, train
+from tests.runs import assert_same_weights, configs, evaluate, flags, infer, tiny, train
 from tests.zoo.commands import refusal, run
 
 SPACING = (1.0, 1.2, 6.0)
@@ -270,6 +273,36 @@ def test_what_a_segmentation_cannot_give_is_refused(trained, manifest, tmp_path)
     assert "does not segment" in refusal(
         "predict", "organ3d_afpe", scan, "--segmentations", tmp_path, *output
     )
+
+
+@pytest.mark.parametrize("plane", [(20, 24), (97, 131), (60, 48), (9, 50), (1, 7)])
+@pytest.mark.parametrize("crop", [(20, 24), (20, 24, 3)])
+def test_labels_are_those_of_the_linearly_resized_logits(plane, crop):
+    logits = ndimage.gaussian_filter(np.random.default_rng(0).normal(size=(1, 5, 20, 24, 3)), (0, 0, 2, 2, 0))
+    zoom = (1, 1, plane[0] / 20, plane[1] / 24, 1)
+    expected = ndimage.zoom(logits, zoom, order=1, mode="nearest", grid_mode=True).argmax(axis=1)
+    labels = SegmentWindows(crop)(
+        torch.from_numpy(logits), lambda image, spacing: image, spacing=torch.ones(1, 3), plane=plane
+    )
+    np.testing.assert_array_equal(labels, expected)
+
+
+def train_heart(name, output, **settings):
+    small = {key: value for key, value in tiny("segment_afpe").items() if key != "slices"}
+    with unwrapped():
+        run_bundle("training", config_file=configs(name, "train"), output_dir=str(output), **small | settings)
+    return Bundle(output)
+
+
+@pytest.mark.parametrize(("name", "unit"), [("heart_mr_afpe", "ml"), ("heart_echo_afpe", "px")])
+def test_a_heart_trains_on_phantoms_of_its_own_kind(name, unit, tmp_path):
+    trained = train_heart(name, tmp_path, epochs=1)
+    assert (trained.synthetic, trained.task.unit) == (True, unit)
+
+
+def test_a_recipe_that_does_not_crop_refuses_label_maps_of_several_sizes(tmp_path):
+    with pytest.raises(InputError, match=r"differ in size.*Train segment_afpe"):
+        train_heart("heart_echo_afpe", tmp_path, batch_size=8, **{"cohort#phantom_dims": 3})
 
 
 def test_missing_heart_weights_are_explained_by_their_licence(manifest, tmp_path):

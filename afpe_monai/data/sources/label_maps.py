@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +43,7 @@ def load_label_maps(
     unlabelled: int | None = None,
     pixel_size: float | str | None = None,
     phantoms: int = 0,
+    phantom_dims: int = 3,
     split_seed: int = 0,
     task: Segmentation | None = None,
     split_file: Path | None = None,
@@ -54,10 +56,11 @@ def load_label_maps(
         structures: Names and values. By default those of a dataset.json, or else all that the files hold.
         unlabelled: The value of voxels that nobody labelled.
         pixel_size: The setting of that name. Images are measured in mm only if it is a number.
+        phantom_dims: 2 for pictures, 3 for volumes.
         task: That of a trained network, whose structures are then the ones to find.
     """
     if synthetic := manifest is None and dataset_dir is None:
-        manifest, structures = _phantoms(phantoms), STRUCTURES
+        manifest, structures = _phantoms(phantoms, phantom_dims), STRUCTURES
     path = Path(manifest) if manifest is not None else _list_in(Path(str(dataset_dir)))
     listed = read_segmented(path, channels)
     files = _survey_all([case for _, case in listed], path)
@@ -74,11 +77,12 @@ def load_label_maps(
     return with_saved_split(hold_out(cohort, fold, split_seed), split_file, split_seed)
 
 
-def _phantoms(count: int) -> Path:
+def _phantoms(count: int, dims: int) -> Path:
     if not count:
         raise InputError("Name the data to score: give --dataset_dir or --manifest.")
     logger.warning("SYNTHETIC DATA: without --manifest, this run uses %d generated phantoms.", count)
-    return _list_in(phantom_folder(write_structure_phantoms, "structures", count))
+    write = partial(write_structure_phantoms, spatial_dims=dims)
+    return _list_in(phantom_folder(write, f"structures{dims}d", count))
 
 
 def _list_in(folder: Path) -> Path:
