@@ -1,5 +1,6 @@
 """The heart models and the cache of a backbone's features, on generated inputs of real sizes."""
 
+import argparse
 import logging
 import os
 import tempfile
@@ -49,20 +50,21 @@ def time_mr(folder: Path) -> None:
     )
 
 
-def time_echo(folder: Path) -> None:
-    phantom = read_video(Path(str(load_cohort("video", phantoms=20).splits["train"][0].image)))[0].numpy()
+def time_echo(folder: Path, cine: Path | None) -> None:
+    frames = read_video(cine or Path(str(load_cohort("video", phantoms=20).splits["train"][0].image)))[0]
     predictor = Predictor("heart_echo_afpe", device="cpu")
-    print_header("heart_echo_afpe, on 200 frames of H.264", "Frames a second")
+    print_header("heart_echo_afpe, on 200 frames of H.264", "Frames a second", "EF")
     for width, height in ((112, 112), (800, 600)):
         video = folder / f"{width}.mp4"
         with av.open(video, "w") as container:
             stream: Any = container.add_stream("h264", 50, width=width, height=height)
             for index in range(200):
-                frame = av.VideoFrame.from_ndarray(phantom[index % len(phantom)], "gray")
+                frame = av.VideoFrame.from_ndarray(frames[index % len(frames)].numpy(), "gray")
                 container.mux(stream.encode(frame.reformat(width, height)))
             container.mux(stream.encode())
         times = race({"ours": lambda video=video: predictor.predict(predictor.find_cases(video))}, rounds=3)
-        print_row([f"{width} × {height}", f"{200 / times['ours']:.0f}"])
+        [[ef]] = predictor.predict(predictor.find_cases(video)).predicted
+        print_row([f"{width} × {height}", f"{200 / times['ours']:.0f}", f"{ef:.0f}"])
 
 
 def time_features(folder: Path) -> None:
@@ -88,11 +90,17 @@ def time_features(folder: Path) -> None:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--cine", type=Path, help="An apical echo. A phantom gets no EF, so it skips some work."
+    )
+    cine = parser.parse_args().cine
     logging.disable(logging.WARNING)
     with tempfile.TemporaryDirectory() as folder:
         os.environ["AFPE_MONAI_CACHE"] = folder
-        for benchmark in (time_mr, time_echo, time_features):
-            benchmark(Path(folder))
+        time_mr(Path(folder))
+        time_echo(Path(folder), cine)
+        time_features(Path(folder))
 
 
 if __name__ == "__main__":

@@ -17,6 +17,7 @@ from torch.utils import flop_counter
 
 from afpe_monai.workflow import AutocastInferer
 
+SIDE = 2048
 ATEN = torch.ops.aten
 # Torch's counter lacks the CPU's fused attention: two products forward, and four backward.
 CPU_ATTENTION = {
@@ -86,20 +87,18 @@ def count_flops(step: Callable[[], Any]) -> int:
     return counter.get_total_flops()
 
 
-def fastest_product() -> float:
-    """The FLOP/s of a large matrix product, by the best of the ways that this device has."""
-    square = torch.randn(2048, 2048, device=DEVICE)
+def fastest_product() -> Callable[[], Tensor]:
+    """A large matrix product, by the best of the ways that this device has."""
+    square = torch.randn(SIDE, SIDE, device=DEVICE)
     halved = square.bfloat16()
     ways = {"float32": lambda: square @ square, "bfloat16": lambda: halved @ halved}
     if DEVICE == "cpu" and torch.backends.mkldnn.is_available():
         ways["float32, oneDNN"] = lambda: torch.ops.mkldnn._linear_pointwise(
             square, square, None, "none", [], ""
         )
-    rates = {way: 2 * 2048**3 / time for way, time in race(ways, 7).items()}
-    print(
-        "A product of two 2048² matrices, GFLOP/s:", {way: round(rate / 1e9) for way, rate in rates.items()}
-    )
-    return max(rates.values())
+    rates = {way: round(2 * SIDE**3 / time / 1e9) for way, time in race(ways, 15).items()}
+    print(f"A product of two {SIDE}² matrices, GFLOP/s: {rates}")
+    return ways[max(rates, key=rates.__getitem__)]
 
 
 def training_steps(networks: dict[str, nn.Module], batch: Tensor) -> dict[str, Callable[[], None]]:
@@ -115,7 +114,7 @@ def training_steps(networks: dict[str, nn.Module], batch: Tensor) -> dict[str, C
 
 
 def main(*names: str, rounds: int = 3) -> None:
-    peak_rate = fastest_product()
+    product = fastest_product()
     print_header(
         "Network", "Built from", "Training, ms", "Inference, ms", "Memory, MB", "Of that rate", "Time"
     )
@@ -124,7 +123,8 @@ def main(*names: str, rounds: int = 3) -> None:
         networks = {label: network.to(DEVICE) for label, network in contenders(SETUPS[name]).items()}
         steps = training_steps(networks, batch)
         laps = rounds * (20 if name == "feret" else 1)
-        training = race(steps, laps)
+        training = race(steps | {"product": product}, laps)
+        peak_rate = 2 * SIDE**3 / training["product"]
         inference = race({label: inference_step(net, batch) for label, net in networks.items()}, laps)
         for label, step in steps.items():
             timings = [
