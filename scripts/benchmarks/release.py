@@ -49,7 +49,7 @@ def step_in(checkout: Path, *arguments: str) -> Iterator[Callable[[], None]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--commit", default=RELEASE_0_1_0)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=15)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         archive, earlier = Path(folder, "earlier.tar"), Path(folder, "earlier")
