@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from afpe_monai.networks.attention import attend
 from afpe_monai.networks.dropout import Dropout
 from afpe_monai.networks.linear import Linear
 
@@ -23,12 +24,7 @@ class SelfAttention(nn.Module):
 
     def forward(self, tokens: Tensor, valid: Tensor | None) -> Tensor:
         query, key, value = self.qkv(tokens).unflatten(-1, (3, self.num_heads, self.dim_head)).unbind(2)
-        mixed = functional.scaled_dot_product_attention(
-            query.transpose(1, 2),
-            key.transpose(1, 2),
-            value.transpose(1, 2),
-            attn_mask=None if valid is None else valid[:, None, None],
-        )
+        mixed = attend(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), valid)
         return self.out_proj(mixed.transpose(1, 2).flatten(2))
 
     def first_token(self, tokens: Tensor, valid: Tensor | None) -> tuple[Tensor, Tensor]:
