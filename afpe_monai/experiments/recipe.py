@@ -59,8 +59,11 @@ class Setup:
     idle: Mapping[str, str]
 
     def trains_like(self, other: "Setup") -> bool:
-        same_files = all(self.config.get(name) == other.config.get(name) for name in PATH_SETTINGS)
-        return same_files and self.digest == other.digest
+        """The digest leaves out what may change on resuming, though that can change the scores."""
+        same_rest = all(
+            self.config.get(name) == other.config.get(name) for name in (*PATH_SETTINGS, *INCIDENTAL)
+        )
+        return same_rest and self.digest == other.digest
 
 
 @dataclass(frozen=True)
@@ -157,12 +160,12 @@ def refuse_reserved(settings: Mapping[str, Any], reserved: Sequence[str] = SET_F
             raise InputError(f"{name} is set for each run by this command. Leave it out.")
 
 
-def portable(settings: Mapping[str, Any]) -> dict[str, Any]:
+def portable(settings: Mapping[str, Any], without: Sequence[str] = INCIDENTAL) -> dict[str, Any]:
     """Settings as JSON that says nothing of this machine: a path is cut to its last part."""
     kept = {
         name: Path(value).name if name in PATH_SETTINGS and value else value
         for name, value in settings.items()
-        if name not in INCIDENTAL
+        if name not in without
     }
     return json.loads(json.dumps(kept, default=str))
 

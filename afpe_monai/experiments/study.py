@@ -155,7 +155,7 @@ def _open_record(
         "metric": runs[0].setup.metric,
         "resamples": resamples,
         "synthetic": any(run.setup.cohort.synthetic for run in runs),
-        "variants": {name: portable(overrides) for name, overrides in variants.items()},
+        "variants": {name: portable(overrides, ["download_url"]) for name, overrides in variants.items()},
         "runs": {},
     } | ({} if folds is None else {"folds": folds})
     path = output / "study.json"
@@ -170,8 +170,11 @@ def _open_record(
         for row in record["runs"].values():
             record["variants"].setdefault(row["variant"], earlier["variants"][row["variant"]])
 
-    rows = record["runs"]
+    rows, setups = record["runs"], {run.name: run.setup for run in runs}
     for run in runs:
+        twin = setups.get(rows.get(run.name, {}).get("same_as"))
+        if twin and twin.digest == run.setup.digest and not twin.trains_like(run.setup):
+            del rows[run.name]  # Release 0.1.0 took rows for twins that differ in `amp` or the like.
         row = {**asdict(run.cell), "seed": run.seed, "digest": run.setup.digest}
         row |= {} if run.fold is None else {"fold": run.fold}
         if run.name not in rows:

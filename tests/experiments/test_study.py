@@ -108,6 +108,28 @@ def test_changed_settings_are_refused(killed, tmp_path, capsys):
     assert (output / "study.json").read_text() == before
 
 
+@pytest.mark.parametrize(
+    "change",
+    [{"amp": "always"}, {"calibration_temperature": 3}, {"sensitivity": 0.8}, {"num_workers": 1}],
+    ids=str,
+)
+def test_rows_that_differ_in_a_setting_that_may_change_on_resuming_are_no_twins(change):
+    checker = Checker(recipe())
+    plain, changed = checker.check({}), checker.check(change)
+    assert changed.digest == plain.digest
+    assert not changed.trains_like(plain)
+
+
+def test_a_row_that_was_taken_for_a_twin_is_trained(tmp_path):
+    study(recipe(), tmp_path, {"single": {}, "half": {}}, seeds=[0], resamples=20)
+    assert attempts(tmp_path) == {"single_seed0": 1}
+    study(recipe(), tmp_path, {"single": {}, "half": {"amp": "always"}}, seeds=[0], resamples=20)
+    assert attempts(tmp_path) == {"single_seed0": 1, "half_seed0": 1}
+    record = read_json(tmp_path / "study.json")
+    assert record["variants"]["half"] == {"amp": "always"}
+    assert "same_as" not in record["runs"]["half_seed0"]
+
+
 def test_a_failed_run_costs_only_itself_and_can_be_mended(tmp_path):
     variants = {"broken": {"finetune_from": str(tmp_path / "missing")}, "sound": {"learn_scales": True}}
     with pytest.raises(InputError, match=r"(?s)1 of 2 runs failed.*broken_seed0.*missing"):
