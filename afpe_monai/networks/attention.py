@@ -54,13 +54,18 @@ class _BlockwiseGradient(torch.autograd.Function):
         # Sums over several blocks of queries would lose digits in bfloat16.
         sums = key.dtype if shape[2] ** 2 <= SCORES_AT_ONCE else torch.float32
         to_key, to_value = (torch.zeros_like(key_columns, dtype=sums) for _ in range(2))
-        for heads, rows in _blocks(*query.shape[:2]):
-            scores = query[heads, rows] @ key_columns[heads]
+        # Fresh memory for each block would cost more in page faults than the blocks save.
+        count, tokens = query.shape[:2]
+        scratch = query.new_empty(3, min(count * tokens**2, max(tokens, SCORES_AT_ONCE)))
+        for heads, rows in _blocks(count, tokens):
+            size = torch.Size([*query[heads, rows].shape[:2], tokens])
+            scores, weights, to_scores = scratch[:, : size.numel()].unflatten(1, size)
+            torch.bmm(query[heads, rows], key_columns[heads], out=scores)
             if padding is not None:
                 scores.masked_fill_(padding[heads], -torch.inf)
-            weights = scores.softmax(dim=-1)
-            to_weights = gradient[heads, rows] @ value_columns[heads]
-            to_scores = torch._softmax_backward_data(to_weights, weights, -1, weights.dtype)
+            torch.softmax(scores, dim=-1, out=weights)
+            to_weights = torch.bmm(gradient[heads, rows], value_columns[heads], out=scores)
+            torch._softmax_backward_data(to_weights, weights, -1, weights.dtype, grad_input=to_scores)
             to_query[heads, rows] = to_scores @ key[heads]
             to_key[heads] += query[heads, rows].mT.contiguous() @ to_scores
             to_value[heads] += gradient[heads, rows].mT.contiguous() @ weights
