@@ -14,7 +14,7 @@ from afpe_monai.workflow.distributed import rank
 
 logger = logging.getLogger(__name__)
 
-# Multiply-adds for one case. Below about this, a CPU spends more on converting than its products save.
+# Multiply-adds for one case. Below about this, converting can cost more than the products save.
 LEAST_WORK = 10**8
 
 
@@ -60,7 +60,7 @@ class AutocastInferer(Inferer):
             if sum(counts) / len(inputs) >= LEAST_WORK:
                 self._settle(True, "since this CPU has it, and the network is large enough to gain")
             else:
-                self._settle(False, "since a network this small is slower in bfloat16")
+                self._settle(False, "since a network this small can be slower in bfloat16")
             return
         if self.bfloat16 and not is_native and rank() == 0:
             logger.warning("This %s only emulates bfloat16, which is slow. Give --amp False.", device)
