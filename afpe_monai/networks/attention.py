@@ -29,7 +29,8 @@ def _suits_blocks(query: Tensor) -> bool:
 
 @cache
 def has_amx() -> bool:
-    return bool(getattr(torch.cpu, "get_capabilities", dict)().get("amx_bf16"))  # from torch 2.11
+    cpu: dict = getattr(torch.cpu, "get_capabilities", dict)()  # from torch 2.11
+    return bool(cpu.get("amx_bf16"))
 
 
 class _BlockwiseGradient(torch.autograd.Function):
