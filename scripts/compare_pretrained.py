@@ -73,7 +73,7 @@ def probe(trained: Bundle) -> Predictions:
         features[split] = np.array([each.mean(dim=1).numpy() for each in tokens])
         ids, groups, true = (
             [case.id for case in cases],
-            [case.group or "" for case in cases],
+            [case.patient or "" for case in cases],
             own.labels().numpy(),
         )
         truths[split] = Predictions(

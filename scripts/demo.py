@@ -38,10 +38,10 @@ def save_examples(trained: Bundle, folder: Path) -> list[str]:
     cases, files = cohort.splits["test"], []
     folder.mkdir(exist_ok=True)
     for case in cases[:: max(len(cases) // EXAMPLES, 1)][:EXAMPLES]:
-        file = case.image
+        file = case.scan
         if isinstance(file, np.ndarray):
             file = folder / f"{case.id}_true_{cohort.task.outputs[np.argmax(case.target)]}.npy"
-            np.save(file, case.image)
+            np.save(file, case.scan)
         files.append(str(file))
     return files
 

@@ -31,7 +31,7 @@ def measure(cases: Sequence[Case], step: int) -> np.ndarray:
     """The minimum and maximum diameter of each mask, from every `step`-th slice."""
     diameters = []
     for case in tqdm(cases, f"Step {step}", leave=False, disable=None):
-        mask = np.asarray(case.image)[..., ::step] > 0
+        mask = np.asarray(case.scan)[..., ::step] > 0
         affine = np.diag(np.multiply(case.spacing, (1, 1, step)))
         diameters.append(feret_diameters(mask[bounding_box(mask)], affine) if mask.any() else (0, 0))
     return np.array(diameters)

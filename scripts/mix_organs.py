@@ -33,7 +33,7 @@ def main(source: Path, output: Path) -> None:
     for split, cases in cohort.splits.items():
         for case in cases:
             name = f"{split}_{case.id}.nii"
-            rescan(case.image, case.spacing[0], random).to_filename(output / name)
+            rescan(case.scan, case.spacing[0], random).to_filename(output / name)
             rows.append((name, split, cohort.task.outputs[np.argmax(case.target)]))
     write_table(output / "mixed_organs.csv", ("image", "split", "label"), rows)
 

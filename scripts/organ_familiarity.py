@@ -81,7 +81,7 @@ def main(data: Path, write: bool) -> None:
     report("Test split", predictor, splits["test"])
     for name, rescan in SCANNERS.items():
         cases = [
-            replace(case, image=rescan(np.asarray(case.image)).clip(0, 255).round().astype(np.uint8))
+            replace(case, scan=rescan(np.asarray(case.scan)).clip(0, 255).round().astype(np.uint8))
             for case in splits["test"]
         ]
         report(f"Test split, {name}", predictor, cases)

@@ -88,7 +88,7 @@ def make_bundle(name, folder, overlay=None, **overrides) -> Path:
 
 def make_familiar(bundle, scans) -> Path:
     """Give `bundle` the statistics of a run that was trained and validated on the files `scans`."""
-    predictor, cases = Predictor(bundle), [Case(str(scan), scan, target=(0.0,)) for scan in scans]
+    predictor, cases = Predictor(bundle), [Case(scan, id=str(scan), target=(0.0,)) for scan in scans]
     val = CachedCases(cases, predictor.resolved.build("reading"), predictor.resolved.build("sampling"))
     store_familiarity(predictor.bundle, predictor.network, cases, val)
     return bundle

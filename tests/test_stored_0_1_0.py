@@ -114,14 +114,14 @@ def test_todays_bundle_has_the_digest_that_a_study_stored(stored):
 
 
 def test_a_stored_bundle_takes_a_stated_intensity(stored):
-    volume = [Case("ct", np.linspace(20, 80, 8**3).reshape(8, 8, 8))]
+    volume = [Case(np.linspace(20, 80, 8**3).reshape(8, 8, 8), id="ct")]
     image = Predictor("run", intensity="hu").prepare(volume[0])["image"] * 64 + 127.5
     assert [image.min().item(), image.max().item()] == [round((hu + 160) / 400 * 255) for hu in (20, 80)]
 
 
 def test_a_runs_lists_of_cases_still_apply(stored):
     trained = Bundle(stored / "lists")
-    cases = [Case(f"{row}.png", Path(f"{row}.png"), group=f"P{row // 2}") for row in range(6)]
+    cases = [Case(Path(f"{row}.png"), id=f"{row}.png", patient=f"P{row // 2}") for row in range(6)]
     dealt = apply_split(Cohort("list", Regression(()), {"test": cases}), trained.split_file)
     assert [len(cases) for cases in dealt.splits.values()] == [2, 2, 2]
     assert [count_learned(trained, cases) for cases in dealt.splits.values()] == [2, 0, 0]

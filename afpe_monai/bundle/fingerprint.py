@@ -50,7 +50,7 @@ def _records(cohort: Cohort) -> Iterator[Record]:
         for case in cases:
             target = case.target and [None if math.isnan(value) else float(value) for value in case.target]
             content = [case_digest(case), case.spacing and list(case.spacing)]
-            yield {"id": case.id, "split": split, "content": content, "target": target, "group": case.group}
+            yield {"id": case.id, "split": split, "content": content, "target": target, "group": case.patient}
 
 
 def _changes_of_cases(saved: Sequence[Record], now: Sequence[Record]) -> Iterator[tuple[str, str]]:

@@ -60,6 +60,6 @@ def _describe(cases: CachedCases | Iterable[Case]) -> Iterator[Learned]:
     """The cases that are files. A published array keeps its own split."""
     dataset = cases if isinstance(cases, CachedCases) else None
     for index, case in enumerate(cases.cases if isinstance(cases, CachedCases) else cases):
-        if isinstance(case.image, Path):
+        if isinstance(case.scan, Path):
             pixels = pixel_digest(dataset.cached_image(index)) if dataset else ""
-            yield Learned(case.id, case.group or "", scan_digest(case.image), pixels)
+            yield Learned(case.id, case.patient or "", scan_digest(case.scan), pixels)

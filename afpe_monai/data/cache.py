@@ -43,11 +43,11 @@ def folder_for(reading: Sequence[Callable]) -> Path:
 def fingerprint(case: Case) -> str:
     files = [_file_stamps(path) for path in (case.mask, *case.channels, *filter(None, [case.segmentation]))]
     digest = hashlib.sha256(repr((case.label, case.spacing, files)).encode())
-    if isinstance(case.image, np.ndarray):
-        digest.update(repr((case.image.shape, case.image.dtype.str)).encode())
-        digest.update(np.ascontiguousarray(case.image).data)
+    if isinstance(case.scan, np.ndarray):
+        digest.update(repr((case.scan.shape, case.scan.dtype.str)).encode())
+        digest.update(np.ascontiguousarray(case.scan).data)
     else:
-        digest.update(repr(_file_stamps(case.image)).encode())
+        digest.update(repr(_file_stamps(case.scan)).encode())
     return digest.hexdigest()[:32]
 
 

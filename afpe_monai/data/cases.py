@@ -20,23 +20,23 @@ class Case:
 
     Attributes:
         id: Unique within a split: a file's path as the data set lists it, or the row of an npz split.
-        image: An absolute path (a file, or a folder with a DICOM series), or a volume already in memory.
+        scan: An absolute path (a file, or a folder with a DICOM series), or a volume already in memory.
         target: One number per output: one-hot for classes, NaN where unknown. `None` without labels.
-        group: The patient, where known.
-        mask: A label map that locates the object of interest in `image`.
-        label: The object's value in `mask`, or in `image` when that is itself a label map.
+        patient: Whose scan it is, where known.
+        mask: A label map that locates the object of interest in `scan`.
+        label: The object's value in `mask`, or in `scan` when that is itself a label map.
         spacing: Millimetres per spatial axis, for an image whose file does not say.
-        channels: Further images of the case, which follow `image` as channels on its grid.
+        channels: Further images of the case, which follow `scan` as channels on its grid.
         label_name: What the mask's file calls `label`, or the name of a file that holds one object.
         label_map: The mask, if it was read already to find its labels.
         segmentation: The label map to learn.
         cells: Its row of a labelled manifest, by column.
     """
 
-    id: str
-    image: Path | np.ndarray
+    scan: Path | np.ndarray
     target: tuple[float, ...] | None = None
-    group: str | None = None
+    patient: str | None = None
+    id: str = ""
     mask: Path | None = None
     label: int | None = None
     spacing: tuple[float, ...] | None = None

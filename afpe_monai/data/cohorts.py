@@ -124,7 +124,7 @@ def _as_label_map(case: Case) -> Case:
         raise InputError(
             f"{case.id} has several images, but this bundle reads one label map. List only that."
         )
-    return replace(case, image=case.mask or case.image, mask=None)
+    return replace(case, scan=case.mask or case.scan, mask=None)
 
 
 def _published_data(scan: ScanType, request: Request) -> Cohort:

@@ -45,11 +45,11 @@ class Preprocessor:
     def __call__(self, case: Case) -> Any:
         if (scan := _scan_key(case)) != self._scan:
             self._scan, self._opened = scan, {}
-        sample: Sample = {"id": case.id, "image": case.image, "mask": case.mask, "mask_label": case.label}
+        sample: Sample = {"id": case.id, "image": case.scan, "mask": case.mask, "mask_label": case.label}
         sample.update(
-            channels=case.channels, spacing=case.spacing, group=case.group, label_map=case.label_map
+            channels=case.channels, spacing=case.spacing, group=case.patient, label_map=case.label_map
         )
-        sample.update(path=None if isinstance(case.image, np.ndarray) else case.image)
+        sample.update(path=None if isinstance(case.scan, np.ndarray) else case.scan)
         sample.update(segmentation=case.segmentation, opened=self._opened, warnings=[])
         try:
             with unwrapped():
@@ -112,7 +112,7 @@ class CachedCases(Dataset):
         case, entry = self.cases[index], self._entry(index)
         sample = {
             "id": case.id,
-            "group": case.group,
+            "group": case.patient,
             "image": cache.image_of(entry),
             "label": self._label(index),
         }
@@ -238,5 +238,5 @@ def _odd_channel_counts(datasets: Sequence[CachedCases]) -> list[str]:
 
 
 def _scan_key(case: Case) -> Hashable:
-    image = id(case.image) if isinstance(case.image, np.ndarray) else case.image
+    image = id(case.scan) if isinstance(case.scan, np.ndarray) else case.scan
     return image, tuple(case.channels), repr(case.spacing)

@@ -85,7 +85,7 @@ class CachedFeatures(CachedCases):
         stored, case = self._locate(index), self.cases[index]
         if self.one_sample and len(stored) > 1:
             stored = [stored[int(torch.randint(len(stored), ()))]]
-        shared = {"id": case.id, "group": case.group, "label": self._label(index)}
+        shared = {"id": case.id, "group": case.patient, "label": self._label(index)}
         return [shared | {"image": self._load(each), "size": each.size} for each in stored]
 
     def with_cases(self, cases: Sequence[Case]) -> "CachedFeatures":

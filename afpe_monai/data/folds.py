@@ -117,7 +117,7 @@ def _follow(cases: Sequence[Case], column: str) -> Folds:
         (0, n, "") if (n := parse_number(cell)) is not None else (1, 0, cell.casefold()) for cell in cells
     ]
     torn = [
-        f"{cases[group[0]].group or cases[group[0]].id}: {', '.join(sorted({cells[row] for row in group}))}"
+        f"{cases[group[0]].patient or cases[group[0]].id}: {', '.join(sorted({cells[row] for row in group}))}"
         for group in tied_groups(cases)
         if len({keys[row] for row in group}) > 1
     ]

@@ -19,16 +19,14 @@ SAMPLED_PIXELS = 2**16
 
 def case_digest(case: Case) -> str:
     """Sums up a case's images, its label maps and its label there. Empty if a file cannot be read."""
-    scans = (case.image, *case.channels, case.mask, case.segmentation)
+    scans = (case.scan, *case.channels, case.mask, case.segmentation)
     parts = [scan_digest(scan) for scan in scans if scan is not None]
     return _digest([*parts, case.label]) if all(parts) else ""
 
 
 def place_digest(case: Case) -> str:
     """Sums up where a case's files lie, and so survives editing them."""
-    return (
-        _digest([case.image, *case.channels, case.mask, case.label]) if isinstance(case.image, Path) else ""
-    )
+    return _digest([case.scan, *case.channels, case.mask, case.label]) if isinstance(case.scan, Path) else ""
 
 
 def scan_digest(scan: Path | np.ndarray) -> str:

@@ -42,7 +42,7 @@ def find_cases(
     if mask is not None:
         if not scan.takes_mask or len(files) > 1:
             raise InputError(f"A mask belongs to one volume, but the input is {len(files)} {kind}(s).")
-        whole = Case(str(files[0]), files[0].absolute(), mask=Path(mask).absolute())
+        whole = Case(files[0].absolute(), id=str(files[0]), mask=Path(mask).absolute())
         return _cases_of_mask(whole, Path(mask), labels)
     if labels and not scan.is_label_map:
         raise InputError("--labels chooses among the labels of a mask. Give --mask too.")
@@ -53,7 +53,7 @@ def find_cases(
 
 
 def _cases_in(file: Path, scan: ScanType, labels: Sequence[int] | None, may_be_empty: bool) -> list[Case]:
-    whole = Case(str(file), file.absolute())
+    whole = Case(file.absolute(), id=str(file))
     try:
         if scan.from_array and holds_splits(file):
             return [replace(row, id=f"{file}#{row.id}") for row in read_split(file, "test")]
@@ -73,7 +73,7 @@ def _cases_of_mask(whole: Case, mask: Path, labels: Sequence[int] | None) -> lis
             f"--labels chooses among the labels of one file, but {mask} is a folder. Name a file."
         )
     found = {}
-    for file in (file for file in files if file.resolve() != Path(str(whole.image)).resolve()):
+    for file in (file for file in files if file.resolve() != Path(str(whole.scan)).resolve()):
         case = replace(whole, id=f"{whole.id}#{file.relative_to(mask).as_posix()}", mask=file.absolute())
         try:
             named = replace(case, label_name=_stem(file))

@@ -42,7 +42,7 @@ def choose_intensity(intensity: str | Sequence[str], cohort: Cohort) -> str | Se
 
 def decide_intensity(cases: Sequence[Case]) -> tuple[str | list[str], str]:
     """The scaling for all channels or for each, and the reason."""
-    if all(isinstance(case.image, np.ndarray) for case in cases):
+    if all(isinstance(case.scan, np.ndarray) for case in cases):
         return "by_file", "the volumes are windowed to 8 bits already"
     examined = [evidence for case in some_scans(cases) if (evidence := _examine(case))]
     if not examined:
@@ -60,7 +60,7 @@ def decide_intensity(cases: Sequence[Case]) -> tuple[str | list[str], str]:
 
 
 def some_scans(cases: Sequence[Case]) -> list[Case]:
-    scans = list({(str(case.image), case.channels): case for case in cases}.values())
+    scans = list({(str(case.scan), case.channels): case for case in cases}.values())
     return random.Random(0).sample(scans, min(len(scans), SAMPLED_SCANS))
 
 

@@ -238,7 +238,7 @@ def _scan_type_in(manifest: Path, channels: Any) -> ScanType:
     for case in cases:
         for scan in BUNDLE_FOR:
             with suppress(InputError):
-                scan.read(Path(str(case.image)))
+                scan.read(Path(str(case.scan)))
                 return scan
     raise InputError(
         f"The first files of {manifest} are not readable as volumes, videos or radiographs. To see why, name "

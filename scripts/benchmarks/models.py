@@ -51,7 +51,7 @@ def time_mr(folder: Path) -> None:
 
 
 def time_echo(folder: Path, cine: Path | None) -> None:
-    frames = read_video(cine or Path(str(load_cohort("video", phantoms=20).splits["train"][0].image)))[0]
+    frames = read_video(cine or Path(str(load_cohort("video", phantoms=20).splits["train"][0].scan)))[0]
     predictor = Predictor("heart_echo_afpe", device="cpu")
     print_header("heart_echo_afpe, on 200 frames of H.264", "Frames a second", "EF")
     for width, height in ((112, 112), (800, 600)):

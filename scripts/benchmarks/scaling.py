@@ -28,8 +28,8 @@ def write_manifest(kind: str, count: int, folder: Path) -> Path:
     cases, rows = cohort.cases("all"), []
     for row in range(count):
         case = cases[row % len(cases)]
-        link = folder / f"{row}{case.image.suffix}"
-        link.symlink_to(case.image)
+        link = folder / f"{row}{case.scan.suffix}"
+        link.symlink_to(case.scan)
         rows.append((link.name, *case.target))
     write_table(folder / "list.csv", ("image", *cohort.task.outputs), rows)
     return folder / "list.csv"

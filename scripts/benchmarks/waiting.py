@@ -20,8 +20,8 @@ def radiographs(folder: Path) -> list[Case]:
     cases = []
     for case in load_cohort("radiograph", phantoms=60).splits["train"]:
         file = folder / f"{len(cases)}.png"
-        Image.open(case.image).resize((1024, 1024), Image.Resampling.BICUBIC).save(file)
-        cases.append(Case(case.id, file, case.target))
+        Image.open(case.scan).resize((1024, 1024), Image.Resampling.BICUBIC).save(file)
+        cases.append(Case(file, case.target, id=case.id))
     return cases
 
 

@@ -27,7 +27,7 @@ def write_field(path, shape=SHAPE, affine=GRID):
 
 
 def load(image, *channels, kind="volume", then=(), **options):
-    case = Case("case", image, channels=channels)
+    case = Case(image, id="case", channels=channels)
     return Preprocessor(Compose([t.LoadScand(kind, **options), *then]))(case)["image"]
 
 
@@ -57,7 +57,7 @@ def test_each_channel_goes_by_its_own_modality(tmp_path):
     ct, mr = (write.write_series(tmp_path / kind, values, modality=kind) for kind in ("CT", "MR"))
     scaled = load(ct, mr, then=[t.WindowVolumed((-160, 240))]).flatten(1)
     np.testing.assert_allclose(scaled[:, [0, -1]], [[114.75, 153], [0, 255]], atol=1e-3)
-    cohort = Cohort("own", None, {"train": [Case("a", ct, channels=(mr,))]})
+    cohort = Cohort("own", None, {"train": [Case(ct, id="a", channels=(mr,))]})
     assert choose_intensity("auto", cohort) == ["hu", "percentile"]
     assert choose_intensity(["unit", "auto"], cohort) == ["unit", "percentile"]
 
@@ -101,14 +101,14 @@ def test_a_changed_channel_is_read_again(first, tmp_path):
         other = write.write_nifti(
             tmp_path / "other.nii", np.full(SHAPE, value, f"i{2 + 2 * (value > 1)}"), affine=GRID
         )
-        cases = CachedCases([Case("a", first, (1.0,), channels=(other,))], [t.LoadScand("volume")], [])
+        cases = CachedCases([Case(first, (1.0,), id="a", channels=(other,))], [t.LoadScand("volume")], [])
         assert (cases[0]["image"][1] == value).all()
 
 
 def test_a_case_with_an_odd_count_of_channels_is_named_across_splits(first):
     train, val = (
         CachedCases(
-            [Case(name, first, (1.0,), channels=channels) for name in names], [t.LoadScand("volume")], []
+            [Case(first, (1.0,), id=name, channels=channels) for name in names], [t.LoadScand("volume")], []
         )
         for names, channels in [("ab", (first,)), ("c", ())]
     )

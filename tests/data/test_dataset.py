@@ -27,7 +27,7 @@ def file(tmp_path):
 
 def cached(file, size=8, **options):
     return CachedCases(
-        [Case("a", file, (1.0,))], [LoadScand("radiograph"), FitSized([size, size])], [], **options
+        [Case(file, (1.0,), id="a")], [LoadScand("radiograph"), FitSized([size, size])], [], **options
     )
 
 
@@ -40,7 +40,7 @@ def test_a_file_is_decoded_once_across_runs(file, reads, budget):
 
 
 def test_cases_stay_in_memory_up_to_the_budget(file, reads):
-    copies = [Case(name, shutil.copy(file, file.with_stem(name)), (1.0,)) for name in "abcde"]
+    copies = [Case(shutil.copy(file, file.with_stem(name)), (1.0,), id=name) for name in "abcde"]
     cases = CachedCases(copies, [LoadScand("radiograph"), FitSized([9, 9])], [], memory_budget=2 * 81)
     assert cases.find_problems() == []
     shutil.rmtree(cases.folder)
@@ -59,7 +59,7 @@ def test_changed_files_and_settings_are_noticed(file):
 @pytest.mark.parametrize("named", ["", "000.dcm"])
 def test_a_change_to_any_slice_of_a_series_is_noticed(tmp_path, named):
     def slices():
-        return CachedCases([Case("a", tmp_path / named, (1.0,))], [LoadScand("volume")], [])[0][
+        return CachedCases([Case(tmp_path / named, (1.0,), id="a")], [LoadScand("volume")], [])[0][
             "image"
         ].shape[-1]
 
@@ -94,7 +94,7 @@ def test_an_entry_with_a_changed_pixel_is_read_again(file):
 
 
 def test_volumes_in_memory_are_told_apart_by_their_content():
-    cases = [Case("same", np.full((4, 4, 4), value, np.uint8), (1.0,)) for value in (1, 2)]
+    cases = [Case(np.full((4, 4, 4), value, np.uint8), (1.0,), id="same") for value in (1, 2)]
     assert [int(sample["image"].max()) for sample in CachedCases(cases, [LoadScand("volume")], [])] == [1, 2]
 
 
@@ -107,7 +107,7 @@ def test_entries_of_another_format_are_not_used(file, reads, monkeypatch):
 
 def test_a_cached_case_repeats_its_warnings_once_in_each_run(tmp_path, monkeypatch, caplog):
     reads = count_reads(monkeypatch, "volume")
-    case = Case("mr", write_nifti(tmp_path / "mr.nii", numbered_volume() * 9 + 450), (1.0,))
+    case = Case(write_nifti(tmp_path / "mr.nii", numbered_volume() * 9 + 450), (1.0,), id="mr")
     for _ in range(2):
         caplog.clear()
         cases = CachedCases([case], [LoadScand("volume"), WindowVolumed((-160, 240), "as_is")], [])
@@ -119,7 +119,7 @@ def test_a_cached_case_repeats_its_warnings_once_in_each_run(tmp_path, monkeypat
 
 def test_an_unwritable_cache_is_one_line_however_many_cases(file, monkeypatch):
     monkeypatch.setenv("AFPE_MONAI_CACHE", str(file / "below_a_file"))
-    cases = [Case(name, shutil.copy(file, file.with_stem(name)), (1.0,)) for name in "ab"]
+    cases = [Case(shutil.copy(file, file.with_stem(name)), (1.0,), id=name) for name in "ab"]
     with pytest.raises(InputError, match=r"^Cannot write the cache in .*Set AFPE_MONAI_CACHE.*$"):
         CachedCases(cases, [LoadScand("radiograph")], []).find_problems()
 
@@ -129,13 +129,13 @@ def test_an_input_that_exhausts_the_memory_does_not_stop_the_others(file, alloca
     def enlarge(sample):
         return {**sample, "room": allocate(2**58 if sample["id"] == "huge" else 1)}
 
-    cases = ReadableCases([Case("huge", file), Case("small", file)], Compose([enlarge]))
+    cases = ReadableCases([Case(file, id="huge"), Case(file, id="small")], Compose([enlarge]))
     assert [sample["id"] for sample in cases] == ["small"]
     with pytest.raises(InputError, match="huge: there is not enough memory"):
         cases.raise_problems()
 
 
 def test_a_bug_is_not_blamed_on_the_input(file):
-    cases = ReadableCases([Case("a", file)], lambda sample: torch.ones(2) + torch.ones(3))
+    cases = ReadableCases([Case(file, id="a")], lambda sample: torch.ones(2) + torch.ones(3))
     with pytest.raises(RuntimeError, match="must match"):
         list(cases)

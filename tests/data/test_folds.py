@@ -13,10 +13,10 @@ def cohort(ill=10, cell=lambda patient, scan: "ABC"[patient % 3], order=1):
     """Forty patients with two scans each, and one more to test on."""
     cases = [
         Case(
-            f"{patient}_{scan}",
             Path(f"/{patient}_{scan}"),
             (float(patient < ill), float(patient >= ill)),
             f"p{patient}",
+            id=f"{patient}_{scan}",
             cells={"Site": cell(patient, scan)},
         )
         for patient in range(41)
@@ -33,13 +33,13 @@ def ids(folds):
 def test_folds_are_by_patient_and_stratified_whatever_the_order():
     folds = make_folds(cohort(), 5, seed=0)
     assert [Counter(case.target[0] for case in cases) for cases in folds.values()] == [{1: 4, 0: 12}] * 5
-    assert sum(len({case.group for case in cases}) for cases in folds.values()) == 40
+    assert sum(len({case.patient for case in cases}) for cases in folds.values()) == 40
     assert ids(make_folds(cohort(order=-1), 5, seed=0)) == ids(folds) != ids(make_folds(cohort(), 5, seed=1))
 
 
 def test_a_fold_trains_and_validates_without_its_own_patients_or_the_test_split():
     parts = hold_out(cohort(), {"by": 5, "index": 3}, seed=0).splits
-    patients = [{case.group for case in cases} for cases in parts.values()]
+    patients = [{case.patient for case in cases} for cases in parts.values()]
     assert all(patients)
     assert sum(map(len, patients)) == len(set.union(*patients) - {"p40"}) == 40
     assert [case.id for case in parts["test"]] == ids(make_folds(cohort(), 5, seed=0))["3"]

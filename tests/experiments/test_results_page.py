@@ -37,7 +37,7 @@ def test_a_study_is_copied_and_rendered(tmp_path):
 def test_the_hull_baseline_on_a_box():
     mask = np.zeros((12, 12, 12), np.uint8)
     mask[1:11, 1:11, 1:8] = 255  # every third slice leaves 3 and 6
-    measured = HULL["measure"]([Case("box", mask, spacing=(2, 2, 2))], 3)
+    measured = HULL["measure"]([Case(mask, id="box", spacing=(2, 2, 2))], 3)
     assert measured[0] == pytest.approx([6, np.sqrt(18**2 + 18**2 + 6**2)])
     train = np.array([[1.0, 2.0], [2.0, 5.0]])
     assert HULL["calibrate"](measured, train, train * [2, 3] + 1) == pytest.approx(measured * [2, 3] + 1)

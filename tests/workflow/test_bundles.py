@@ -70,8 +70,8 @@ def test_evaluation_agrees_with_scikit_learn(results):
 def test_evaluation_inference_and_predict_give_one_answer(trained, results, name, tmp_path):
     kind = read_json(trained.config("train"))["cohort"]["kind"]
     case = load_cohort(kind, phantoms=TINY[name]["phantoms"]).splits["test"][0]
-    in_memory = isinstance(case.image, np.ndarray)
-    file = write_nifti(tmp_path / "scan.nii.gz", case.image, case.spacing) if in_memory else case.image
+    in_memory = isinstance(case.scan, np.ndarray)
+    file = write_nifti(tmp_path / "scan.nii.gz", case.scan, case.spacing) if in_memory else case.scan
     main(["predict", str(trained.root), str(file), "--output", str(tmp_path / "cli.csv")])
 
     expected = read_predictions(results / "predictions.csv").predicted[:1]

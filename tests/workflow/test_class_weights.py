@@ -14,7 +14,7 @@ from tests.runs import train
 
 
 def weighted_loss(task, targets, weights):
-    cases = [Case(str(row), np.zeros(1), tuple(target)) for row, target in enumerate(targets.tolist())]
+    cases = [Case(np.zeros(1), tuple(target), id=str(row)) for row, target in enumerate(targets.tolist())]
     return TaskLoss(task, TaskLoss(task, class_weights=weights, cohort=Cohort("", task, {"train": cases})))
 
 

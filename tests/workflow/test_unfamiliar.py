@@ -93,7 +93,9 @@ def test_predict_says_which_cases_and_why(trained, new, caplog):
 
 
 def test_an_arrays_spacing_is_nominal(trained):
-    assert Predictor(trained.root).predict([Case("row", tissue(30), spacing=(50, 50, 50))]).unfamiliar == [""]
+    assert Predictor(trained.root).predict([Case(tissue(30), id="row", spacing=(50, 50, 50))]).unfamiliar == [
+        ""
+    ]
 
 
 def test_the_statistics_are_of_the_kept_weights(manifest, new, tmp_path, monkeypatch):

@@ -47,7 +47,7 @@ def test_a_study_loads_in_workers(tmp_path):
 def test_a_worker_gets_the_images_from_the_cache_and_not_from_shared_memory(tmp_path):
     pixels = np.arange(64, dtype=np.uint8).reshape(8, 8)
     Image.fromarray(pixels).save(tmp_path / "image.png")
-    cases = CachedCases([Case("a", tmp_path / "image.png", (1.0,))], [LoadScand("radiograph")], [])
+    cases = CachedCases([Case(tmp_path / "image.png", (1.0,), id="a")], [LoadScand("radiograph")], [])
     assert cases.find_problems() == []
     (tmp_path / "image.png").unlink()
 

@@ -26,7 +26,7 @@ def site_phantoms(count: int, seed: int, size: int = 28) -> Cohort:
         volume = random.normal(70, 15, inside.shape) + random.uniform(100, 160) * inside
         target = tuple(float(site == other) for other in range(len(SITES)))
         cases.append(
-            Case(str(row), volume.clip(0, 255).astype(np.uint8), target, spacing=(EXTENT_MM / size,) * 3)
+            Case(volume.clip(0, 255).astype(np.uint8), target, id=str(row), spacing=(EXTENT_MM / size,) * 3)
         )
     return _cohort(Multiclass(tuple(f"site-{site + 1}" for site in range(len(SITES)))), cases)
 
@@ -39,7 +39,7 @@ def shape_phantoms(count: int, seed: int, task: Task, size: int = 48) -> Cohort:
     for row in range(count):
         turned = (grid - random.uniform(-0.1, 0.1, 3)) @ Rotation.from_quat(random.normal(size=4)).as_matrix()
         inside = np.square(turned / random.uniform(0.15, 0.85, 3)).sum(axis=-1) < 1
-        cases.append(Case(str(row), inside.astype(np.uint8), spacing=(EXTENT_MM / size,) * 3))
+        cases.append(Case(inside.astype(np.uint8), id=str(row), spacing=(EXTENT_MM / size,) * 3))
     return _cohort(task, cases)
 
 

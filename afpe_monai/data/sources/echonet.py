@@ -38,7 +38,7 @@ def read_echonet(folder: Path) -> Cohort:
             if video is None:
                 raise InputError(f"{table.where(row)}: there is no such video in Videos.")
             _check_size(table, row, size_columns)
-            case = Case(video.name, video, (_read_ef(table, row, ef_column),))
+            case = Case(video, (_read_ef(table, row, ef_column),), id=video.name)
             splits[read_split_name(table, row, split_column)].append(case)
         except InputError as error:
             left_out.append(f"{name} ({error})")

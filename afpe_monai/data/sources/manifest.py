@@ -108,7 +108,7 @@ def _list_cases(
     problems.raise_if_any(path)
 
     if "group" in manifest.roles:
-        _describe_patients(path, manifest.roles["group"], [case.group for _, case in listed])
+        _describe_patients(path, manifest.roles["group"], [case.patient for _, case in listed])
     elif "split" not in readers:
         logger.warning(
             "%s has no column patient_id, so each row is split as a patient of its own.", path.name
@@ -142,14 +142,14 @@ def _readers(manifest: Manifest, locate: Callable[[Files, Row], Path]) -> _Reade
     """What reads each of a case's fields, but for its id and target."""
     table, roles = manifest.table, manifest.roles
     first, *others = (Files(table, column, search=True) for column in manifest.images)
-    readers: _Readers = {"image": partial(locate, first)}
+    readers: _Readers = {"scan": partial(locate, first)}
     readers["channels"] = lambda row: tuple(locate(files, row) for files in others)
     if "mask" in roles:
         masks = Files(table, roles["mask"], search=False)  # A search by id might find the image.
         readers["mask"] = lambda row: locate(masks, row) if row[roles["mask"]] else None
     for role, read in (("group", _read_patient), ("label", _read_mask_label), ("spacing", _read_spacing)):
         if role in roles:
-            readers[role] = partial(read, table, column=roles[role])
+            readers["patient" if role == "group" else role] = partial(read, table, column=roles[role])
     return readers
 
 
@@ -166,13 +166,13 @@ def _read_rows(
             continue
         split = fields.pop("split", None)
         case = Case(id=name if fields.get("label") is None else f"{name}#{fields['label']}", **fields)
-        if len({case.image, *case.channels}) < len(manifest.images):
+        if len({case.scan, *case.channels}) < len(manifest.images):
             problems.append(f"{manifest.table.where(row)}: two channels are the same file. Correct a path.")
         yield row, split, case
 
 
 def _identity(case: Case) -> tuple[Any, ...]:
-    return case.image, case.channels, case.mask, case.label
+    return case.scan, case.channels, case.mask, case.label
 
 
 def _describe_patients(path: Path, column: str, patients: Sequence[str | None]) -> None:

@@ -81,7 +81,7 @@ def read_shapes(files: Sequence[Path], task: Task) -> Cohort:
         prefix = f"{file.stem}#" if len(files) > 1 else ""
         for split in SPLITS:
             cases = read_split(file, split)
-            if cases and len(np.unique(np.asarray(cases[0].image))) > 2:
+            if cases and len(np.unique(np.asarray(cases[0].scan))) > 2:
                 raise InputError(f"{file} holds images, not masks. Use adrenalmnist3d or vesselmnist3d.")
             splits[split] += [replace(case, id=prefix + case.id) for case in cases]
     return Cohort(",".join(file.stem for file in files), task, splits)
@@ -92,7 +92,7 @@ def read_split(file: Path, split: str) -> list[Case]:
     if volumes.ndim != 4 or 0 in volumes.shape[1:]:
         raise InputError(f"{file} holds images of shape {volumes.shape[1:]}, not volumes. Use a 3D data set.")
     spacing = tuple(EXTENT_MM / count for count in volumes.shape[1:])
-    return [Case(str(row), volume, spacing=spacing) for row, volume in enumerate(volumes)]
+    return [Case(volume, id=str(row), spacing=spacing) for row, volume in enumerate(volumes)]
 
 
 def holds_splits(file: Path) -> bool:

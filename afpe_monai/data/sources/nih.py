@@ -107,7 +107,7 @@ class _Images:
                 if path:
                     # Spreadsheets drop the leading zeros of the patient's number.
                     yield Case(
-                        path.name, path, target, group=patient.zfill(8) if patient.isdigit() else patient
+                        path, target, id=path.name, patient=patient.zfill(8) if patient.isdigit() else patient
                     )
 
 

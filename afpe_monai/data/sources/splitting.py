@@ -90,7 +90,7 @@ def _warn_of_leaks(name: str, splits: dict[str, list[Case]]) -> None:
             for tie in _ties(case):
                 places[tie][split] = case
     leaks = [
-        f"{kind} {next(iter(found.values())).group if kind == 'patient' else key}: {' and '.join(found)}"
+        f"{kind} {next(iter(found.values())).patient if kind == 'patient' else key}: {' and '.join(found)}"
         for (kind, key), found in places.items()
         if len(found) > 1
     ]
@@ -104,7 +104,7 @@ def write_split(path: Path, cohort: Cohort) -> None:
     for split, cases in cohort.splits.items():
         for case in cases:
             content = "" if cohort.synthetic else case_digest(case)
-            rows.append((case.id, split, case.group, content, content and place_digest(case)))
+            rows.append((case.id, split, case.patient, content, content and place_digest(case)))
     write_table(path, ("id", "split", "group", "content", "place"), rows)
 
 
@@ -206,9 +206,9 @@ def _check_unknown_cases(cohort: Cohort, saved: Mapping[str, Sequence[str]], pat
 
 def _ties(case: Case) -> list[tuple[str, str]]:
     """What a case must not share with one in another split."""
-    patient = [("patient", case.group.casefold())] if case.group else []
+    patient = [("patient", case.patient.casefold())] if case.patient else []
     return patient + [
-        ("image", str(image)) for image in (case.image, *case.channels) if isinstance(image, Path)
+        ("image", str(image)) for image in (case.scan, *case.channels) if isinstance(image, Path)
     ]
 
 

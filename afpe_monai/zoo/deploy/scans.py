@@ -49,7 +49,7 @@ def find_scans(
     modalities = modalities or _modalities_of(predictor)
     scans, problems = [], []
     for case in predictor.find_cases([source.absolute()]):
-        path = case.image
+        path = case.scan
         if not (isinstance(path, Path) and (path.is_dir() or looks_like_dicom(path))):
             logger.warning("Skipping %s: it is not DICOM.", case.id)
             continue

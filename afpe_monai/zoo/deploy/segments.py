@@ -43,7 +43,7 @@ def build_segmentations(bundle: Bundle, label_map: Path, scan: Scan) -> list[Dat
                 _build(bundle, scan, scan.headers, numbers[np.asarray(picture)][None], uid.generate_uid())
             ]
 
-    volume, path = nibabel.Nifti1Image.from_filename(label_map), Path(str(scan.case.image))
+    volume, path = nibabel.Nifti1Image.from_filename(label_map), Path(str(scan.case.scan))
     times = numbers[np.asarray(volume.dataobj)].reshape(*volume.shape[:3], -1).T
     stacks = split_channels(by_position([s for each in scan.headers for s in slices_of(path, each)]), path)
     to_index, series, results = np.linalg.inv(LPS_TO_RAS @ volume.affine), uid.generate_uid(), []

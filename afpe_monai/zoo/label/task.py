@@ -90,7 +90,7 @@ class BundleTask(InferTask):
         cases = self.predictor.find_cases(
             [image], Path(str(mask)) if mask else None, [labels] if isinstance(labels, int) else labels
         )
-        scans = {case.id if case.label is None else case.image for case in cases}
+        scans = {case.id if case.label is None else case.scan for case in cases}
         if len(scans) > 1:
             raise InputError(f"{image} holds several scans. Send one scan with each request.")
         channels = tuple(request.get("channels") or ())

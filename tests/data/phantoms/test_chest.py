@@ -40,7 +40,7 @@ def test_layout_and_labels(cohort):
 @pytest.mark.parametrize(("flip", "degrees", "margin"), [(False, 0, 0), (True, 15, 8), (False, -15, 8)])
 def test_findings_can_be_read_after_augmentation(cohort, flip, degrees, margin):
     for case in cohort.splits["train"]:
-        with Image.open(case.image) as image:
+        with Image.open(case.scan) as image:
             assert (image.size, image.mode) == ((224, 224), "L")
             turned = (ImageOps.mirror(image) if flip else image).rotate(degrees, fillcolor=100)
         seen = ImageOps.crop(turned, margin).resize((224, 224))

@@ -11,7 +11,7 @@ def test_position_tells_the_class_and_brightness_does_not():
     classes = [np.argmax(case.target) for case in cases]
 
     def accuracy(describe):
-        features = [describe(case.image) for case in cases]
+        features = [describe(case.scan) for case in cases]
         return cross_val_score(KNeighborsClassifier(1), features, classes).mean()
 
     assert accuracy(lambda volume: ndimage.center_of_mass(volume > 150)) > 0.95

@@ -31,7 +31,7 @@ def test_names_match_with_and_without_a_suffix(read, tmp_path, marks):
         ("val", "0X2B.avi", (40,)),
         ("test", "0X3C.AVI", (61.25,)),
     ]
-    assert cohort.splits["val"][0].image == tmp_path / "Videos" / "0X2B.avi"
+    assert cohort.splits["val"][0].scan == tmp_path / "Videos" / "0X2B.avi"
 
 
 def test_each_row_left_out_is_reported_with_its_reason(read, caplog):

@@ -25,7 +25,7 @@ def write(tmp_path):
 
 
 def files(listed):
-    return [[path.name for path in (case.image, *case.channels)] for case in listed]
+    return [[path.name for path in (case.scan, *case.channels)] for case in listed]
 
 
 def test_a_workbook_gives_the_cohort_of_its_csv(read, tmp_path):
@@ -41,8 +41,8 @@ def test_chexpert_paths_give_the_files_and_their_patients(read, tmp_path):
     names = [f"train/patient{index // 2:05}/study{index % 2}/view1_frontal.jpg" for index in range(40)]
     touch(tmp_path, *names)
     cohort = read("Path,Edema\n" + "".join(f"CheXpert-v1.0-small/{name},1\n" for name in names), "multilabel")
-    assert (cases(cohort)[2].image, cases(cohort)[2].group) == (tmp_path / names[2], "patient00001")
-    assert [len({case.group for case in found}) for found in cohort.splits.values()] == [14, 3, 3]
+    assert (cases(cohort)[2].scan, cases(cohort)[2].patient) == (tmp_path / names[2], "patient00001")
+    assert [len({case.patient for case in found}) for found in cohort.splits.values()] == [14, 3, 3]
 
 
 def test_image_outranks_its_other_names_even_in_a_title(read):
@@ -63,7 +63,7 @@ def test_image_outranks_its_other_names_even_in_a_title(read):
 def test_an_id_finds_its_scan_below_the_manifest(read, tmp_path, listed, stored, found):
     touch(tmp_path, stored, "x/a.json", "z/ba.png")
     (case,) = cases(read(f"image\n{listed}\n", needs_targets=False))
-    assert (case.id, case.image) == (listed, tmp_path / found)
+    assert (case.id, case.scan) == (listed, tmp_path / found)
 
 
 @pytest.mark.parametrize(
@@ -142,7 +142,7 @@ def test_cases_to_predict_keep_their_order_and_need_neither_labels_nor_files(wri
     listed = read_cases(path, "volume", ["a", "b"])
     assert [case.id for case in listed] == ["2.png", "lost.png", "0.png", "list.csv, line 5"]
     assert (listed[0].channels, listed[0].spacing, listed[0].target) == ((tmp_path / "3.png",), (2,), None)
-    exist = [(case.image.exists(), case.channels[0].exists()) for case in listed]
+    exist = [(case.scan.exists(), case.channels[0].exists()) for case in listed]
     assert exist == [(True, True), (False, True), (True, False), (False, True)]
 
 
@@ -154,6 +154,6 @@ def test_a_repeated_case_is_predicted_once(write, caplog):
 
 def test_a_bundle_for_label_maps_predicts_on_the_mask(write, tmp_path):
     (case,) = read_cases(write("image,mask,label\n0.png,m.nii.gz,2\n"), "mask")
-    assert (case.id, case.image, case.mask, case.label) == ("0.png#2", tmp_path / "m.nii.gz", None, 2)
+    assert (case.id, case.scan, case.mask, case.label) == ("0.png#2", tmp_path / "m.nii.gz", None, 2)
     with pytest.raises(InputError, match="reads one label map"):
         read_cases(write(TWO_PHASES), "mask", ["ed", "es"])

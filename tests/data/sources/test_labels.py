@@ -149,7 +149,7 @@ def test_a_row_for_each_finding(tmp_path, read, default, task):
     touch(tmp_path, "scans/a0.png", "scans/a1.png", "scans/a2.png")
     cohort = read(ROWS.replace("\n", "\na").removesuffix("a"), default, task=task)
     assert (cohort.task, marks(cohort)) == (FINDINGS, "11 10 00")
-    assert [(case.id, case.image) for case in cases(cohort)][1] == ("a1", tmp_path / "scans" / "a1.png")
+    assert [(case.id, case.scan) for case in cases(cohort)][1] == ("a1", tmp_path / "scans" / "a1.png")
 
 
 def test_a_variant_of_a_task_reads_the_same_forms(read):

@@ -26,9 +26,9 @@ def test_every_column_reaches_the_case(read, tmp_path):
     assert fields.pop("cells")["Age"] == "61"
     assert fields == {
         "id": "series/ct#5",
-        "image": tmp_path / "series" / "ct",
+        "scan": tmp_path / "series" / "ct",
         "target": (1, 0),
-        "group": "007",
+        "patient": "007",
         "mask": tmp_path / "m.nii.gz",
         "label": 5,
         "spacing": (0.7, 0.7, 3),
@@ -37,7 +37,7 @@ def test_every_column_reaches_the_case(read, tmp_path):
         "label_name": None,
         "segmentation": None,
     }
-    assert cohort.splits["val"][0].group is None
+    assert cohort.splits["val"][0].patient is None
     assert not cohort.generated_split
 
 
@@ -99,7 +99,7 @@ def test_named_targets_are_read_in_that_order(read):
 
 def test_a_patient_column_outranks_one_called_group(read, caplog):
     rows = [f"p{row // 2},arm{row % 3},{'ab'[row % 2]}" for row in range(40)]
-    assert {case.group for case in cases(read(manifest("patient_id,group,label", rows)))} == {
+    assert {case.patient for case in cases(read(manifest("patient_id,group,label", rows)))} == {
         f"p{patient}" for patient in range(20)
     }
     assert "taken as a patient" not in caplog.text
@@ -109,7 +109,7 @@ def test_a_patient_column_outranks_one_called_group(read, caplog):
 
 def test_a_split_without_patients_is_announced(read, caplog):
     rows = [f"{row // 2},{'ab'[row % 2]}" for row in range(40)]
-    assert len({case.group for case in cases(read(manifest("Patient No.,label", rows)))}) == 20
+    assert len({case.patient for case in cases(read(manifest("Patient No.,label", rows)))}) == 20
     assert "patient of its own" not in caplog.text
     read(manifest("Person,label", rows))
     assert "patient of its own" in caplog.text
@@ -136,7 +136,7 @@ def test_one_spacing_serves_all_axes(read, text):
 
 def test_a_column_called_group_can_be_the_target(read):
     cohort = read(manifest("group,patient", ["control,1", "sick,2"]), targets=["group"])
-    assert [(case.target, case.group) for case in cases(cohort)] == [((1, 0), "1"), ((0, 1), "2")]
+    assert [(case.target, case.patient) for case in cases(cohort)] == [((1, 0), "1"), ((0, 1), "2")]
 
 
 @pytest.mark.parametrize(
@@ -234,7 +234,7 @@ def test_accents_match_in_either_form(read, tmp_path, stored, listed):
     image = tmp_path / unicodedata.normalize(stored, "ü.png")
     image.touch()
     cohort = read(unicodedata.normalize(listed, "image\nü.png\n"), needs_targets=False)
-    assert cases(cohort)[0].image.samefile(image)
+    assert cases(cohort)[0].scan.samefile(image)
 
 
 def test_decathlon_classes_take_their_names(read):

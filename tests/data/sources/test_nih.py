@@ -36,9 +36,9 @@ def test_lt_labels_are_chosen_by_name_and_empty_is_unknown(folder, caplog):
     cohort = read_nih(folder, seed=0)
     (case,) = cohort.splits["val"]
     assert (cohort.name, cohort.task.outputs, cohort.generated_split) == ("nih-cxr-lt", LT_LABELS, False)
-    assert (case.id, case.group, case.target[:19]) == ("00000001_000.png", "00000001", (1, *[0] * 18))
+    assert (case.id, case.patient, case.target[:19]) == ("00000001_000.png", "00000001", (1, *[0] * 18))
     assert math.isnan(case.target[19])
-    assert case.image.is_file()
+    assert case.scan.is_file()
     assert "3 label cells are empty" in caplog.text
 
 
@@ -63,7 +63,7 @@ def test_the_problems_of_all_tables_are_listed_together(folder):
 
 def test_nih_14_is_split_by_patient(folder):
     cohort = read_nih(folder, seed=0)
-    assert [len({case.group for case in cases}) for cases in cohort.splits.values()] == [14, 3, 3]
+    assert [len({case.patient for case in cases}) for cases in cohort.splits.values()] == [14, 3, 3]
     flags = dict(zip(cohort.task.outputs, cohort.splits["test"][0].target, strict=True))
     assert len(flags) == 14
     assert [name for name in flags if flags[name]] == ["Edema", "Pleural Thickening"]

@@ -15,7 +15,7 @@ NO_TARGETS = Regression(())
 
 
 def case(index, target=None, group=None, image=None):
-    return Case(f"{index:04d}", Path(f"/{index if image is None else image}.png"), target, group)
+    return Case(Path(f"/{index if image is None else image}.png"), target, group, id=f"{index:04d}")
 
 
 def split(cases, task=NO_TARGETS, seed=0):
@@ -88,7 +88,7 @@ def test_a_saved_split_is_restored_and_new_cases_go_to_test(tmp_path, caplog):
     assert "2 of 22 cases are not in" in caplog.text
     assert "LEAK" not in caplog.text
 
-    patient = first.splits["train"][0].group
+    patient = first.splits["train"][0].patient
     apply_split(split([*first.splits["train"], case(99, group=patient)]), tmp_path / "split.csv")
     assert f"patient {patient}: train and test" in caplog.text
 
@@ -96,7 +96,7 @@ def test_a_saved_split_is_restored_and_new_cases_go_to_test(tmp_path, caplog):
 @pytest.mark.parametrize("moved", ["data/old/{}.png", "/new/{}.png", "{}.png"])
 def test_training_cases_that_have_moved_never_count_as_test(tmp_path, moved):
     def listed_as(pattern):
-        return split([Case(pattern.format(i), Path(f"/{i}.png")) for i in range(20)])
+        return split([Case(Path(f"/{i}.png"), id=pattern.format(i)) for i in range(20)])
 
     write_split(tmp_path / "split.csv", listed_as("old/{}.png"))
     with pytest.raises(InputError, match=r"may be the (train|val) case old/"):
@@ -104,7 +104,7 @@ def test_training_cases_that_have_moved_never_count_as_test(tmp_path, moved):
 
 
 def test_ids_that_repeat_across_splits_keep_their_split(tmp_path):
-    splits = {name: [Case("0", np.zeros(1))] for name in ("train", "val", "test")}
+    splits = {name: [Case(np.zeros(1), id="0")] for name in ("train", "val", "test")}
     cohort = Cohort("npz", NO_TARGETS, splits)
     write_split(tmp_path / "split.csv", cohort)
     assert apply_split(cohort, tmp_path / "split.csv").splits == splits

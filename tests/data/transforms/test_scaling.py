@@ -147,7 +147,7 @@ def cohort(cases):
 
 def cohort_of(folder, *scans):
     files = [write_nifti(folder / f"{index}.nii", values) for index, values in enumerate(scans)]
-    return cohort([Case(file.name, file) for file in files])
+    return cohort([Case(file, id=file.name) for file in files])
 
 
 @pytest.mark.parametrize(
@@ -164,7 +164,7 @@ def cohort_of(folder, *scans):
 def test_auto_decides_in_one_line_and_passes_over_unusable_files(scans, choice, tmp_path, caplog):
     caplog.set_level(logging.INFO, "afpe_monai")
     data = cohort_of(tmp_path, *scans, ramp(0, 0))
-    data.splits["train"].append(Case("missing", tmp_path / "missing.nii"))
+    data.splits["train"].append(Case(tmp_path / "missing.nii", id="missing"))
     assert choose_intensity("auto", data) == choice
     (record,) = caplog.records
     assert record.levelname == "INFO"
@@ -179,9 +179,9 @@ def test_auto_names_mixed_kinds(tmp_path, caplog):
 
 def test_nothing_is_read_for_a_stated_value_or_for_arrays():
     assert choose_intensity(["hu", "unit"], None) == ["hu", "unit"]
-    assert choose_intensity("auto", cohort([Case("0", ramp(-1000, 900))])) == "by_file"
+    assert choose_intensity("auto", cohort([Case(ramp(-1000, 900), id="0")])) == "by_file"
 
 
 def test_a_model_of_8_bit_cardiac_mr_takes_a_scanners_values(real_data):
     files = sorted((real_data / "acdc" / "images").iterdir())
-    assert choose_intensity("auto", cohort([Case(file.name, file) for file in files])) == "percentile"
+    assert choose_intensity("auto", cohort([Case(file, id=file.name) for file in files])) == "percentile"

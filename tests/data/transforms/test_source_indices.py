@@ -30,9 +30,9 @@ def traced(case, reading, sampling=()):
 def test_through_cropping_resizing_and_sampling(axis, tmp_path):
     mask = np.pad(np.ones((20, 16, 16), np.uint8), [(1, 3), (3, 1), (2, 0)])
     case = Case(
-        "a",
         write_nifti(tmp_path / "scan.nii", np.indices(SHAPE, np.int16)[axis] * 10, affine=TURNED),
         (1.0,),
+        id="a",
         mask=write_nifti(tmp_path / "mask.nii", mask, affine=TURNED),
     )
     reading = [
@@ -56,7 +56,7 @@ def test_through_cropping_resizing_and_sampling(axis, tmp_path):
 def test_through_selecting_a_shape(tmp_path):
     labels = np.zeros(SHAPE, np.uint8)
     labels[3:6, 7:9, 11], labels[9, 9, 9] = 2, 1
-    case = Case("a", write_nifti(tmp_path / "mask.nii", labels, affine=TURNED), (1.0,), label=2)
+    case = Case(write_nifti(tmp_path / "mask.nii", labels, affine=TURNED), (1.0,), id="a", label=2)
     image, indices = traced(case, [t.LoadScand("mask"), t.SelectShaped()])
     assert sorted(indices[image[0].numpy()].round(4).tolist()) == np.argwhere(labels == 2).tolist()
 
@@ -65,12 +65,14 @@ def test_through_selecting_a_shape(tmp_path):
 def test_through_a_given_spacing_in_a_picture(axis, tmp_path):
     Image.fromarray(np.indices((24, 20), np.uint8)[axis] * 10).save(tmp_path / "a.png")
     reading = [t.LoadScand("radiograph", spacing=[0.2, 0.7]), t.FitSized([12, 10])]
-    image, indices = traced(Case("a", tmp_path / "a.png", (1.0,)), reading, [CenterSpatialCropd("image", 6)])
+    image, indices = traced(
+        Case(tmp_path / "a.png", (1.0,), id="a"), reading, [CenterSpatialCropd("image", 6)]
+    )
     np.testing.assert_allclose(10 * indices[:, :, 0, axis], image[0], atol=1e-6)
 
 
 def test_through_cutting_a_clip(tmp_path):
-    case = Case("a", write_cine(tmp_path / "a.dcm", np.indices(SHAPE, np.uint8)[0]), (1.0,))
+    case = Case(write_cine(tmp_path / "a.dcm", np.indices(SHAPE, np.uint8)[0]), (1.0,), id="a")
     reading = [t.LoadScand("video"), t.FitSized([None, 8, 8]), t.ResampleFramesd(25)]
     image, indices = traced(case, reading, [t.RandClipd(3, 2, 0)])
     np.testing.assert_allclose(indices[..., 0], image[0], atol=1e-6)
