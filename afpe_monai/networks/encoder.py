@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from afpe_monai.errors import InputError
-from afpe_monai.networks.base import Network, Tokens
+from afpe_monai.networks.base import Network, Output, Tokens
 from afpe_monai.networks.blocks import TransformerBlock
 from afpe_monai.networks.dropout import Dropout
 from afpe_monai.networks.positions import Positions
@@ -73,7 +73,11 @@ class Encoder(Network):
             size: Each image's voxel counts before padding, `(batch, axes)`.
             origin: The physical position of each first voxel. By default each image is centred on zero.
         """
-        return self.head(self.forward_features(image, spacing, size, origin)[0])
+        return self.forward_head(self.forward_features(image, spacing, size, origin))
+
+    def predict(self, image: Tensor, **geometry: Tensor) -> Output:
+        encoded = self.forward_features(image, **geometry)
+        return Output(self.forward_head(encoded), encoded[0])
 
     def forward_features(
         self,
@@ -86,6 +90,10 @@ class Encoder(Network):
         sequence, valid = self.embed(image, spacing, size, origin)
         features, attention = self.last_block.first_token(self._mix(sequence, valid), valid)
         return self.norm(features), attention[..., 1:]
+
+    def forward_head(self, encoded: tuple[Tensor, Tensor]) -> Tensor:
+        """The logits for what `forward_features` returns."""
+        return self.head(encoded[0])
 
     def forward_tokens(
         self,

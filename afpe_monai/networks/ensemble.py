@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from afpe_monai.networks.base import Network
+from afpe_monai.networks.base import Network, Output
 from afpe_monai.networks.encoder import Encoder
 from afpe_monai.networks.feret import FeretMLP
 from afpe_monai.networks.plain import adapt
@@ -55,6 +55,11 @@ class Ensemble(Network):
     ) -> Tensor:
         return self._combine([member(image, spacing, size, origin) for member in self.members])
 
+    def predict(self, image: Tensor, **geometry: Tensor) -> Output:
+        outputs = [adapt(member).predict(image, **geometry) for member in self.members]
+        members = self.votes(torch.stack([output.logits for output in outputs], dim=-1) / self.temperatures)
+        return Output(members.mean(dim=-1), outputs[0].features, members)
+
     def _combine(self, outputs: list[Tensor]) -> Tensor:
         return self.votes(torch.stack(outputs, dim=-1) / self.temperatures).mean(dim=-1)
 
@@ -67,10 +72,18 @@ class _SharingEnsemble(Ensemble):
         size: Tensor | None = None,
         origin: Tensor | None = None,
     ) -> Tensor:
+        features, whole = self._extract(image, size)
+        return self._combine([member(features, spacing, whole, origin) for member in self.members])
+
+    def predict(self, image: Tensor, **geometry: Tensor) -> Output:
+        features, geometry["size"] = self._extract(image, geometry.get("size"))
+        return super().predict(features, **geometry)
+
+    def _extract(self, image: Tensor, size: Tensor | None) -> tuple[Tensor, Tensor]:
         features = self.members[0].features_of(image, size)  # type: ignore[operator]
         if size is None:
             size = torch.tensor(list(image.shape[2:]), device=image.device).expand(image.shape[0], -1)
-        return self._combine([member(features, spacing, size, origin) for member in self.members])
+        return features, size
 
 
 class _FeretEnsemble(Ensemble):

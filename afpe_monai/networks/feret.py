@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from afpe_monai.encodings.scales import Scales
 from afpe_monai.errors import InputError
-from afpe_monai.networks.base import Network
+from afpe_monai.networks.base import Network, Output
 from afpe_monai.networks.positions import Positions, name_axes
 
 LEARNABLE_NODES = 16
@@ -78,13 +78,20 @@ class FeretMLP(Network):
         self.head = nn.Linear(hidden_size, num_classes)
 
     def forward(self, image: Tensor) -> Tensor:
+        return self._forward(image)[0]
+
+    def predict(self, image: Tensor, **geometry: Tensor) -> Output:
+        return Output(*self._forward(image))
+
+    def _forward(self, image: Tensor) -> tuple[Tensor, Tensor]:
         if image.dim() != 3 or image.shape[1] != self.in_channels:
             raise InputError(
                 f"Expected points as (batch, {self.in_channels}, count); got {list(image.shape)}."
             )
         points = image.transpose(1, 2)
         if not self.rescale:
-            return self.head(self.forward_features(points))
+            features = self.forward_features(points)
+            return self.forward_head(features), features
         places, lengths = points[..., : self.spatial_dims], points[..., self.spatial_dims :]
         low, high = places.amin(dim=1, keepdim=True), places.amax(dim=1, keepdim=True)
         zoom = (high - low).amax(dim=2, keepdim=True) / self.extent
@@ -93,13 +100,18 @@ class FeretMLP(Network):
         points = (
             torch.cat([places, lengths / divisor], dim=2) if self.in_channels > self.spatial_dims else places
         )
-        return self.head(self.forward_features(points)) * zoom[:, 0]
+        features = self.forward_features(points)
+        return self.forward_head(features) * zoom[:, 0], features
 
     def forward_features(self, points: Tensor) -> Tensor:
         """The pooled features `(batch, hidden_size)` of points `(batch, count, channels)`."""
         if self.training and points.shape[1] > self.linear2.out_features:
             return self._pool_winners(points)
         return self.linear2(self._hidden(points)).max(dim=1).values.relu()
+
+    def forward_head(self, features: Tensor) -> Tensor:
+        """The outputs for what `forward_features` returns."""
+        return self.head(features)
 
     def example_inputs(self, shape: list[int], variant: int) -> dict[str, Tensor]:
         points = super().example_inputs([self.in_channels, 20 * (variant + 1)], variant)["image"]

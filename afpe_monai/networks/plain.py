@@ -1,6 +1,7 @@
 """The adapter that makes any `nn.Module` a `Network`."""
 
 import inspect
+import threading
 from collections.abc import Iterable
 from typing import Any
 
@@ -9,10 +10,11 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from afpe_monai.errors import InputError, is_out_of_memory
-from afpe_monai.networks.base import Network
+from afpe_monai.networks.base import Network, Output
 
 GEOMETRY = ("spacing", "size", "origin")
 HEAD_NAMES = ("head", "classifier", "fc")
+_NUMBERING_HOOKS = threading.Lock()  # torch counts its hooks without one
 
 
 def adapt(module: nn.Module) -> Network:
@@ -51,9 +53,26 @@ class PlainNetwork(Network):
             raise InputError(
                 f"{type(self.module).__name__} cannot take this input of {list(image.shape[1:])} ({cause}). "
                 "Check its spatial_dims, its channels and --image_size. A volume keeps its own few slices "
-                "unless you give --reading#3#enlarge True and --max_slice_step 1."
+                "unless you give --enlarge True and --max_slice_step 1."
             ) from error
         return output[0] if isinstance(output, tuple | list) else output
+
+    def predict(self, image: Tensor, **geometry: Tensor) -> Output:
+        if (head := self.get_classifier()) is None:
+            return super().predict(image, **geometry)
+        entered: list[Tensor] = []
+        thread = threading.get_ident()
+
+        def record(_: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+            if threading.get_ident() == thread:
+                entered.append(inputs[0].clone())
+
+        with _NUMBERING_HOOKS:
+            hook = head.register_forward_pre_hook(record)
+        with hook:
+            logits = self(image, **geometry)
+        has_rows = all(part.ndim == 2 for part in entered) and sum(map(len, entered)) == len(image)
+        return Output(logits, torch.cat(entered) if has_rows else None)
 
     def _alone(self, image: Tensor, geometry: dict[str, Tensor], row: int, size: list[int]) -> Tensor:
         own = {name: value[row : row + 1] for name, value in geometry.items()}

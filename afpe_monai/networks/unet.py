@@ -79,6 +79,14 @@ class AFPEUNet(Network):
     def get_classifier(self) -> None:
         return None
 
+    def parameter_groups(self) -> dict[str, list[nn.Parameter]]:
+        attention = set(self.attention.parameters())
+        groups = {
+            name: [parameter for parameter in group if parameter not in attention]
+            for name, group in super().parameter_groups().items()
+        }
+        return groups | {"attention": list(self.attention.parameters())}
+
     def reset_classifier(self, num_classes: int) -> None:
         self.output = _output_layer(self.output.in_channels, num_classes)
 
@@ -103,6 +111,10 @@ class AFPEUNet(Network):
             size: Unused: padding is segmented like the rest.
             origin: Unused: only offsets count.
         """
+        return self.forward_head(self.forward_features(image, spacing))
+
+    def forward_features(self, image: Tensor, spacing: Tensor | None = None) -> Tensor:
+        """The decoder's last feature maps, `(batch, features[0], *axes)`."""
         if image.dim() != self.spatial_dims + 2:
             raise InputError(f"This AFPEUNet takes images with {self.spatial_dims} spatial axes.")
         stack = image if self.spatial_dims == 3 else image.unsqueeze(-1)
@@ -116,10 +128,14 @@ class AFPEUNet(Network):
         maps = self._attend(skips.pop(), batch, slices, spacing)
         for block in self.up:
             maps = block(maps, skips.pop())
-        logits = self.output(maps)
-        return (
-            logits.unflatten(0, (batch, slices)).permute(0, 2, 3, 4, 1) if self.spatial_dims == 3 else logits
-        )
+        return maps.unflatten(0, (batch, slices)).permute(0, 2, 3, 4, 1) if self.spatial_dims == 3 else maps
+
+    def forward_head(self, features: Tensor) -> Tensor:
+        """The logits for what `forward_features` returns."""
+        if self.spatial_dims == 2:
+            return self.output(features)
+        logits = self.output(features.permute(0, 4, 2, 3, 1).flatten(0, 1).permute(0, 3, 1, 2))
+        return logits.unflatten(0, (features.shape[0], features.shape[-1])).permute(0, 2, 3, 4, 1)
 
     def _attend(self, maps: Tensor, batch: int, slices: int, spacing: Tensor | None) -> Tensor:
         width, rows, columns = maps.shape[1:]
