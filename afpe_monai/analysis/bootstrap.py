@@ -66,6 +66,7 @@ def bootstrap(predictions: Predictions, *, resamples: int = 1000, seed: int = 0)
     The draws depend on the seed and on the set of ids and groups, not on the order of the rows.
     So two runs on the same cases are paired, and their estimates can be subtracted.
     """
+    predictions = predictions.answered()
     return Resampler.of(predictions, resamples, seed)(build_scorer(predictions))
 
 
@@ -108,7 +109,7 @@ def check_resamples(resamples: int) -> None:
 
 def count_units(predictions: Predictions) -> int:
     """How many things are resampled: the groups, and each case that has no group."""
-    return len(np.unique(_unit_of_each_case(predictions)))
+    return len(np.unique(_unit_of_each_case(predictions.answered())))
 
 
 def _unit_of_each_case(predictions: Predictions) -> np.ndarray:

@@ -1,5 +1,6 @@
 """What a reader must know before trusting the scores of some predictions."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import compress
@@ -12,12 +13,23 @@ from afpe_monai.analysis.predictions import Predictions
 from afpe_monai.tasks import Multiclass
 from afpe_monai.tasks.base import higher_is_better
 
+MOST_REASONS = 3
 NEARLY_ALL = 0.95
 LEAST_SPREAD = 0.05  # of that of the true values
 
 
 def list_cautions(predictions: Predictions) -> list[str]:
     cautions = []
+    if reasons := withheld_reasons(predictions):
+        listed = [f"{reason.rstrip('.')} ({count:,})" for reason, count in reasons.most_common(MOST_REASONS)]
+        others = "; and other reasons, which the column note gives" * (len(reasons) > MOST_REASONS)
+        cautions.append(
+            f"{reasons.total():,} of {len(predictions.ids):,} cases got no number, and are left out of the "
+            f"scores: {'; '.join(listed)}{others}."
+        )
+    if predictions.withheld.all():
+        return cautions
+    predictions = predictions.answered()
     if broken := int((~np.isfinite(predictions.predicted)).any(axis=1).sum()):
         cautions.append(f"No scores: the prediction is NaN or infinite for {broken:,} of the cases.")
     if unknown := int(np.isnan(known_truth(predictions)).sum()):
@@ -30,6 +42,11 @@ def list_cautions(predictions: Predictions) -> list[str]:
         noun = "groups" if predictions.groups else "cases"
         cautions.append(f"Too few {noun} ({units}) for intervals and p-values that can be trusted.")
     return cautions
+
+
+def withheld_reasons(predictions: Predictions) -> Counter[str]:
+    """How many cases were given no number, by reason."""
+    return Counter(compress(predictions.notes, predictions.withheld))
 
 
 def unlearned_warning(outputs: Sequence[str]) -> str:

@@ -61,7 +61,13 @@ def compare(
     verdict = _judge(runs, estimates, metric) if pairs else None
 
     synthetic = any(run.synthetic for run in runs.values())
-    facts = {"metric": metric, "test": test, **describe_cases(first), "seed": seed, "resamples": resamples}
+    facts = {
+        "metric": metric,
+        "test": test,
+        **describe_cases(first.answered()),
+        "seed": seed,
+        "resamples": resamples,
+    }
     write_json(
         output / "comparison.json",
         {
@@ -69,6 +75,7 @@ def compare(
             **facts,
             "higher_is_better": higher_is_better(metric),
             "correction": "holm",
+            "warnings": list_cautions(first),
             "synthetic": synthetic,
             "versions": {"afpe_monai": __version__},
             "files": {name: str(file) for name, file in zip(runs, files, strict=True)},
@@ -97,7 +104,7 @@ def compare(
     blocks = [SYNTHETIC_WARNING] if synthetic else []
     blocks += [f"{each.title}\n{each.to_text()}" for each in sections if isinstance(each, TableSection)]
     grouped = f" in {facts['groups']:,} groups" if facts["groups"] else ""
-    footer = [f"{len(first.ids):,} cases{grouped}, {resamples:,} resamples.", *cautions, f"Report: {page}"]
+    footer = [f"{facts['cases']:,} cases{grouped}, {resamples:,} resamples.", *cautions, f"Report: {page}"]
     return "\n\n".join([*blocks, "\n".join(footer), *closing])
 
 

@@ -53,7 +53,7 @@ class Decisions:
         extras, values = dict(predictions.extras), predictions.predicted
         if self.thresholds:
             cuts = np.array(self.thresholds, float)
-            extras["positive"] = np.where(np.isnan(cuts), np.nan, values >= cuts)
+            extras["positive"] = np.where(np.isnan(cuts) | np.isnan(values), np.nan, values >= cuts)
         known = dict(zip(task.columns, self.margins, strict=False))
         margins = np.array([known.get(name) for name in predictions.task.columns], float)
         if np.isfinite(margins).any():

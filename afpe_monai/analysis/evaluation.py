@@ -10,7 +10,7 @@ import numpy as np
 
 from afpe_monai.analysis import plots
 from afpe_monai.analysis.bootstrap import Estimate, Resampler, bootstrap, count_units, finite_or_none
-from afpe_monai.analysis.cautions import doubt_the_model, left_out, list_cautions
+from afpe_monai.analysis.cautions import doubt_the_model, left_out, list_cautions, withheld_reasons
 from afpe_monai.analysis.clinical import Findings, add_clinical
 from afpe_monai.analysis.decisions import Decisions
 from afpe_monai.analysis.metrics import build_scorer, known_truth, scorable_outputs
@@ -60,12 +60,19 @@ def write_evaluation(
         methods: How the model was trained, in sentences.
     """
     predictions.write(folder / "predictions.csv")
+    cautions, withheld = [*cautions, *list_cautions(predictions)], withheld_reasons(predictions)
+    kept = {row: place for place, row in enumerate(np.flatnonzero(~predictions.withheld).tolist())}
+    subgroups = {
+        column: {name: own for name, rows in parts.items() if (own := [kept[r] for r in rows if r in kept])}
+        for column, parts in (subgroups or {}).items()
+    }
+    predictions = predictions.answered()
     resample, metric = Resampler.of(predictions, resamples, seed), predictions.task.choose_metric(metric)
     estimates, findings = resample(build_scorer(predictions)), Findings()
     _add_folds(findings, predictions, resample)
     add_clinical(findings, predictions, resample, decisions or Decisions())
-    add_subgroups(findings, predictions, metric, subgroups or {}, resample)
-    cautions = [*cautions, *list_cautions(predictions), *doubt_the_model(predictions, estimates, metric)]
+    add_subgroups(findings, predictions, metric, subgroups, resample)
+    cautions = [*cautions, *doubt_the_model(predictions, estimates, metric)]
     scoring = _describe_scoring(predictions, metric, estimates[metric], resamples)
     methods = " ".join(filter(None, [SYNTHETIC_WARNING * predictions.synthetic, methods, scoring]))
     facts = {name: str(fact) if isinstance(fact, Path) else fact for name, fact in context.items()}
@@ -77,6 +84,7 @@ def write_evaluation(
         **facts,
         "synthetic": predictions.synthetic,
         "unknown_labels": int(np.isnan(known_truth(predictions)).sum()),
+        "no_prediction": {"cases": withheld.total(), "reasons": dict(withheld)},
         "left_out": left_out(predictions),
         "versions": versions,
     }

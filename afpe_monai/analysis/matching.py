@@ -8,7 +8,6 @@ from pathlib import Path
 
 import numpy as np
 
-from afpe_monai.analysis.metrics import known_truth
 from afpe_monai.analysis.predictions import Predictions, read_predictions
 from afpe_monai.errors import InputError, list_problems
 
@@ -28,8 +27,20 @@ def read_runs(files: Sequence[Path]) -> dict[str, Predictions]:
     runs = {path: _align(run, path, runs[first], first) for path, run in runs.items()}
     groups = _merge_groups(runs)
     unlearned = tuple(dict.fromkeys(name for run in runs.values() for name in run.unlearned))
+    # A case that one run gave no number is left out of all, so that they are scored on the same cases.
+    reasons = np.full(len(runs[first].ids), "", dtype=object)
+    for run in runs.values():
+        reasons[run.withheld] = np.array(run.notes, dtype=object)[run.withheld]
+    if reasons.all():
+        raise InputError("No case has a prediction in every file. Their column note says why.")
     return {
-        name: replace(run, true=runs[first].true, groups=groups, unlearned=unlearned)
+        name: replace(
+            run,
+            predicted=np.where(reasons[:, None] == "", run.predicted, np.nan),
+            facts={**run.facts, "note": reasons.tolist()},
+            groups=groups,
+            unlearned=unlearned,
+        )
         for name, run in zip(name_runs(files), runs.values(), strict=True)
     }
 
@@ -58,7 +69,8 @@ def _read_scorable(path: Path) -> Predictions:
         raise InputError(
             list_problems(f"{path} needs one row for each case, but repeats these ids:", repeated)
         )
-    if broken := [repr(run.ids[row]) for row in np.flatnonzero(~np.isfinite(run.predicted).all(axis=1))]:
+    failed = ~np.isfinite(run.predicted).all(axis=1) & ~run.withheld
+    if broken := [repr(run.ids[row]) for row in np.flatnonzero(failed)]:
         raise InputError(
             list_problems(f"{path} has an empty, NaN or infinite prediction for these ids:", broken)
         )
@@ -78,7 +90,7 @@ def _align(run: Predictions, path: Path, reference: Predictions, reference_path:
 
     columns = positions("outputs", reference.task.outputs, run.task.outputs)
     rows = positions("cases", reference.ids, run.ids)
-    expected, true = known_truth(reference), known_truth(run)[np.ix_(rows, columns)]
+    expected, true = np.asarray(reference.true, float), np.asarray(run.true, float)[np.ix_(rows, columns)]
     differing = np.argwhere(~np.isclose(true, expected, rtol=LABEL_TOLERANCE, atol=0, equal_nan=True))
     if len(differing):
         problems = [

@@ -20,15 +20,16 @@ def scorable_outputs(predictions: Predictions) -> np.ndarray:
 
 
 def known_truth(predictions: Predictions) -> np.ndarray:
+    """The true values that scores rest on: NaN where unknown, and for a case that was given no number."""
     if predictions.true is None:
         raise InputError("These predictions have no true values, so they cannot be scored. Add labels.")
-    return np.asarray(predictions.true, dtype=np.float64)
+    return np.where(predictions.withheld[:, None], np.nan, np.asarray(predictions.true, dtype=np.float64))
 
 
 def build_scorer(predictions: Predictions) -> Scorer:
     """Do all the sorting once, and return a function that scores any weighting of the cases."""
     names, true = predictions.task.metric_names, known_truth(predictions)
-    predicted = np.asarray(predictions.predicted, dtype=np.float64)
+    predicted = np.where(predictions.withheld[:, None], 0, np.asarray(predictions.predicted, np.float64))
     if not np.isfinite(predicted).all():
         return lambda weights: {name: np.full(weights.shape[1], np.nan) for name in names}
     scorer = predictions.task.scorer(predicted, true, predictions.unlearned, **predictions.measures)

@@ -42,7 +42,8 @@ class Predictions:
     """What a network said about some cases.
 
     Attributes:
-        predicted: Shape (cases, outputs). Probabilities for classes.
+        predicted: Shape (cases, outputs). Probabilities for classes. A case that was given no number has a
+            row of NaN, and the reason in `facts["note"]`.
         true: The same shape, one-hot for multiclass and NaN where unknown. `None` without labels.
         groups: Each case's patient, where known. A case with an empty one stands alone.
         synthetic: Whether the cases, or those that the network learned from, are phantoms.
@@ -52,6 +53,8 @@ class Predictions:
         measures: For a segmentation, each of `CASE_METRICS` for each case and structure.
         extras: Some of `EXTRAS` for each case and output: the probability before the temperature, whether
             it reaches the threshold, and the ends of the prediction interval.
+        label_maps: Each case's label map on its scan's own grid, or `None`. Never written to the file.
+        features: Each case's features before the network's head, or `None`. Never written to the file.
     """
 
     task: Task
@@ -65,16 +68,33 @@ class Predictions:
     unfamiliar: list[str] | None = None
     measures: Mapping[str, np.ndarray] = field(default_factory=dict)
     extras: Mapping[str, np.ndarray] = field(default_factory=dict)
+    label_maps: list[np.ndarray | None] | None = None
+    features: list[np.ndarray | None] | None = None
 
     def __post_init__(self) -> None:
         shape = (len(self.ids), len(self.task.outputs))
         for name, values in (("predicted", self.predicted), ("true", self.true)):
             if values is not None and values.shape != shape:
                 raise ValueError(f"{name} has shape {values.shape}, but the ids and outputs make {shape}.")
-        if self.groups is not None and len(self.groups) != len(self.ids):
-            raise ValueError(f"There are {len(self.groups)} groups for {len(self.ids)} ids.")
+        for name in ("groups", "label_maps", "features"):
+            if (values := getattr(self, name)) is not None and len(values) != len(self.ids):
+                raise ValueError(f"There are {len(values)} {name} for {len(self.ids)} ids.")
         if self.task.gives_probabilities and self.true is not None and not _holds_only(self.true, 0, 1):
             raise InputError("The true value of a class must be 0, 1 or unknown.")
+
+    @property
+    def notes(self) -> list[str]:
+        return [str(note or "") for note in self.facts.get("note", [""] * len(self.ids))]
+
+    @property
+    def withheld(self) -> np.ndarray:
+        """Which cases were given no number, for a stated reason. NaN without one is a network's failure."""
+        return np.isnan(self.predicted).all(axis=1) & np.array(list(map(bool, self.notes)), dtype=bool)
+
+    def answered(self) -> "Predictions":
+        """Without the `withheld` cases, unless no other is left."""
+        withheld = self.withheld
+        return self.take(np.flatnonzero(~withheld).tolist()) if 0 < withheld.sum() < len(withheld) else self
 
     def take(self, rows: Sequence[int], columns: Sequence[int] | None = None) -> "Predictions":
         """These cases, in this order. `columns` reorder the arrays alone, and not the task's outputs."""
@@ -93,11 +113,15 @@ class Predictions:
             unfamiliar=pick(self.unfamiliar),
             measures={name: values[cells] for name, values in self.measures.items()},
             extras={name: values[cells] for name, values in self.extras.items()},
+            label_maps=pick(self.label_maps),
+            features=pick(self.features),
         )
 
     def describe(self, row: int) -> str:
         """One case's prediction in a few words, with its note."""
         note = self.facts["note"][row] if "note" in self.facts else ""
+        if np.isnan(self.predicted[row]).all():
+            return str(note or "No prediction")
         called = [name for name, is_positive in self.decided(row).items() if is_positive]
         decision = f"Above threshold: {', '.join(called) or 'none'}" * ("positive" in self.extras)
         return ". ".join(filter(None, [self.task.describe(self.predicted[row]), decision, str(note)]))
@@ -138,7 +162,7 @@ def _with_whole_flags(values: np.ndarray) -> list[Any]:
 
 
 def join_predictions(parts: Sequence[Predictions]) -> Predictions:
-    """The cases of all `parts`, which share a task and their facts."""
+    """The cases of all `parts`, which share a task."""
     first = parts[0]
 
     def arrays(kind: str, stand_in: Callable[[Predictions, str], np.ndarray]) -> dict[str, np.ndarray]:
@@ -151,7 +175,12 @@ def join_predictions(parts: Sequence[Predictions]) -> Predictions:
     def missing(part: Predictions, name: str) -> np.ndarray:
         return part.predicted if name == "uncalibrated" else np.full_like(part.predicted, np.nan)
 
-    groups = [group for part in parts for group in part.groups or [""] * len(part.ids)]
+    def listed(own: Callable[[Predictions], Sequence[Any] | None], blank: object) -> Any:
+        cells = [cell for part in parts for cell in own(part) or [blank] * len(part.ids)]
+        return cells if any(map(own, parts)) else None
+
+    groups = listed(lambda part: part.groups, "") or []
+    facts = dict.fromkeys(name for part in parts for name in part.facts)
     flagged = all(part.unfamiliar is not None for part in parts)
     return Predictions(
         first.task,
@@ -161,10 +190,12 @@ def join_predictions(parts: Sequence[Predictions]) -> Predictions:
         groups if any(groups) else None,
         any(part.synthetic for part in parts),
         tuple(name for name in first.task.outputs if any(name in part.unlearned for part in parts)),
-        {name: [cell for part in parts for cell in part.facts[name]] for name in first.facts},
+        {name: listed(lambda part: part.facts.get(name), "") or [] for name in facts},  # noqa: B023
         [reason for part in parts for reason in part.unfamiliar or ()] if flagged else None,
         arrays("measures", missing),
         arrays("extras", missing),
+        listed(lambda part: part.label_maps, None),
+        listed(lambda part: part.features, None),
     )
 
 
@@ -214,7 +245,7 @@ def read_predictions(path: Path, task: Task | None = None) -> Predictions:
             for name in task.outputs
             if any(f"|{name}|" in f"|{cell}|" for cell in _texts(table, "not_learned")[:1])
         ),
-        {"fold": _texts(table, "fold")} if table.find("fold") else {},
+        {name: _texts(table, name) for name in ("fold", "note") if table.find(name)},
         ["flagged" * (cell == "1") for cell in _texts(table, "unfamiliar")] or None,
         measures,
         {
@@ -246,7 +277,7 @@ def _without(table: Table, summaries: list[Row]) -> Table:
 
 def _ends_in_summary(predicted: np.ndarray, true: np.ndarray, *, has_id: bool) -> bool:
     """Whether the last row holds the total of every column, or the mean of every column."""
-    if len(true) <= _FEWEST_SUMMED_ROWS or _holds_only(true[-1], 0, 1):
+    if len(true) <= _FEWEST_SUMMED_ROWS or _holds_only(true[-1], 0, 1) or np.isnan(predicted[-1]).all():
         return False
     values = np.hstack([predicted, true])
     values = values[:, np.isfinite(values[-1])]
