@@ -21,17 +21,31 @@ _PNG_KEY = "Software"
 _PLACING = ("qform", "sform", "quatern", "qoffset", "srow")
 
 
+def as_stored_labels(labels: np.ndarray, source: Source, task: Segmentation) -> np.ndarray:
+    """The label map as its file holds it: on the scan's own grid, with the training labels' values.
+
+    Args:
+        labels: Class indices `(times, *source.shape)`.
+        source: The scan's grid.
+        task: Gives each class's value.
+
+    Returns:
+        An array in the axis order of the scan's file, with the times last if there are several.
+        A video's is `(columns, rows, frames)`, as viewers show a stack.
+    """
+    values = np.array([0, *task.values], np.min_scalar_type(max(task.values)))
+    stored = np.stack([source.as_stored(values[stack]) for stack in labels], axis=-1)
+    stored = stored[..., 0] if len(labels) == 1 else stored
+    return stored if source.timestamps is None else stored.T
+
+
 def write_label_map(labels: np.ndarray, source: Source, task: Segmentation, folder: Path) -> Path:
     """Write `labels` `(times, *source.shape)` with the values of the training labels, and return the file.
 
     Its name is the scan's stem. A number follows if a file of that name is not an earlier result for this
     same scan, or has been edited since.
     """
-    values = np.array([0, *task.values], np.min_scalar_type(max(task.values)))
-    stored = np.stack([source.as_stored(values[stack]) for stack in labels], axis=-1)
-    stored = stored[..., 0] if len(labels) == 1 else stored
-    if source.timestamps is not None:
-        stored = stored.T  # columns, rows and frames, as viewers show a stack
+    stored = as_stored_labels(labels, source, task)
     path = _free_name(folder, source, ".png" if stored.ndim == 2 else ".nii.gz")
     with atomic_path(path) as scratch:
         if stored.ndim == 2:

@@ -10,7 +10,7 @@ from nibabel.affines import voxel_sizes
 
 from afpe_monai.data.readers.detached import data_file
 from afpe_monai.data.readers.notes import warn_once
-from afpe_monai.data.readers.stored import StoredVolume, warn_of_assumed_axes
+from afpe_monai.data.readers.stored import StoredVolume, is_identity, warn_of_assumed_axes
 from afpe_monai.data.readers.voxels import read_start, read_voxels
 
 logger = logging.getLogger(__name__)
@@ -56,7 +56,14 @@ def _geometry(header: Nifti1Header, path: Path) -> tuple[np.ndarray, bool]:
     pixdim, has_pixdim = _pixdim(header)
     qform, sform = _qform(header, pixdim), _sform(header)
     if sform is not None:
-        if has_pixdim and not np.allclose(voxel_sizes(sform), pixdim, rtol=1e-3, atol=0):
+        conflicts = has_pixdim and not np.allclose(voxel_sizes(sform), pixdim, rtol=1e-3, atol=0)
+        if (
+            qform is not None
+            and has_pixdim
+            and (is_identity(sform) or (conflicts and _has_unit_steps(sform)))
+        ):
+            sform = qform
+        elif conflicts:
             sform = _settle_spacing(sform, pixdim, path)
         if qform is not None and np.linalg.det(qform) * np.linalg.det(sform) < 0:
             logger.warning("%s: its qform and sform disagree on left and right. The sform is used.", path)
@@ -70,10 +77,14 @@ def _geometry(header: Nifti1Header, path: Path) -> tuple[np.ndarray, bool]:
     return affine, has_spacing
 
 
+def _has_unit_steps(sform: np.ndarray) -> bool:
+    return np.allclose(voxel_sizes(sform), 1, rtol=1e-5)
+
+
 def _settle_spacing(sform: np.ndarray, pixdim: np.ndarray, path: Path) -> np.ndarray:
     """An sform of unit steps is a writer's placeholder. Any other wins over pixdim."""
     stated, steps = (" x ".join(f"{size:.5g}" for size in sizes) for sizes in (pixdim, voxel_sizes(sform)))
-    if np.allclose(voxel_sizes(sform), 1, rtol=1e-5):
+    if _has_unit_steps(sform):
         warn_once(
             "%s: its sform has steps of 1, so pixdim (%s) is used, as for every file like it.", path, stated
         )

@@ -17,11 +17,10 @@ from afpe_monai.data.readers.guards import damaged
 from afpe_monai.data.readers.itk_files import read_itk
 from afpe_monai.data.readers.mgh import read_mgh
 from afpe_monai.data.readers.nifti import read_nifti
-from afpe_monai.data.readers.notes import warn_once
 from afpe_monai.data.readers.pixels import check_finite
 from afpe_monai.data.readers.seg import read_seg
 from afpe_monai.data.readers.stack import read_series
-from afpe_monai.data.readers.stored import StoredVolume
+from afpe_monai.data.readers.stored import StoredVolume, is_identity
 from afpe_monai.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -58,14 +57,7 @@ def read_stored(path: Path, holds_labels: bool) -> StoredVolume:
         case "mgh":
             return read_mgh(path)
         case "npy" | "npz":
-            values = read_npy(path) if file_format == "npy" else read_npz(path)
-            warn_once(
-                "%s: NumPy files state no axis order, so here x, y, z is assumed, toward left, back and head "
-                "(LPS). Transpose arrays that are in z, y, x order, as SimpleITK's are.",
-                path,
-                scope=path.absolute().parent,
-            )
-            return from_array(values, None)
+            return from_array(read_npy(path) if file_format == "npy" else read_npz(path), None)
     raise unsupported("volume")
 
 
@@ -75,7 +67,7 @@ def from_array(array: np.ndarray, spacing: Sequence[float] | None) -> StoredVolu
     if spacing is not None and not (len(spacing) == 3 and all(0 < size < np.inf for size in spacing)):
         raise InputError(f"the spacing must be three positive numbers of millimetres, not {spacing}.")
     x, y, z = (1, 1, 1) if spacing is None else spacing
-    return StoredVolume(values, np.diag([-x, -y, z, 1.0]), spacing is not None)
+    return StoredVolume(values, np.diag([-x, -y, z, 1.0]), spacing is not None, from_array=True)
 
 
 def as_volume(stored: StoredVolume, name: Path | str) -> Oriented:
@@ -110,7 +102,12 @@ def _in_lps_order(stored: StoredVolume) -> tuple[np.ndarray, SourceGrid]:
 
 
 def _oriented(values: np.ndarray, stored: StoredVolume, source: SourceGrid, **meta: Any) -> Oriented:
-    meta = {"has_spacing": stored.has_spacing, "modality": stored.modality, **meta}
+    meta |= {
+        "has_spacing": stored.has_spacing,
+        "identity_header": stored.has_spacing and not stored.from_array and is_identity(stored.affine),
+        "from_array": stored.from_array,
+        "modality": stored.modality,
+    }
     return Oriented(values, stored.affine @ source.to_stored, source, meta)
 
 

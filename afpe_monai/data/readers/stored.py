@@ -23,6 +23,13 @@ class StoredVolume:
     has_spacing: bool
     modality: str = ""
     label_names: dict[int, str] | None = None
+    from_array: bool = False
+    acquisitions: int = 1
+
+
+def is_identity(affine: np.ndarray) -> bool:
+    """Whether it is a writer's placeholder. Flips do not count, since LPS and RAS differ by two."""
+    return np.allclose(np.abs(affine), np.eye(4), rtol=0, atol=1e-6)
 
 
 def warn_of_assumed_axes(path: Path, axes: str = "left, back, head (LPS)") -> None:

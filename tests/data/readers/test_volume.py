@@ -128,7 +128,7 @@ def test_changed_voxel_fails_the_gzip_checksum(tmp_path):
 @pytest.mark.parametrize(
     "values", [VOLUME, VOLUME[None], VOLUME[..., None], np.asfortranarray(VOLUME), VOLUME.astype(">f8")]
 )
-def test_arrays_are_lps_without_spacing(tmp_path, values):
+def test_arrays_are_as_stored_without_spacing(tmp_path, caplog, values):
     np.save(tmp_path / "a.npy", values)
     np.savez_compressed(tmp_path / "a.npz", label=[3], scan=values, note=np.array([{}]))
     for image in (
@@ -138,7 +138,12 @@ def test_arrays_are_lps_without_spacing(tmp_path, values):
     ):
         assert_array_equal(image, VOLUME[None])
         assert_array_equal(image.affine, np.diag([-1, -1, 1, 1]))
-        assert not image.meta["has_spacing"]
+        assert [image.meta[key] for key in ("from_array", "has_spacing", "identity_header")] == [
+            True,
+            False,
+            False,
+        ]
+    assert not caplog.text
 
 
 def test_archives_without_exactly_one_volume(tmp_path):
@@ -221,15 +226,30 @@ def test_nothing_but_nan_is_refused(tmp_path):
     assert_refused(read_volume, write_nifti(tmp_path / "a.nii", VOLUME * np.nan), "nothing but NaN")
 
 
-def test_the_axis_order_of_numpy_files_is_stated_once_for_a_folder(tmp_path, caplog):
-    volume_from_array(VOLUME, "row 3")
+@pytest.mark.parametrize(
+    ("affine", "expected"),
+    [
+        (np.eye(4), True),
+        (np.diag([-1, -1, 1, 1]), True),
+        (np.diag([1, 1, 1.01, 1]), False),
+        (nibabel.affines.from_matvec(np.eye(3), [0, 0, 5]), False),
+        (np.eye(4)[[1, 0, 2, 3]], False),
+    ],
+)
+def test_a_header_that_is_the_identity_is_marked(tmp_path, affine, expected):
+    meta = read_volume(write_nifti(tmp_path / "a.nii", VOLUME, affine=affine)).meta
+    assert (meta["identity_header"], meta["from_array"]) == (expected, False)
+
+
+@pytest.mark.parametrize("spacing", [(0.5, 0.8, 2.5), (1, 1, 1)])
+def test_a_qform_wins_over_an_identity_sform(tmp_path, caplog, spacing):
+    qform = nibabel.affines.from_matvec(np.diag(spacing) * [-1, -1, 1], [10, 20, 30])
+    rows = dict(zip(("srow_x", "srow_y", "srow_z"), np.eye(4), strict=False))
+    image = read_volume(write_nifti(tmp_path / "a.nii", VOLUME, affine=qform, qform_code=1, **rows))
+    assert_array_equal(image[0], VOLUME)
+    assert_allclose(image.affine, qform, atol=1e-6)
+    assert not image.meta["identity_header"]
     assert not caplog.text
-    np.save(tmp_path / "a.npy", VOLUME)
-    np.savez(tmp_path / "b.npz", VOLUME)
-    for name in ("a.npy", "b.npz"):
-        read_volume(tmp_path / name)
-    assert len(caplog.messages) == 1
-    assert "x, y, z is assumed" in caplog.text
 
 
 @pytest.mark.parametrize("axes", [(3,), (1, 3)])
