@@ -14,8 +14,9 @@ import torch
 from monai.data import MetaTensor
 
 from afpe_monai.data.cases import Case
-from afpe_monai.data.readers.formats import Stamp, file_stamps
+from afpe_monai.data.readers.formats import file_stamps
 from afpe_monai.data.readers.series import files_behind
+from afpe_monai.data.scan import Scan
 from afpe_monai.data.transforms.base import with_pixels
 from afpe_monai.errors import InputError
 from afpe_monai.files import cache_root
@@ -41,17 +42,12 @@ def folder_for(reading: Sequence[Callable]) -> Path:
 
 
 def fingerprint(case: Case) -> str:
-    files = [_file_stamps(path) for path in (case.mask, *case.channels, *filter(None, [case.segmentation]))]
-    digest = hashlib.sha256(repr((case.label, case.spacing, files)).encode())
-    if isinstance(case.scan, np.ndarray):
-        digest.update(repr((case.scan.shape, case.scan.dtype.str)).encode())
-        digest.update(np.ascontiguousarray(case.scan).data)
-    else:
-        digest.update(repr(_file_stamps(case.scan)).encode())
-    return digest.hexdigest()[:32]
+    stamps = [_stamp(source) for source in (case.scan, case.mask, case.segmentation, *case.channels)]
+    return hashlib.sha256(repr((case.label, case.spacing, stamps)).encode()).hexdigest()[:32]
 
 
-def write_entry(sample: Mapping[str, Any], path: Path) -> Entry:
+def write_entry(sample: Mapping[str, Any], path: Path | None) -> Entry:
+    """The part of `sample` that is kept, also saved at `path` if there is one."""
     image = sample["image"]
     # A clone, because saving a view would save all that it was cut from. Lists load faster than tensors.
     entry: Entry = {
@@ -63,7 +59,8 @@ def write_entry(sample: Mapping[str, Any], path: Path) -> Entry:
     entry["meta"] |= {key: bool(image.meta[key]) for key in ("has_spacing", "in_memory") if key in image.meta}
     entry |= {key: sample[key] for key in KEPT if key in sample}
     try:
-        save_tensors(entry, path)
+        if path is not None:
+            save_tensors(entry, path)
     except (InputError, RuntimeError) as error:  # Torch raises its own error over that of a failed write.
         reason = getattr(error.__cause__ or error.__context__, "strerror", None) or "the write failed"
         raise UnwritableCacheError(
@@ -99,5 +96,7 @@ def _with_arrays(entry: Entry) -> Entry:
     return {**entry, "affines": {key: np.array(rows) for key, rows in entry["affines"].items()}}
 
 
-def _file_stamps(path: Path | None) -> tuple[Stamp, ...]:
-    return () if path is None else file_stamps(files_behind(path))
+def _stamp(source: Path | Scan | np.ndarray | None) -> object:
+    if isinstance(source, np.ndarray):
+        return source.shape, source.dtype.str, hashlib.sha256(np.ascontiguousarray(source).data).hexdigest()
+    return source.digest if isinstance(source, Scan) else source and file_stamps(files_behind(Path(source)))

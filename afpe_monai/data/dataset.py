@@ -4,6 +4,7 @@ import logging
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,13 +16,15 @@ from tqdm import tqdm
 
 from afpe_monai.data import cache
 from afpe_monai.data.cases import Case
+from afpe_monai.data.scan import Scan
+from afpe_monai.data.transforms.base import UnfitInput
 from afpe_monai.errors import (
     InputError,
+    find_input_error,
     is_out_of_memory,
     list_problems,
     out_of_memory,
     unusable_inputs,
-    unwrapped,
 )
 
 logger = logging.getLogger(__name__)
@@ -49,12 +52,13 @@ class Preprocessor:
         sample.update(
             channels=case.channels, spacing=case.spacing, group=case.patient, label_map=case.label_map
         )
-        sample.update(path=None if isinstance(case.scan, np.ndarray) else case.scan)
+        sample.update(path=case.scan if isinstance(case.scan, Path) else None)
         sample.update(segmentation=case.segmentation, opened=self._opened, warnings=[])
         try:
-            with unwrapped():
-                return self.transform(sample)
+            return self.transform(sample)
         except (MemoryError, RuntimeError) as error:
+            if (cause := find_input_error(error)) is not None:  # `Compose` wraps it.
+                raise type(cause)(str(cause)) from error
             if not is_out_of_memory(error):
                 raise
         # Outside the handler, so that the traceback does not keep the scan in memory.
@@ -67,7 +71,7 @@ class CachedCases(Dataset):
 
     A cache entry is named after the case's files (path, size and time of change) and the settings of
     `reading`, so a change to either reads the case afresh. An entry repeats the warnings that it was
-    made with.
+    made with. A `Scan` goes to disk only once the memory budget is spent.
 
     Args:
         cases: The cases.
@@ -145,7 +149,7 @@ class CachedCases(Dataset):
                 except cache.UnwritableCacheError:
                     raise
                 except InputError as error:
-                    found.append(str(error))
+                    found.append(describe_problem(self.cases[index], error))
             return found
 
         scans = defaultdict(list)
@@ -175,21 +179,26 @@ class CachedCases(Dataset):
     def _entry(self, index: int, preprocess: Preprocessor | None = None) -> cache.Entry:
         if index in self._held:
             return self._held[index]
+        case, preprocess = self.cases[index], preprocess or Preprocessor(self.reading)
+        if isinstance(case.scan, Scan) and self._room > 0:  # There is no file to spare a later run.
+            return self._hold(index, cache.write_entry(preprocess(case), None))
         first_use = index not in self._names
         if first_use:
-            self._names[index] = cache.fingerprint(self.cases[index])
+            self._names[index] = cache.fingerprint(case)
         name = self._names[index]
         path = self.folder / name[:2] / f"{name}.pt"
         has_room = self._room > 0
         entry = cache.load_entry(path, mmap=not has_room, verify=first_use)
         if entry is None:
             # Not held yet: kept among the decoder's freed buffers, entries took three times their size.
-            return cache.write_entry((preprocess or Preprocessor(self.reading))(self.cases[index]), path)
+            return cache.write_entry(preprocess(case), path)
         for message in entry["warnings"] if first_use else ():
             logger.warning("%s", message)
-        if has_room:
-            self._held[index] = entry
-            self._room -= sum(entry[key].nbytes for key in ("image", "label") if key in entry)
+        return self._hold(index, entry) if has_room else entry
+
+    def _hold(self, index: int, entry: cache.Entry) -> cache.Entry:
+        self._held[index] = entry
+        self._room -= sum(entry[key].nbytes for key in ("image", "label") if key in entry)
         return entry
 
 
@@ -207,11 +216,16 @@ class ReadableCases(IterableDataset):
             try:
                 yield preprocess(case)
             except InputError as error:
-                self.problems.append(str(error))
+                self.problems.append(describe_problem(case, error))
 
     def raise_problems(self) -> None:
         if self.problems:
             raise unusable_inputs(self.problems, len(self.cases))
+
+
+def describe_problem(case: Case, error: InputError) -> str:
+    """The error's message, which names the case."""
+    return f"{case.id}: {error}" if isinstance(error, UnfitInput) else str(error)
 
 
 def check_cases(*datasets: CachedCases, workers: int = 0) -> None:

@@ -60,7 +60,12 @@ def decide_intensity(cases: Sequence[Case]) -> tuple[str | list[str], str]:
 
 
 def some_scans(cases: Sequence[Case]) -> list[Case]:
-    scans = list({(str(case.scan), case.channels): case for case in cases}.values())
+    scans = list(
+        {
+            (id(case.scan) if isinstance(case.scan, np.ndarray) else case.scan, case.channels): case
+            for case in cases
+        }.values()
+    )
     return random.Random(0).sample(scans, min(len(scans), SAMPLED_SCANS))
 
 

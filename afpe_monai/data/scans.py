@@ -7,14 +7,28 @@ from typing import Literal
 
 import numpy as np
 from monai.data import MetaTensor
+from nibabel import orientations
 
-from afpe_monai.data.readers import read_mask, read_radiograph, read_video, read_volume
-from afpe_monai.data.readers.formats import Kind
+from afpe_monai.data.readers import dicom, read_mask, read_radiograph, read_video, read_volume
+from afpe_monai.data.readers.container import CONTAINERS
+from afpe_monai.data.readers.formats import Kind, detect_format
+from afpe_monai.data.readers.grid import SourceGrid
+from afpe_monai.data.readers.guards import reading
+from afpe_monai.data.readers.image import as_image
+from afpe_monai.data.readers.oriented import as_mask, as_volume
+from afpe_monai.data.readers.pictures import read_colours
+from afpe_monai.data.readers.pixels import luma, stretch
 from afpe_monai.data.readers.planes import read_image_or_video
+from afpe_monai.data.readers.stored import StoredVolume
 from afpe_monai.data.readers.volume import mask_from_array, volume_from_array
-from afpe_monai.errors import unknown_name
+from afpe_monai.data.scan import Scan
+from afpe_monai.errors import InputError, unknown_name
 from afpe_monai.networks.positions import TIME_AXIS
 from afpe_monai.tasks import Multiclass, Multilabel, Regression, Segmentation, Task
+
+# What a `Scan` holds in fields of its own, or what follows from those.
+_GEOMETRY = {"affine", "original_affine", "spatial_shape", "space", "original_channel_dim"}
+_GEOMETRY |= {"filename_or_obj", "modality", "timestamps"}
 
 
 @dataclass(frozen=True)
@@ -25,7 +39,7 @@ class ScanType:
         files: What to search folders for.
         axes: The name of each axis, in the order that `read` gives them.
         usual_task: The task to take where a manifest's targets fit several.
-        from_array: Does what `read` does, for a scan in memory.
+        from_array: Does what `read` does, for a bare array such as a row of MedMNIST.
         takes_mask: Whether a label map can say where to look.
         measured: For label maps, the task whose targets are measured on them and not listed.
     """
@@ -38,6 +52,38 @@ class ScanType:
     from_array: Callable[[np.ndarray, str], MetaTensor] | None = None
     takes_mask: bool = False
     measured: Task | None = None
+
+    def load(self, source: Path | str | Scan, name: str = "", colour: bool = False) -> MetaTensor:
+        """What `read` gives for a file, for a `Scan` too. With `colour`, red, green and blue are kept."""
+        if isinstance(source, Scan):
+            name = str(source.path or name or source)
+            with reading(name):
+                return self._adapt(source, name, colour)
+        image = self.read(path := Path(source))
+        is_picture = colour and image.dim() == 3 and detect_format(path) == "picture"
+        if is_picture and (colours := read_colours(path)) is not None:
+            return MetaTensor(np.ascontiguousarray(colours, np.float32), meta=image.meta)
+        return image
+
+    def _adapt(self, scan: Scan, name: str, colour: bool) -> MetaTensor:
+        if scan.kind not in (("radiograph", "video") if self.files == "image" else (self.files,)):
+            found = "2D image" if scan.kind == "radiograph" else scan.kind
+            raise InputError(f"it is a {found}, where this bundle reads {self.name}s.")
+        if scan.kind == "volume":
+            names = scan.meta.get("label_names")
+            stored = StoredVolume(scan.voxels, scan.affine, scan.meta["has_spacing"], scan.modality, names)
+            volume = as_mask(stored) if self.is_label_map else as_volume(stored, name)
+            return as_image(volume.values, volume.affine, name, volume.source, **{**volume.meta, **scan.meta})
+        values = scan.voxels
+        if values.dtype != np.uint8 and scan.path is None:
+            values = np.stack([stretch(channel) for channel in values])
+        elif values.dtype == np.uint8 and len(values) == 3 and not colour:
+            values = luma(np.moveaxis(values, 0, -1)).round()[None]
+        meta, grid = {"modality": scan.modality, **scan.meta}, SourceGrid(values.shape[1:])
+        if scan.timestamps is None:
+            return as_image(values.astype(np.float32), scan.affine, name, grid, **meta)
+        frames = (values.round() if values.dtype.kind == "f" else values).astype(np.uint8)
+        return as_image(frames, scan.affine, name, grid, timestamps=scan.timestamps, **meta)
 
     @property
     def spatial_axes(self) -> list[int]:
@@ -74,3 +120,27 @@ def scan_type(kind: str) -> ScanType:
     if kind not in SCAN_TYPES:
         raise unknown_name("kind of scan", kind, SCAN_TYPES)
     return SCAN_TYPES[kind]
+
+
+def read_scan(path: Path, kind: str | None) -> Scan:
+    """`Scan.read`."""
+    image = scan_type(kind or _kind_of(path)).load(path, colour=True)
+    voxels, affine = image.as_tensor().numpy(), image.affine.numpy()
+    meta = {key: value for key, value in image.meta.items() if key not in _GEOMETRY and value != {}}
+    if voxels.ndim == 3 and len(voxels) == 3:
+        voxels = voxels.astype(np.uint8)
+    elif voxels.ndim == 4 and "timestamps" not in image.meta:
+        stored = np.asarray(image.meta["original_affine"])
+        turn = orientations.io_orientation(np.linalg.inv(stored) @ affine)
+        voxels = np.moveaxis(orientations.apply_orientation(np.moveaxis(voxels, 0, -1), turn), -1, 0)
+        affine = stored
+    return Scan(voxels, affine, image.meta.get("modality", ""), image.meta.get("timestamps"), path, meta)
+
+
+def _kind_of(path: Path) -> str:
+    with reading(path):
+        file_format = None if path.is_dir() else detect_format(path)
+        if file_format == "dicom":
+            header = dicom.read_header(path)
+            return "mask" if dicom.is_segmentation(header) else dicom.kind_of(header) or "volume"
+    return "radiograph" if file_format == "picture" else "video" if file_format in CONTAINERS else "volume"

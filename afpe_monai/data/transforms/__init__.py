@@ -8,6 +8,7 @@ from afpe_monai.data.transforms.augmentation import (
     RandBatchToned,
     RandBatchWarpd,
 )
+from afpe_monai.data.transforms.base import UnfitInput
 from afpe_monai.data.transforms.clips import Clipsd, RandClipd, ResampleFramesd
 from afpe_monai.data.transforms.cropping import CropToMaskd
 from afpe_monai.data.transforms.grid import DropSlicesd, FitSized, RandCropd, RandDropSlicesd
@@ -47,6 +48,7 @@ __all__ = [
     "SplitPhasesd",
     "Standardized",
     "ToStackd",
+    "UnfitInput",
     "VoxelPointsd",
     "WarnOfUnfamiliarShaped",
     "WindowVolumed",

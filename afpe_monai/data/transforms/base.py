@@ -19,6 +19,10 @@ Sample = Mapping[str, Any]
 Result = TypeVar("Result")
 
 
+class UnfitInput(InputError):
+    """A readable scan that is unlike what the model takes. The message is the reason, with no path."""
+
+
 class ImageTransform(Transform):
     """Replaces a sample's "image" with `apply(image, sample)`."""
 
@@ -52,10 +56,10 @@ def once(sample: Sample, key: Hashable, compute: Callable[[], Result], of: objec
         try:
             opened[key] = of, compute()
         except InputError as error:
-            opened[key] = of, InputError(str(error))
+            opened[key] = of, type(error)(str(error))
             raise
     if isinstance(result := opened[key][1], InputError):
-        raise InputError(str(result))
+        raise type(result)(str(result))
     return result
 
 

@@ -2,7 +2,6 @@
 
 import logging
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 from monai.data import MetaTensor
@@ -49,7 +48,7 @@ class CropToMaskd(ImageTransform):
         if sample.get("mask") is None:
             self._warn_if_wide(image, sample)
             return image
-        path = Path(sample["mask"])
+        path = sample["mask"]
         mask = once(sample, "mask", lambda: read_label_map(path, sample), of=path)
         scan = Grid.of(image, scan_name_of(sample))
         key = ("placement", scan.shape, scan.affine.tobytes())

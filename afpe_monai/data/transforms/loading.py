@@ -11,8 +11,7 @@ from monai.data import MetaTensor
 
 from afpe_monai.data.channels import join_pictures, join_volumes
 from afpe_monai.data.label_map import LabelMap
-from afpe_monai.data.readers.formats import detect_format
-from afpe_monai.data.readers.pictures import read_colours
+from afpe_monai.data.scan import Scan
 from afpe_monai.data.scans import VIDEO, ScanType, scan_type
 from afpe_monai.data.spacing import with_spacing
 from afpe_monai.data.transforms.base import ImageTransform, Sample, name_of, once, scan_name_of, with_pixels
@@ -21,7 +20,7 @@ from afpe_monai.errors import InputError
 
 @dataclass
 class LoadScand(ImageTransform):
-    """Read "image", a path or a volume in memory, into a `MetaTensor` in one fixed axis order.
+    """Read "image", a path or a `Scan`, into a `MetaTensor` in one fixed axis order.
 
     The paths under "channels", if any, follow it as further channels on its grid.
 
@@ -44,16 +43,16 @@ class LoadScand(ImageTransform):
 
     def _load(self, image: Any, sample: Sample) -> MetaTensor:
         kind = scan_type(self.kind)
-        scan = _read(kind, image, sample)
+        scan = _read(kind, image, sample, self.colour)
         if self.colour:
-            scan = _in_colour(scan, Path(image), sample)
+            scan = _in_colour(scan, sample)
         if further := sample.get("channels"):
             if kind.is_label_map:
                 raise InputError(
                     f"{name_of(sample)} lists channels, but a label map has none. Leave them out."
                 )
             join = join_volumes if kind.has_slices else join_pictures
-            images = [scan, *(kind.read(Path(path)) for path in further)]
+            images = [scan, *(kind.load(each) for each in further)]
             pixels, meta = join(images, [scan_name_of(sample), *map(str, further)])
             scan = with_pixels(scan, pixels, **meta)
         if self.num_channels not in (None, len(scan)) and not kind.is_label_map:
@@ -87,12 +86,12 @@ class Standardized(ImageTransform):
         return with_pixels(image, (image.as_tensor().float() - self.mean).div_(self.std))
 
 
-def read_label_map(path: Path, sample: Sample) -> LabelMap:
+def read_label_map(path: Path | Scan, sample: Sample) -> LabelMap:
     """The file's label map, which the sample brings along if it was read to find the cases."""
     packed = sample.get("label_map")
     if packed is not None and packed.path == path:
         return packed.unpack()
-    return LabelMap(scan_type("mask").read(path), str(path))
+    return LabelMap(scan_type("mask").load(path), str(path))
 
 
 def label_map_of(mask: MetaTensor, sample: Sample) -> LabelMap:
@@ -100,23 +99,21 @@ def label_map_of(mask: MetaTensor, sample: Sample) -> LabelMap:
     return once(sample, "label_map", lambda: LabelMap(mask, f"The mask of {name_of(sample)}"), of=mask)
 
 
-def _read(kind: ScanType, image: Any, sample: Sample) -> MetaTensor:
+def _read(kind: ScanType, image: Any, sample: Sample, colour: bool) -> MetaTensor:
     if isinstance(image, np.ndarray) and kind.from_array:
         scan = kind.from_array(image, name_of(sample))
         scan.meta["in_memory"] = True
         return scan
     if kind.is_label_map:
-        label_map = read_label_map(Path(image), sample)
+        label_map = read_label_map(image, sample)
         return once(sample, "label_map", lambda: label_map, of=label_map.image).image
-    return kind.read(Path(image))
+    return kind.load(image, name_of(sample), colour)
 
 
-def _in_colour(scan: MetaTensor, path: Path, sample: Sample) -> MetaTensor:
+def _in_colour(scan: MetaTensor, sample: Sample) -> MetaTensor:
     if sample.get("channels"):
         raise InputError(f"{name_of(sample)} has several images, and colour takes one. Give --colour False.")
-    colours = read_colours(path) if detect_format(path) == "picture" else None
-    pixels = scan.as_tensor().repeat(3, 1, 1) if colours is None else torch.from_numpy(colours).float()
-    return with_pixels(scan, pixels.contiguous())
+    return with_pixels(scan, torch.cat([scan.as_tensor()] * 3)) if len(scan) == 1 else scan
 
 
 def _channel_mend(kind: ScanType, wanted: int | None) -> str:

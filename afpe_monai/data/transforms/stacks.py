@@ -15,9 +15,10 @@ from torch.nn import functional
 
 from afpe_monai.data.label_map import LabelMap
 from afpe_monai.data.masks import bounding_box
-from afpe_monai.data.readers import read_mask
 from afpe_monai.data.readers.guards import MAX_VOXELS, format_shape
 from afpe_monai.data.readers.planes import read_label_picture
+from afpe_monai.data.scan import Scan
+from afpe_monai.data.scans import MASK
 from afpe_monai.data.source_grid import Source, stack_order
 from afpe_monai.data.structures import place_values
 from afpe_monai.data.transforms.base import ImageTransform, Sample, name_of, take, warn, with_pixels
@@ -85,11 +86,11 @@ class ToStackd(Transform):
         return plane.astype(int).tolist()
 
     def _read_labels(self, image: MetaTensor, order: list[int], source: Source, sample: Sample) -> np.ndarray:
-        path = Path(sample["segmentation"])
+        path = sample["segmentation"]
         if source.timestamps is not None:
             raise InputError(f"{name_of(sample)} is a video. To train, save its labelled frames as pictures.")
         if source.is_volume:
-            label_map = LabelMap(read_mask(path), str(path))
+            label_map = LabelMap(MASK.load(path), str(path))
             values, names = place_labels(label_map, image, sample).transpose(order), label_map.label_names
         else:
             values, names = _read_picture(path, source, sample), {}
@@ -133,8 +134,8 @@ class SplitPhasesd(Transform):
         return [{**data, "image": with_pixels(image, phase)} for phase in image.as_tensor().split(1)]
 
 
-def _read_picture(path: Path, source: Source, sample: Sample) -> np.ndarray:
-    values = read_label_picture(path)
+def _read_picture(path: Path | Scan, source: Source, sample: Sample) -> np.ndarray:
+    values = path.voxels[0] if isinstance(path, Scan) else read_label_picture(Path(path))
     if list(values.shape) != source.stored_shape:
         raise InputError(
             f"{path} ({format_shape(values.shape)}) does not fit {name_of(sample)} "
