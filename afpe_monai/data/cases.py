@@ -1,14 +1,17 @@
 """Cases and cohorts: what every source of data is turned into."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property
 from itertools import compress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from afpe_monai.data.label_map import PackedLabelMap
+from afpe_monai.data.scan import Scan
+from afpe_monai.errors import InputError
 from afpe_monai.tasks import Task
 
 SPLITS = ("train", "val", "test")
@@ -16,35 +19,78 @@ SPLITS = ("train", "val", "test")
 
 @dataclass(frozen=True, eq=False)
 class Case:
-    """One row of predictions.csv, before anything is decoded.
+    """A scan, or several of one examination, with what is known about it. It gives one prediction.
 
-    Attributes:
-        id: Unique within a split: a file's path as the data set lists it, or the row of an npz split.
-        scan: An absolute path (a file, or a folder with a DICOM series), or a volume already in memory.
-        target: One number per output: one-hot for classes, NaN where unknown. `None` without labels.
-        patient: Whose scan it is, where known.
+    Args:
+        scan: A `Scan`, the path of a file or of a folder with a DICOM series, or a bare volume. The values
+            of a dictionary of them become `scan` and `channels`, and its keys `channel_names`.
+        target: A class, a number, a list of findings, a dictionary of numbers or of yes/no findings, or a
+            label map: a `Scan`, a path, or an array on the scan's grid. In a `Cohort` it has become one
+            number for each output: one-hot for classes, and NaN where unknown.
+        patient: Whose scan it is. A patient's cases are never split up.
+        id: Names the case in predictions. By default `fit` numbers the cases.
+        covariates: What else is known, such as age or site, for subgroups and folds. The keys `split` and
+            `fold` mean what a manifest's columns do. Networks do not read them.
         mask: A label map that locates the object of interest in `scan`.
         label: The object's value in `mask`, or in `scan` when that is itself a label map.
         spacing: Millimetres per spatial axis, for an image whose file does not say.
-        channels: Further images of the case, which follow `scan` as channels on its grid.
+        acquisition: Which of a DICOM series' repeated acquisitions to read.
+        channels: Further images, which follow `scan` as channels on its grid.
+        channel_names: What `scan` and each of `channels` is called.
+        segmentation: The label map to learn.
         label_name: What the mask's file calls `label`, or the name of a file that holds one object.
         label_map: The mask, if it was read already to find its labels.
-        segmentation: The label map to learn.
-        cells: Its row of a labelled manifest, by column.
+        cells: Its row of a manifest, by column. By default `covariates`, as text.
+
+    Example:
+        >>> case = Case({"t1": "p1/t1.nii.gz", "t2": "p1/t2.nii.gz"}, "benign", "P1", covariates={"age": 61})
+        >>> case.scan.name, case.channels[0].name
+        ('t1.nii.gz', 't2.nii.gz')
     """
 
-    scan: Path | np.ndarray
-    target: tuple[float, ...] | None = None
+    scan: Any  # Once the case is made, a `Path`, a `Scan` or an array.
+    target: Any = None
     patient: str | None = None
+    _: KW_ONLY
     id: str = ""
-    mask: Path | None = None
+    covariates: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    mask: Path | Scan | None = None
     label: int | None = None
     spacing: tuple[float, ...] | None = None
-    channels: tuple[Path, ...] = ()
+    acquisition: int | None = None
+    channels: tuple[Path | Scan, ...] = ()
+    channel_names: tuple[str, ...] = ()
+    segmentation: Path | Scan | None = None
     label_name: str | None = None
     label_map: PackedLabelMap | None = field(default=None, repr=False)
-    segmentation: Path | None = None
     cells: Mapping[str, str] = field(default_factory=dict, repr=False)
+
+    def __post_init__(self) -> None:
+        fields = vars(self)  # A frozen class allows no assignment.
+        if isinstance(named := self.scan, Mapping):
+            if not named or self.channels:
+                raise InputError("A case needs one scan, or a dictionary with all of its scans.")
+            fields["scan"], *fields["channels"] = named.values()
+            fields["channel_names"] = tuple(named)
+        fields.update(
+            {name: _as_source(fields[name]) for name in ("scan", "mask", "segmentation")},
+            channels=tuple(map(_as_source, self.channels)),
+            id=str(self.id),
+            patient=as_cell(self.patient) or None,
+            cells=self.cells or {str(name): as_cell(value) for name, value in self.covariates.items()},
+        )
+        if not isinstance(self.scan, Path | Scan | np.ndarray):
+            raise InputError(f"A case's scan is a path, a Scan or an array; got {type(self.scan).__name__}.")
+
+
+def as_cell(value: object) -> str:
+    """A value as the text that a manifest would hold. `None` and NaN are empty."""
+    text = str(value.item() if hasattr(value, "item") else value).strip()
+    return "" if value is None or text in ("nan", "<NA>", "NaT") else text
+
+
+def _as_source(source: Any) -> Any:
+    return Path(source).absolute() if isinstance(source, str) else source
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
@@ -11,12 +11,15 @@ from typing import Any
 from afpe_monai.data.cases import Case, Cohort
 from afpe_monai.data.folds import hold_out
 from afpe_monai.data.scans import ScanType, scan_type
+from afpe_monai.data.sources.label_maps import measure_structures
 from afpe_monai.data.sources.manifest import as_names, read_manifest, read_unlabelled
+from afpe_monai.data.sources.memory import CASES, as_manifest, prepare_cases
 from afpe_monai.data.sources.registry import Request, find_source
-from afpe_monai.data.sources.splitting import with_saved_split
+from afpe_monai.data.sources.splitting import make_cohort, read_split_name, with_saved_split
+from afpe_monai.data.sources.targets import find_targets
 from afpe_monai.errors import InputError, unknown_name
 from afpe_monai.tables import name_key
-from afpe_monai.tasks import Multilabel, Task, find_task
+from afpe_monai.tasks import Multilabel, Regression, Segmentation, Task, find_task
 from afpe_monai.tasks.cells import MEANINGS, Meanings, warn_unused
 from afpe_monai.tasks.findings import warn_of_positives_only
 
@@ -98,6 +101,40 @@ def load_cohort(
             f"{', '.join(cohort.task.outputs)}. Name the data that they were trained for."
         )
     return with_saved_split(hold_out(cohort, fold, split_seed), split_file, split_seed)
+
+
+def cohort_of(
+    cases: Iterable[Case],
+    kind: str,
+    *,
+    task: Task | str | None = None,
+    structures: Any = None,
+    unlabelled: int | None = None,
+    pixel_size: float | str | None = "auto",
+    split_seed: int = 0,
+    split_file: Path | None = None,
+) -> Cohort:
+    """The cohort that a manifest of `cases` would give. The arguments are those of `load_cohort`.
+
+    It is a segmentation if the cases' targets are label maps.
+    """
+    scan, cases = scan_type(kind), prepare_cases(cases)
+    manifest, found = as_manifest(cases), scan.measured or Regression(())
+    if cases[0].segmentation is not None:
+        trained = task if isinstance(task, Segmentation) else None
+        found, cases = measure_structures(cases, CASES, trained, structures, unlabelled, pixel_size)
+    elif scan.is_label_map:
+        cases = list(map(_as_label_map, cases))
+    elif not manifest.free:
+        raise InputError("The cases have no targets. Give each one, as in Case(scan, target).")
+    else:
+        targets = find_targets(manifest, manifest.free, scan.usual_task.kind, task, Meanings())
+        rows = zip(cases, targets.table.rows, strict=True)
+        found, cases = targets.task, [replace(case, target=targets.read(row)) for case, row in rows]
+    table, column = manifest.table, manifest.roles.get("split")
+    splits = [column and read_split_name(table, row, column) for row in table.rows]
+    cohort = make_cohort("cases", found, list(zip(splits, cases, strict=True)), split_seed)
+    return with_saved_split(cohort, split_file, split_seed)
 
 
 def read_cases(path: Path | str, kind: str, channels: Sequence[str] | None = None) -> list[Case]:

@@ -11,6 +11,7 @@ from torch import Tensor
 from afpe_monai.data.cases import Case, Cohort
 from afpe_monai.data.readers.formats import file_stamps, looks_like_dicom
 from afpe_monai.data.readers.series import files_behind, series_headers
+from afpe_monai.data.scan import Scan
 from afpe_monai.errors import InputError
 from afpe_monai.files import cache_root, file_sha256, write_text
 
@@ -21,16 +22,19 @@ def case_digest(case: Case) -> str:
     """Sums up a case's images, its label maps and its label there. Empty if a file cannot be read."""
     scans = (case.scan, *case.channels, case.mask, case.segmentation)
     parts = [scan_digest(scan) for scan in scans if scan is not None]
-    return _digest([*parts, case.label]) if all(parts) else ""
+    return _digest([*parts, *_selection(case)]) if all(parts) else ""
 
 
 def place_digest(case: Case) -> str:
     """Sums up where a case's files lie, and so survives editing them."""
-    return _digest([case.scan, *case.channels, case.mask, case.label]) if isinstance(case.scan, Path) else ""
+    files = [case.scan, *case.channels, case.mask]
+    return _digest([*files, *_selection(case)]) if all(isinstance(f, Path | None) for f in files) else ""
 
 
-def scan_digest(scan: Path | np.ndarray) -> str:
+def scan_digest(scan: Path | Scan | np.ndarray) -> str:
     """Sums up the bytes of one scan. Empty if it cannot be read, which its reader reports."""
+    if isinstance(scan, Scan):
+        return scan.digest
     if isinstance(scan, np.ndarray):
         return hashlib.sha256(np.ascontiguousarray(scan).data).hexdigest()[:32]
     try:
@@ -58,6 +62,11 @@ def pixel_digest(image: Tensor) -> str:
 def table_digests(cohort: Cohort) -> dict[str, str]:
     """The SHA-256 of each table that the labels came from, by its name."""
     return {} if cohort.synthetic else {table.name: file_sha256(table) for table in cohort.tables}
+
+
+def _selection(case: Case) -> list[int | None]:
+    """Which part of its files a case is. Stored digests know no acquisition."""
+    return [case.label] if case.acquisition is None else [case.label, case.acquisition]
 
 
 def _digest(parts: Iterable[object]) -> str:

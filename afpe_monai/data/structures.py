@@ -13,6 +13,7 @@ from afpe_monai.data.identity import scan_digest
 from afpe_monai.data.readers import read_mask
 from afpe_monai.data.readers.notes import name_a_few
 from afpe_monai.data.readers.planes import is_picture, read_label_picture
+from afpe_monai.data.scan import Scan
 from afpe_monai.errors import InputError
 from afpe_monai.files import cache_root, read_json, write_json
 from afpe_monai.tables import name_key
@@ -30,8 +31,10 @@ class Contents(NamedTuple):
     is_picture: bool
 
 
-def survey(path: Path) -> Contents:
+def survey(path: Path | Scan) -> Contents:
     """Each file is read once, and its contents are kept in the cache."""
+    if isinstance(path, Scan):
+        return _read_contents(path)
     name = hashlib.sha256(f"{__version__} {scan_digest(path)}".encode()).hexdigest()[:32]
     if not (known := cache_root() / "label_maps" / name[:2] / f"{name}.json").is_file():
         counts, names, flat = _read_contents(path)
@@ -40,8 +43,12 @@ def survey(path: Path) -> Contents:
     return Contents(dict(counted), dict(named), flat)
 
 
-def _read_contents(path: Path) -> Contents:
-    if flat := is_picture(path):
+def _read_contents(path: Path | Scan) -> Contents:
+    if isinstance(path, Scan):
+        labels, names, flat = path.voxels, path.meta.get("label_names", {}), path.kind != "volume"
+        if len(labels) > 1 or (labels.dtype.kind == "f" and (labels % 1 != 0).any()):
+            raise InputError(f"{path} is no label map. Give each voxel one whole number.")
+    elif flat := is_picture(path):
         labels, names = read_label_picture(path), {}
     else:
         mask = read_mask(path)
@@ -51,7 +58,7 @@ def _read_contents(path: Path) -> Contents:
     values, counts = np.unique(labels[labels != 0], return_counts=True)
     if len(values) > MAX_STRUCTURES:
         raise InputError(f"{path} looks like an image, not a label map: it holds {len(values)} values.")
-    return Contents(dict(zip(values.tolist(), counts.tolist(), strict=True)), names, flat)
+    return Contents(dict(zip(map(int, values), counts.tolist(), strict=True)), names, flat)
 
 
 def read_structures(stated: Any) -> dict[int, str]:

@@ -63,18 +63,29 @@ def load_label_maps(
         manifest, structures = _phantoms(phantoms, phantom_dims), STRUCTURES
     path = Path(manifest) if manifest is not None else _list_in(Path(str(dataset_dir)))
     listed = read_segmented(path, channels)
-    files = _survey_all([case for _, case in listed], path)
-    if task is None:
-        named = read_structures(structures or _listed_structures(path))
-        task = _find_task(named, unlabelled, files, in_mm=isinstance(pixel_size, int | float))
-    warn_of_other_labels(task, files)
-    measured = [
-        (split, replace(case, target=count_voxels(task, file)))
-        for (split, case), file in zip(listed, files, strict=True)
-    ]
+    structures = structures or _listed_structures(path)
+    task, cases = measure_structures([c for _, c in listed], path, task, structures, unlabelled, pixel_size)
+    measured = [(split, case) for (split, _), case in zip(listed, cases, strict=True)]
     name = "phantoms" if synthetic else path.resolve().parent.name if path.name in LISTS else path.stem
     cohort = replace(make_cohort(name, task, measured, split_seed), tables=(path,), synthetic=synthetic)
     return with_saved_split(hold_out(cohort, fold, split_seed), split_file, split_seed)
+
+
+def measure_structures(
+    cases: list[Case],
+    path: Path,
+    task: Segmentation | None,
+    structures: Any,
+    unlabelled: int | None,
+    pixel_size: float | str | None,
+) -> tuple[Segmentation, list[Case]]:
+    """The task, and `cases` with the count of voxels of each structure as their targets."""
+    files = _survey_all(cases, path)
+    if task is None:
+        named = read_structures(structures)
+        task = _find_task(named, unlabelled, files, in_mm=isinstance(pixel_size, int | float))
+    warn_of_other_labels(task, files)
+    return task, [replace(c, target=count_voxels(task, file)) for c, file in zip(cases, files, strict=True)]
 
 
 def _phantoms(count: int, dims: int) -> Path:
@@ -104,7 +115,7 @@ def _survey_all(cases: list[Case], path: Path) -> list[Contents]:
     files, problems = [], Problems()
     for case in tqdm(cases, "Finding the labels", leave=False, delay=2, disable=None):
         with problems.collect():
-            files.append(survey(Path(str(case.segmentation))))
+            files.append(survey(case.segmentation or Path()))
     problems.raise_if_any(path)
     if len({file.is_picture for file in files}) > 1:
         odd = next(case for case, file in zip(cases, files, strict=True) if file.is_picture)

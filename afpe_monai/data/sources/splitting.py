@@ -12,6 +12,7 @@ from scipy.cluster.hierarchy import DisjointSet
 
 from afpe_monai.data.cases import SPLITS, Case, Cohort
 from afpe_monai.data.identity import case_digest, place_digest
+from afpe_monai.data.scan import Scan
 from afpe_monai.data.sources.problems import Problems
 from afpe_monai.errors import InputError, list_problems
 from afpe_monai.tables import Row, Table, name_key, read_table, write_table
@@ -207,9 +208,8 @@ def _check_unknown_cases(cohort: Cohort, saved: Mapping[str, Sequence[str]], pat
 def _ties(case: Case) -> list[tuple[str, str]]:
     """What a case must not share with one in another split."""
     patient = [("patient", case.patient.casefold())] if case.patient else []
-    return patient + [
-        ("image", str(image)) for image in (case.scan, *case.channels) if isinstance(image, Path)
-    ]
+    images = [image for image in (case.scan, *case.channels) if isinstance(image, Path | Scan)]
+    return patient + [("image", image.digest if isinstance(image, Scan) else str(image)) for image in images]
 
 
 def tied_groups(cases: Sequence[Case]) -> list[list[int]]:

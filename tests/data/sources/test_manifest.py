@@ -36,6 +36,9 @@ def test_every_column_reaches_the_case(read, tmp_path):
         "label_map": None,
         "label_name": None,
         "segmentation": None,
+        "covariates": {},
+        "acquisition": None,
+        "channel_names": (),
     }
     assert cohort.splits["val"][0].patient is None
     assert not cohort.generated_split
