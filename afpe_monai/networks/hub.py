@@ -19,6 +19,8 @@ from afpe_monai.networks.backbone import Backbone
 FILES = ("config.json", "preprocessor_config.json", "model.safetensors")
 MODEL_TYPES = ("dinov2", "dinov2_with_registers", "vit")
 TOLERANCE = 1e-3
+# What a name without `@revision` stands for, so that a new commit on the hub changes no default.
+PINNED = {"facebook/dinov2-small": "ed25f3a31f01632728cabb09d1542f84ab7b0056"}
 
 
 def can_load_backbones() -> bool:
@@ -26,7 +28,14 @@ def can_load_backbones() -> bool:
 
 
 def describe_backbone(backbone: str | Path | None) -> dict[str, Any]:
-    """All that builds the model of a hub name or a folder, but for its weights. It holds no path."""
+    """All that builds a pretrained model, but for its weights.
+
+    Args:
+        backbone: A folder, or a name on the Hugging Face hub. `name@revision` picks a commit, tag or branch.
+
+    Returns:
+        Its name, commit and SHA-256, its sizes and its normalisation. It holds no path.
+    """
     folder, revision = _fetch(backbone)
     stated, preprocessing = (read_json(folder / name) for name in FILES[:2])
     if stated.get("model_type") not in MODEL_TYPES or stated.get("use_swiglu_ffn"):
@@ -36,7 +45,9 @@ def describe_backbone(backbone: str | Path | None) -> dict[str, Any]:
 
     config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     return {
-        "name": str(backbone) if revision else re.sub(r"[^\w.-]", "_", folder.resolve().name),
+        "name": str(backbone).partition("@")[0]
+        if revision
+        else re.sub(r"[^\w.-]", "_", folder.resolve().name),
         "revision": revision,
         "sha256": file_sha256(folder / FILES[2]),
         "width": config.hidden_size,
@@ -50,6 +61,12 @@ def describe_backbone(backbone: str | Path | None) -> dict[str, Any]:
         "norm_eps": config.layer_norm_eps,
         **_normalization(preprocessing, config.num_channels, backbone),
     }
+
+
+def same_backbone(first: Mapping[str, Any] | None, second: Mapping[str, Any] | None) -> bool:
+    """Whether two results of `describe_backbone` are one model, under whatever name and revision."""
+    anonymous = {"name": None, "revision": None}
+    return {**(first or {}), **anonymous} == {**(second or {}), **anonymous}
 
 
 @torch.no_grad()
@@ -91,13 +108,15 @@ def _fetch(backbone: str | Path | None, revision: str | None = None) -> tuple[Pa
         if missing := [name for name in FILES if not (folder / name).is_file()]:
             raise InputError(f"The backbone {folder} has no {missing[0]}. Pickles are not read. {mend}")
         return folder, None
-    if folder.is_absolute() or str(backbone).startswith(".") or len(folder.parts) > 2:
+    repository, _, stated = str(backbone).partition("@")
+    if folder.is_absolute() or repository.startswith(".") or len(Path(repository).parts) > 2:
         raise InputError(f"The backbone {backbone} is no folder. {mend}")
     from huggingface_hub import hf_hub_download
 
+    revision = revision or stated or PINNED.get(repository)
     try:
         for name in FILES:
-            folder = Path(hf_hub_download(str(backbone), name, revision=revision)).parent
+            folder = Path(hf_hub_download(repository, name, revision=revision)).parent
             revision = folder.name
     except Exception as error:  # the client and its transport raise many kinds
         raise InputError(

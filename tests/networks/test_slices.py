@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 import torch
 from torch.nn import functional
@@ -42,13 +44,37 @@ def test_features_are_those_of_transformers_without_class_and_register_tokens(mo
 def test_the_real_dinov2_is_loaded_by_name():
     transformers, name = pytest.importorskip("transformers"), "facebook/dinov2-small"
     try:
-        model = transformers.AutoModel.from_pretrained(name).eval()
+        model = transformers.AutoModel.from_pretrained(name, revision=hub.PINNED[name]).eval()
     except OSError as error:
         pytest.skip(f"cannot fetch {name}: {error}")
     network, image = build(name, [84, 56], depths=[0.75, 1]), torch.rand(1, 1, 84, 56)
     expected = expected_features(model, image, [9, 12], 2, [0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
     torch.testing.assert_close(network.extract(image), expected, atol=1e-3, rtol=0)
-    assert (network.backbone.config["name"], len(network.backbone.config["revision"])) == (name, 40)
+    assert (network.backbone.config["name"], network.backbone.config["revision"]) == (name, hub.PINNED[name])
+
+
+def test_a_new_commit_moves_no_default_and_is_the_same_model_if_its_weights_are(
+    folder, tmp_path, monkeypatch
+):
+    name = "facebook/dinov2-small"
+    for commit in (hub.PINNED[name], "new"):
+        shutil.copytree(folder, tmp_path / commit)
+    save_backbone(tmp_path / "retrained", seed=1)
+
+    def download(repository, file, revision):
+        assert repository == name
+        return (
+            tmp_path / {None: "new", "main": "new", "refs/pr/1": "retrained"}.get(revision, revision) / file
+        )
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    pinned, new, other = (
+        build(name + revision, [16, 16]).backbone.config for revision in ("", "@main", "@refs/pr/1")
+    )
+    assert [each["revision"] for each in (pinned, new, other)] == [hub.PINNED[name], "new", "retrained"]
+    assert new["name"] == name
+    assert hub.same_backbone(pinned, new)
+    assert not any(hub.same_backbone(pinned, each) for each in (other, new | {"mean": [0, 0, 0]}, None))
 
 
 def test_each_axial_slice_and_each_frame_goes_in_upright_and_alone(folder):
