@@ -1,10 +1,12 @@
 """Putting an encoding into MONAI's own transformers."""
 
+import inspect
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import torch
 from monai.data import MetaTensor
+from monai.inferers import sliding_window_inference
 from monai.networks.blocks import PatchEmbeddingBlock
 from torch import Tensor, nn
 
@@ -36,8 +38,10 @@ def use_encoding(
         network: Any network that holds a `PatchEmbeddingBlock`.
         encoding: "afpe", "ifpe", "lfpe", "spe", "learnable" or "none".
         scales: One per axis or one for all; with physical coordinates also lengths, as in "20 mm".
-        coordinates: "normalized" or "physical". Physical ones take the spacing from each `MetaTensor`.
-        spacing: The spacing of inputs that carry none, such as plain tensors; for all axes or for each.
+        coordinates: "normalized" or "physical". Physical ones take the spacing from each `MetaTensor`, also
+            inside `sliding_window_inference` and the inferers that call it.
+        spacing: For all axes or for each, the spacing of inputs that carry none: plain tensors, and
+            `MetaTensor`s whose affine is MONAI's default and comes from no file's header.
         axes: The name of each axis, saved with the weights. One named "time" is in seconds.
         img_size: Sizes the table of "learnable".
         options: `seed`, `temperature`, `learn_scales` and `tied_axes`, as for `AFPEViT`.
@@ -102,17 +106,44 @@ class EncodedPatchEmbedding(nn.Module):
     def _spacing_of(self, image: Tensor) -> Tensor | None:
         if not self.positions.physical:
             return None
-        if isinstance(image, MetaTensor):
-            affine = image.affine
-            # A MetaTensor that was never given an affine holds the identity, which is no measurement.
-            was_given = "original_affine" in image.meta or not (affine == torch.eye(affine.shape[-1])).all()
-            if torch.as_tensor(image.meta.get("has_spacing", was_given)).all():
-                return affine[..., :-1, : len(self.patch_size)].norm(dim=-2).to(image.device)
+        axes = list(range(len(self.patch_size)))
+        scans, rows, axes = (image, None, axes) if isinstance(image, MetaTensor) else _window_source(axes)
+        if scans is not None:
+            affine, meta = scans.affine.reshape(-1, *scans.affine.shape[-2:]), scans.meta
+            # The identity means 1 mm, but it is also what MONAI gives a PNG or an array.
+            is_default = self.spacing is not None or "filename_or_obj" in meta
+            is_own = (affine != torch.eye(affine.shape[-1])).flatten(1).any(dim=1)
+            is_own |= "original_affine" in meta or not is_default
+            is_own = torch.as_tensor(meta.get("has_spacing", is_own)).reshape(-1, 1)
+            spacing = affine[:, :-1, axes].norm(dim=1)
+            if not is_own.all():
+                spacing = spacing.where(is_own, self._stated_spacing().to(spacing))
+            return (spacing if rows is None or len(spacing) == 1 else spacing[rows]).to(image.device)
+        return self._stated_spacing()
+
+    @torch.jit.unused
+    def _stated_spacing(self) -> Tensor:
         if self.spacing is None:
             raise InputError(
                 "This input has no spacing. Pass a MetaTensor with an affine, or give `spacing`."
             )
         return self.spacing
+
+
+def _window_source(axes: list[int]) -> tuple[MetaTensor | None, list[int] | None, list[int]]:
+    """Inside `sliding_window_inference`: the scans' metadata, each window's scan, and the scans' `axes`.
+
+    MONAI hands the network plain tensors and has no hook for their metadata, so it is read from the caller.
+    """
+    frame = inspect.currentframe()
+    while frame and frame.f_code is not sliding_window_inference.__code__:
+        frame = frame.f_back
+    if frame is None:
+        return None, None, axes
+    scans, windows, size = (frame.f_locals[name] for name in ("temp_meta", "unravel_slice", "roi_size"))
+    if len(size) > len(axes):  # `SliceInferer` removes the axis along which a window is one voxel thick.
+        axes = [axis for axis, voxels in enumerate(size) if voxels > 1]
+    return scans, [window[0].start for window in windows], axes
 
 
 def _patch_size(block: PatchEmbeddingBlock) -> list[int]:

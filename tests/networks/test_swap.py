@@ -4,7 +4,8 @@ import io
 import pytest
 import torch
 from monai.bundle import ConfigParser
-from monai.data import MetaTensor
+from monai.data import MetaTensor, list_data_collate
+from monai.inferers import SliceInferer, sliding_window_inference
 from monai.networks.nets import UNETR, ViT, ViTAutoEnc
 
 from afpe_monai import AFPE, InputError, use_encoding
@@ -68,9 +69,44 @@ def test_physical_coordinates_come_from_the_affine():
     by_argument = use_encoding(stock, scales="20 mm", coordinates="physical", spacing=(1, 2, 5))
     thick = MetaTensor(image, affine=torch.diag(torch.tensor([-1.0, 2, 5, 1])))
     torch.testing.assert_close(by_affine(thick)[0].as_tensor(), by_argument(image)[0])
-    for without_spacing in (image, MetaTensor(image)):
+    torch.testing.assert_close(by_argument(MetaTensor(image))[0].as_tensor(), by_argument(image)[0])
+    for without_spacing in (image, MetaTensor(image, meta={"filename_or_obj": "photo.png"})):
         with pytest.raises(InputError, match="no spacing"):
             by_affine(without_spacing)
+
+
+def physical(stock, spacing=None):
+    return use_encoding(copy.deepcopy(stock), scales="20 mm", coordinates="physical", spacing=spacing).eval()
+
+
+@pytest.mark.parametrize("windows_at_once", [1, 3])
+@torch.no_grad()
+def test_sliding_windows_use_each_scans_own_spacing_even_of_1_mm(windows_at_once):
+    stock, images, spacings = NETWORKS["autoencoder"](), torch.randn(2, 1, 32, 32, 24), [(1, 1, 1), (1, 2, 5)]
+    scans = [
+        MetaTensor(image, affine=torch.diag(torch.tensor([*spacing, 1.0])))
+        for image, spacing in zip(images, spacings, strict=True)
+    ]
+
+    def slide(inputs, network):
+        output = sliding_window_inference(inputs, SIZE, windows_at_once, lambda window: network(window)[0])
+        return output.as_subclass(torch.Tensor)
+
+    expected = torch.cat([slide(images[n : n + 1], physical(stock, spacings[n])) for n in range(2)])
+    torch.testing.assert_close(slide(list_data_collate(scans), physical(stock)), expected)
+    torch.testing.assert_close(slide(scans[0][None], physical(stock)), expected[:1])
+    torch.testing.assert_close(slide(scans[1][None], physical(stock, 9)), expected[1:])
+    assert not torch.allclose(slide(images[1:], physical(stock, 9)), expected[1:], atol=1e-3)
+
+
+@torch.no_grad()
+def test_slices_of_a_volume_get_the_spacing_of_their_own_plane():
+    stock, image = ViTAutoEnc(1, 8, 4, spatial_dims=2, num_layers=1, **WIDTHS), torch.randn(1, 1, 2, 8, 8)
+    scan = MetaTensor(image, affine=torch.diag(torch.tensor([7.0, 2, 5, 1])))
+    network = physical(stock)
+    found = SliceInferer(spatial_dim=0, roi_size=(8, 8))(scan, lambda window: network(window)[0])
+    expected = torch.stack([physical(stock, (2, 5))(each)[0] for each in image.unbind(2)], dim=2)
+    torch.testing.assert_close(found.as_tensor(), expected)
 
 
 def test_one_spacing_serves_all_axes():
