@@ -1,24 +1,56 @@
 """Writing a predicted label map on its scan's own grid, without replacing anybody's file."""
 
 import gzip
-import hashlib
+import io
 import itertools
-from contextlib import suppress
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import nibabel
 import numpy as np
+from nibabel.affines import from_matvec, voxel_sizes
 from PIL import Image, PngImagePlugin
 
 from afpe_monai.data.readers.formats import detect_format
 from afpe_monai.data.readers.nifti import read_header
+from afpe_monai.data.readers.search import COMPANIONS, SOFTWARE, is_own_label_map
 from afpe_monai.data.source_grid import Source
 from afpe_monai.errors import InputError
 from afpe_monai.files import atomic_path
 from afpe_monai.tasks import Segmentation
 
-_PNG_KEY = "Software"
-_PLACING = ("qform", "sform", "quatern", "qoffset", "srow")
+_GEOMETRY_FIELDS = ("pixdim", "xyzt_units", "qform", "sform", "quatern", "qoffset", "srow")
+_MAX_NAME_BYTES = 220  # File systems allow 255, with the number and the suffixes.
+
+
+def output_names(paths: Sequence[Path]) -> list[str]:
+    """A different stem for each scan's outputs.
+
+    It is the scan's own stem. If two scans share one, every name starts with the folders that differ
+    among the scans, as in `P1_ED` and `P2_ED`. A number tells apart whatever is then still alike.
+
+    Args:
+        paths: All scans of one call.
+
+    Returns:
+        Names that differ even on a file system that ignores letter case.
+    """
+    paths = [Path(path).absolute() for path in paths]
+    names = [stem_of(path) for path in paths]
+    if len({name.casefold() for name in names}) < len({*paths}):
+        levels = itertools.zip_longest(*(path.parent.parts for path in paths), fillvalue="")
+        differing = [level for level in levels if len(set(level)) > 1]
+        names = ["_".join(filter(None, parts)) for parts in zip(*differing, names, strict=True)]
+    names = list(map(_shortened, names))
+    taken, counts = {name.casefold() for name in names}, Counter[str]()
+    for index, name in enumerate(names):
+        while counts[name.casefold()] and names[index].casefold() in taken:
+            counts[name.casefold()] += 1
+            names[index] = f"{name}_{counts[name.casefold()]}"
+        counts[name.casefold()] = counts[name.casefold()] or 1
+        taken.add(names[index].casefold())
+    return names
 
 
 def as_stored_labels(labels: np.ndarray, source: Source, task: Segmentation) -> np.ndarray:
@@ -36,22 +68,45 @@ def as_stored_labels(labels: np.ndarray, source: Source, task: Segmentation) -> 
     values = np.array([0, *task.values], np.min_scalar_type(max(task.values)))
     stored = np.stack([source.as_stored(values[stack]) for stack in labels], axis=-1)
     stored = stored[..., 0] if len(labels) == 1 else stored
-    return stored if source.timestamps is None else stored.T
+    return stored.T if source.timestamps is not None or (stored.ndim == 2 and _is_nifti(source)) else stored
 
 
-def write_label_map(labels: np.ndarray, source: Source, task: Segmentation, folder: Path) -> Path:
-    """Write `labels` `(times, *source.shape)` with the values of the training labels, and return the file.
+def write_label_map(
+    labels: np.ndarray,
+    source: Source,
+    task: Segmentation,
+    folder: Path,
+    name: str | None = None,
+    overwrite: bool = False,
+) -> Path:
+    """Write a label map as `NAME.nii.gz`, or as `NAME.png` for a 2D image that is not NIfTI.
 
-    Its name is the scan's stem. A number follows if a file of that name is not an earlier result for this
-    same scan, or has been edited since.
+    A file that already holds the same bytes is kept, so repeating a command adds nothing. If another file
+    has the name, the scan's folder is put before it, and after that a number behind it.
+
+    Args:
+        labels: Class indices `(times, *source.shape)`.
+        source: The scan's grid.
+        task: Gives each class's value.
+        folder: Where to write.
+        name: This scan's entry of `output_names`. By default, its stem.
+        overwrite: Replace a label map that afpe-monai wrote. No other file is ever replaced.
+
+    Returns:
+        The file.
     """
-    stored = as_stored_labels(labels, source, task)
-    path = _free_name(folder, source, ".png" if stored.ndim == 2 else ".nii.gz")
-    with atomic_path(path) as scratch:
-        if stored.ndim == 2:
-            _save_picture(stored, _mark(source, stored), scratch)
-        else:
-            _save_volume(stored, source, scratch)
+    stored, scan = as_stored_labels(labels, source, task), Path(source.path).absolute()
+    is_png = stored.ndim == 2 and not _is_nifti(source)
+    content, suffix = (_as_png(stored), ".png") if is_png else (_as_nifti(stored, source), ".nii.gz")
+    for stem in _candidates(name or _shortened(stem_of(scan)), scan, folder):
+        path = folder / f"{stem}{suffix}"
+        if path.is_file() and path.stat().st_size == len(content) and path.read_bytes() == content:
+            break
+        is_free = not any((folder / f"{stem}{ending}").exists() for ending in (suffix, *COMPANIONS))
+        if is_free or (overwrite and is_own_label_map(path)):
+            with atomic_path(path) as scratch:
+                scratch.write_bytes(content)
+            break
     return path
 
 
@@ -62,49 +117,53 @@ def stem_of(path: Path) -> str:
     return stem if stem and not suffix.isdecimal() and not path.is_dir() else name
 
 
-def _free_name(folder: Path, source: Source, suffix: str) -> Path:
-    stem = stem_of(Path(source.path))
-    paths = (folder / f"{stem}{f'_{n}' * (n > 1)}{suffix}" for n in itertools.count(1))
-    return next(path for path in paths if not path.exists() or _is_earlier_result(path, source))
+def _shortened(name: str) -> str:
+    return (
+        name
+        if len(encoded := name.encode(errors="replace")) <= _MAX_NAME_BYTES
+        else (encoded[:_MAX_NAME_BYTES].decode(errors="ignore"))
+    )
 
 
-def _mark(source: Source, stored: np.ndarray) -> str:
-    digest = hashlib.sha256(str(Path(source.path).resolve()).encode(errors="replace"))
-    digest.update(np.ascontiguousarray(stored).data)
-    return f"afpe-monai {digest.hexdigest()[:32]}"
+def _candidates(name: str, scan: Path, folder: Path) -> Iterator[str]:
+    yield name
+    if name == stem_of(scan) and scan.parent.resolve() != folder.resolve():
+        yield (name := _shortened(f"{scan.parent.resolve().name}_{name}"))
+    yield from (f"{name}_{number}" for number in itertools.count(2))
 
 
-def _is_earlier_result(path: Path, source: Source) -> bool:
-    with suppress(Exception):  # Whatever cannot be read is not ours.
-        if path.suffix == ".png":
-            with Image.open(path) as picture:
-                return picture.info.get(_PNG_KEY) == _mark(source, np.asarray(picture))
-        volume = nibabel.Nifti1Image.from_filename(path)
-        stated = volume.header["descrip"].item().decode()
-        return stated.startswith("afpe-monai") and stated == _mark(source, np.asarray(volume.dataobj))
-    return False
+def _is_nifti(source: Source) -> bool:
+    return Path(source.path).is_file() and detect_format(Path(source.path)) == "nifti"
 
 
-def _save_picture(stored: np.ndarray, mark: str, path: Path) -> None:
+def _as_png(stored: np.ndarray) -> bytes:
     if stored.dtype.itemsize > 2:
         raise InputError("PNG holds no label above 65,535. Train with smaller values.")
-    notes = PngImagePlugin.PngInfo()
-    notes.add_text(_PNG_KEY, mark)
-    Image.fromarray(stored).save(path, pnginfo=notes)
+    notes, stream = PngImagePlugin.PngInfo(), io.BytesIO()
+    notes.add_text("Software", SOFTWARE)
+    Image.fromarray(stored).save(stream, "PNG", pnginfo=notes)
+    return stream.getvalue()
 
 
-def _save_volume(stored: np.ndarray, source: Source, path: Path) -> None:
-    scan = Path(source.path)
-    if source.timestamps is not None:
+def _as_nifti(stored: np.ndarray, source: Source) -> bytes:
+    volume = nibabel.Nifti1Image(stored, None)
+    if _is_nifti(source):
+        # Even a header that contradicts itself, since each viewer then treats both files alike.
+        header = read_header(Path(source.path))
+        for field in (key for key in header if key.startswith(_GEOMETRY_FIELDS)):
+            volume.header[field] = header[field]
+    elif source.timestamps is not None:
         volume = nibabel.Nifti1Image(stored, np.diag([-source.spacing[1], -source.spacing[0], 1, 1]))
     else:
-        volume = nibabel.Nifti1Image(stored, np.array(source.affine))
+        affine = np.array(source.affine)
+        volume.header.set_sform(affine, "scanner")
+        volume.header.set_qform(_without_shear(affine), "scanner")
         volume.header.set_xyzt_units("mm")
-    if scan.is_file() and detect_format(scan) == "nifti":
-        # Even a header that contradicts itself, since each viewer then treats both files alike.
-        header = read_header(scan)
-        for name in ("pixdim", "xyzt_units", *(key for key in header if key.startswith(_PLACING))):
-            volume.header[name] = header[name]
-        volume = nibabel.Nifti1Image(stored, None, volume.header)
-    volume.header["descrip"] = _mark(source, stored).encode()
-    path.write_bytes(gzip.compress(volume.to_bytes(), compresslevel=3, mtime=0))
+    volume.header["descrip"] = f"{SOFTWARE} label map".encode()
+    return gzip.compress(volume.to_bytes(), compresslevel=3, mtime=0)
+
+
+def _without_shear(affine: np.ndarray) -> np.ndarray:
+    """The grid that ITK, which holds no shear, gives a tilted series: its slices' plane and their normal."""
+    directions, triangle = np.linalg.qr(affine[:3, :3])
+    return from_matvec(directions * np.sign(np.diag(triangle)) * voxel_sizes(affine), affine[:3, 3])

@@ -22,12 +22,14 @@ _ORDER = {
     "TemporalPositionIndex": "FrameContentSequence",
     "TriggerTime": "CardiacSynchronizationSequence",
     "NominalCardiacTriggerDelayTime": "CardiacSynchronizationSequence",
+    "NominalPercentageOfCardiacPhase": "CardiacSynchronizationSequence",
     "FrameReferenceTime": "FrameContentSequence",
     "AcquisitionNumber": "FrameContentSequence",
     "FrameAcquisitionNumber": "FrameContentSequence",
     "AcquisitionDate": "FrameContentSequence",
     "AcquisitionTime": "FrameContentSequence",
 }
+_REPEATS = {"FrameReferenceTime", *(name for name in _ORDER if "Acquisition" in name)}
 _MEND = "Keep one stack of slices in the folder."
 
 
@@ -58,6 +60,37 @@ def split_channels(groups: list[list[Slice]], name: Path) -> list[list[Slice]]:
     return [
         list(stack) for stack in zip(*(sorted(group, key=keys.__getitem__) for group in groups), strict=True)
     ]
+
+
+def split_acquisitions(groups: list[list[Slice]]) -> list[list[Slice]]:
+    """The slices of each repeated acquisition, in order of time. Echoes or phases are one acquisition."""
+    groups = [_without_copies(group) for group in groups]
+    slices, repeats = [part for group in groups for part in group], [group for group in groups if group[1:]]
+    if len(repeats) < 2 or any(len(set(map(_contrast, group))) > 1 for group in repeats):
+        return [slices]
+    header = slices[0].header
+    if (dicom.number(header, "CardiacNumberOfImages") or 0) > 1 or "DIFFUSION" in _image_type(slices[0]):
+        return [slices]
+    keys = _stated_keys(slices)
+    if _find_tie(groups, keys):
+        return [slices]
+    if len(set(map(len, groups))) == 1:
+        return list(map(list, zip(*(sorted(group, key=keys.__getitem__) for group in groups), strict=True)))
+    # They cover different lengths of the body, so only their numbers say which slices belong together.
+    numbers: dict[Slice, tuple] = {
+        part: (dicom.number(part.header, "AcquisitionNumber") or 0,) for part in slices
+    }
+    if _find_tie(groups, numbers):
+        return [slices]
+    return [[part for part in slices if numbers[part] == number] for number in sorted(set(numbers.values()))]
+
+
+def _contrast(part: Slice) -> tuple:
+    """What tells echoes, b-values, phases and Dixon images apart."""
+    stated = (
+        dicom.number(part.section(group), name) for name, group in _ORDER.items() if name not in _REPEATS
+    )
+    return (*stated, _image_type(part))
 
 
 def _find_tie(groups: list[list[Slice]], keys: dict[Slice, tuple]) -> list[Slice] | None:

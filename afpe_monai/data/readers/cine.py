@@ -36,20 +36,25 @@ def read_cine(path: Path) -> tuple[Footage, tuple[float, float] | None]:
         raise InputError(
             "it states no timing (FrameTime, FrameTimeVector or a frame rate). Export it again as a cine."
         )
+    (top, left, bottom, right), spacing = calibration(header, path)
+    return Footage(frames[:, top:bottom, left:right], timestamps, source.cropped((0, top, left))), spacing
+
+
+def calibration(header: Dataset, path: Path) -> tuple[list[int], tuple[float, float] | None]:
+    """The top, left, bottom and right edges of the ultrasound image, or of all pixels, and the spacing."""
+    edges = [0, 0, header.Rows, header.Columns]
     regions = [region for region in dicom.items(header, "SequenceOfUltrasoundRegions") if _is_image(region)]
     boxes = np.array([_box(region) for region in regions]).reshape(-1, 2, 2)
     # Whoever resized the pixels left the old calibration behind.
-    if (boxes[:, 1] > frames.shape[1:]).any():
+    if (boxes[:, 1] > edges[2:]).any():
         logger.warning(
             "%s: its ultrasound region exceeds the image, so it is not cropped and its spacing is ignored.",
             path,
         )
-        return Footage(frames, timestamps, source), None
+        return edges, None
     if len(boxes := boxes[((boxes[:, 0] >= 0) & (boxes[:, 0] < boxes[:, 1])).all(axis=1)]):
-        (top, left), (bottom, right) = boxes[:, 0].min(axis=0), boxes[:, 1].max(axis=0)
-        frames, source = frames[:, top : bottom + 1, left : right + 1], source.cropped((0, top, left))
-    spacing = next(filter(None, map(_spacing, regions)), None) or dicom.pixel_spacing(header)
-    return Footage(frames, timestamps, source), spacing
+        edges = [*boxes[:, 0].min(axis=0), *boxes[:, 1].max(axis=0) + 1]
+    return edges, next(filter(None, map(_spacing, regions)), None) or dicom.pixel_spacing(header)
 
 
 def _read_mpeg(path: Path, header: Dataset) -> Footage:

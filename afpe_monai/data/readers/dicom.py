@@ -16,6 +16,7 @@ from afpe_monai.data.readers.guards import MAX_INFLATED_BYTES, check_inflated_si
 from afpe_monai.errors import InputError
 
 _RADIOGRAPHY = {"CR", "DX", "MG", "RG", "IO", "PX", "XA", "RF", "DR"}
+_ULTRASOUND = {"US", "IVUS"}
 _TOMOGRAPHY = {"CT", "MR", "PT", "NM"}
 _UNSPECIFIC = {"", "OT", "SC"}
 _SCREENSHOT = re.compile(r"SCREEN[ _]?(SAVE|SHOT)|DOSE[ _]?(INFO|REPORT)|SUMMARY|CT_SOM\d+ PROT")
@@ -87,15 +88,15 @@ def frame_count(header: Dataset) -> int:
 
 
 def kind_of(header: Dataset) -> Kind | None:
-    """What the file can be read as. `None` for reports, localizers, ultrasound stills and the like."""
+    """What the file can be read as. `None` for reports, localizers and the like."""
     if "Rows" not in header or is_bystander(header):
         return None
     source = modality(header)
     if source in _TOMOGRAPHY or (source in _UNSPECIFIC and _is_placed(header)):
         return "volume"
-    if source in _RADIOGRAPHY | _UNSPECIFIC:
+    if source in _RADIOGRAPHY | _ULTRASOUND | _UNSPECIFIC:
         return "radiograph" if frame_count(header) == 1 else "video"
-    return "video" if source in ("US", "IVUS") and frame_count(header) > 1 else None
+    return None
 
 
 def is_bystander(header: Dataset) -> bool:
@@ -121,17 +122,12 @@ def _is_placed(header: Dataset) -> bool:
 
 
 def is_segmentation(header: Dataset) -> bool:
-    return modality(header) == "SEG" and "Rows" in header
+    return modality(header) == "RTSTRUCT" or (modality(header) == "SEG" and "Rows" in header)
 
 
 def require_kind(header: Dataset, kind: Kind) -> None:
     if (found := kind_of(header)) == kind:
         return
-    if modality(header) == "RTSTRUCT":
-        raise InputError(
-            "it holds contours (RTSTRUCT), not voxels. Convert it to a label map on its scan's grid, "
-            "as with `plastimatch convert` or 3D Slicer's SlicerRT, and save that as NIfTI or NRRD."
-        )
     if is_segmentation(header):
         raise not_a_scan()
     if is_bystander(header):

@@ -35,9 +35,9 @@ SUFFIXES: dict[Kind, tuple[str, ...]] = {
     "video": (".avi", ".mp4", ".m4v", ".mov", ".mkv", ".webm", ".gif", ".mpg", ".mpeg"),
 }
 _SUPPORTED: dict[Kind, str] = {
-    "radiograph": "PNG, JPEG, TIFF, WebP, BMP or DICOM",
+    "radiograph": "PNG, JPEG, TIFF, WebP, BMP, NIfTI or DICOM",
     "volume": "NIfTI, NRRD, MetaImage, MGZ, Analyze, a DICOM series, .npy or .npz",
-    "video": "AVI, MP4, MOV, MKV, MPEG, GIF or ultrasound DICOM",
+    "video": "AVI, MP4, MOV, MKV, MPEG, GIF, NIfTI or ultrasound DICOM",
 }
 # The first match wins. DICOM's preamble may itself be a TIFF header, so it comes first.
 _SIGNATURES = {

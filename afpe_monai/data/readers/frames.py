@@ -1,7 +1,6 @@
 """The pixels of a DICOM file, as it stores them."""
 
 import io
-import logging
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -16,9 +15,6 @@ from afpe_monai.data.readers import native, native_worker
 from afpe_monai.data.readers.dicom import frame_count
 from afpe_monai.data.readers.guards import damaged
 from afpe_monai.errors import InputError
-
-# pydicom logs a decoder's traceback before it raises the same cause, which we report in one line.
-logging.getLogger("pydicom.pixels.decoders.base").addFilter(lambda record: not record.exc_info)
 
 # pydicom's plugins, best first. Left to itself it prefers GDCM, which may abort on a damaged file.
 _SAFE_PLUGINS = ("pydicom", "pillow")

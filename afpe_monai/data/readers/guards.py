@@ -1,9 +1,12 @@
 """The limits on an input's size, and the boundary at which any failure becomes one line about a file."""
 
+import logging
 import math
+import threading
+import warnings
 import zlib
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
@@ -19,11 +22,37 @@ MAX_INFLATED_BYTES = 1024**3
 MAX_PADDING = 2**26
 
 
+class _Quiet:
+    """Silences libraries while any thread reads. Overlapping `catch_warnings` would undo each other."""
+
+    def __init__(self) -> None:
+        self._lock, self._readers, self._undo = threading.Lock(), 0, ExitStack()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            self._readers += 1
+            if self._readers == 1:
+                self._undo.enter_context(warnings.catch_warnings(action="ignore"))
+                for logger in map(logging.getLogger, ("pydicom", "highdicom", "nibabel.global", "PIL")):
+                    self._undo.callback(logger.setLevel, logger.level)
+                    logger.setLevel(logging.CRITICAL + 1)
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._readers -= 1
+            if not self._readers:
+                self._undo.close()
+
+
+_quiet = _Quiet()
+
+
 @contextmanager
 def reading(name: Path | str) -> Iterator[None]:
     """Raise a file's faults as an `InputError` of one line that starts with `name`. Let a program's pass."""
     try:
-        yield
+        with _quiet:
+            yield
     except Exception as error:
         if not (isinstance(error, InputError | MemoryError) or is_fault_of_file(error)):
             error.add_note(

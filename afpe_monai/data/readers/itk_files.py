@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from nibabel.affines import from_matvec
+from nibabel.affines import from_matvec, voxel_sizes
 
 from afpe_monai.data.readers import native, native_worker
 from afpe_monai.data.readers.detached import data_file, header_fields, text_header
@@ -20,7 +20,19 @@ _IMAGE_IO = {"nrrd": "NrrdImageIO", "metaimage": "MetaImageIO"}
 _SPACING_FIELDS = {"space directions", "spacedirections", "spacings", "elementspacing", "elementsize"}
 _ORIENTATION_FIELDS = {"transformmatrix", "orientation", "rotation"}
 _PATIENT_SPACE = re.compile(r"(left|right)\W?(anterior|posterior)\W?superior|ras|las|lps", re.IGNORECASE)
-_MM_PER_UNIT = {"m": 1000.0, "cm": 10.0, "um": 0.001, "µm": 0.001, "micron": 0.001, "microns": 0.001}
+_MM_PER_UNIT = {
+    name: mm
+    for mm, names in {
+        1000.0: "m meter metre",
+        10.0: "cm centimeter centimetre",
+        1.0: "mm millimeter millimetre",
+        1e-3: "um µm μm micron micrometer micrometre",
+        1e-6: "nm nanometer nanometre",
+    }.items()
+    for unit in names.split()
+    for name in ((unit, f"{unit}s") if len(unit) > 2 else (unit,))
+}
+_NO_LENGTH = ("s", "sec", "seconds", "ms", "msec", "none", "unknown", "pixel", "pixels", "px")
 
 
 def read_itk(path: Path, file_format: str) -> StoredVolume:
@@ -28,9 +40,12 @@ def read_itk(path: Path, file_format: str) -> StoredVolume:
     fields = dict(header_fields(path, file_format))
     if fields.get("encoding", "").lower() in ("bz2", "bzip2"):
         raise InputError("its compression (bzip2) cannot be read. Save it with gzip.")
+    has_spacing = not _SPACING_FIELDS.isdisjoint(fields)
+    if file_format == "nrrd":
+        has_spacing = _check_nrrd_axes(fields)
     arguments = str(path.absolute()), _IMAGE_IO[file_format]
     header = native.call(native_worker.read_itk_header, *arguments)
-    size, has_spacing = header["size"], not _SPACING_FIELDS.isdisjoint(fields)
+    size = header["size"]
     if len(size) < 3:
         raise InputError(f"it holds a flat image of {format_shape(size)}, where a 3D volume is needed.")
     if math.prod(size[3:]) > 1 and not has_spacing:
@@ -47,9 +62,26 @@ def read_itk(path: Path, file_format: str) -> StoredVolume:
     channels = by_slice.reshape(-1, *size[2::-1]).transpose(0, 3, 2, 1)
     if _ORIENTATION_FIELDS.isdisjoint(fields) and not _PATIENT_SPACE.match(fields.get("space", "")):
         warn_of_assumed_axes(path)
-    volume = StoredVolume(channels, _affine(header, fields), has_spacing, _modality(fields))
+    affine = _affine(header, fields)
+    if not has_spacing:
+        affine[:3, :3] /= voxel_sizes(affine)
+    volume = StoredVolume(channels, affine, has_spacing, _modality(fields))
     segments = _segments(header["metadata"])
     return _with_segments(volume, segments) if segments else volume
+
+
+def _check_nrrd_axes(fields: dict[str, str]) -> bool:
+    """Refuse a time axis that ITK would take for space. True if each spatial axis has a spacing."""
+    kinds = fields.get("kinds", "").lower().split()
+    if "time" in kinds and ("time" in kinds[:3] or "none" in fields.get("space directions", "")):
+        raise InputError(
+            f"its axis {kinds.index('time') + 1} is time, which ITK would take for space. "
+            "Save it as NIfTI with the axes x, y, z and then time."
+        )
+    spacings = fields.get("spacings", "").lower().split()
+    pairs = zip(spacings, kinds or ["domain"] * len(spacings), strict=False)
+    spatial = [size for size, kind in pairs if kind in ("domain", "space", "???", "none")][:3]
+    return not _SPACING_FIELDS.isdisjoint(fields) and not any("nan" in size for size in spatial)
 
 
 def _is_one_compressed_stream(fields: dict[str, str]) -> bool:
@@ -62,9 +94,19 @@ def _affine(header: dict[str, Any], fields: dict[str, str]) -> np.ndarray:
     axes = len(header["size"])
     steps = (np.reshape(header["direction"], (axes, axes)) * header["spacing"])[:3, :3]
     affine = LPS_TO_RAS @ from_matvec(steps, np.array(header["origin"][:3]))
-    units = re.findall(r"\w+", fields.get("space units") or fields.get("distanceunits") or "")
-    affine[:3] *= _MM_PER_UNIT.get(units[0], 1.0) if units else 1.0
+    if units := _mm_per_unit(fields.get("space units") or fields.get("distanceunits") or ""):
+        affine[:3] *= np.array(units)[:, None]
+    elif units := _mm_per_unit(fields.get("units", "")):  # These belong to the array's axes.
+        affine[:3, :3] *= units
     return affine
+
+
+def _mm_per_unit(stated: str) -> list[float]:
+    """One factor for all of the first three units that a field names, or one for each."""
+    units = [unit for unit in re.findall(r"\w+", stated.lower()) if unit not in _NO_LENGTH][:3]
+    if unknown := [unit for unit in units if unit not in _MM_PER_UNIT]:
+        raise InputError(f"its unit of length ({unknown[0]}) is not known. Save it in millimetres.")
+    return [_MM_PER_UNIT[unit] for unit in (units if len(units) == 3 else units[:1])]
 
 
 def _modality(fields: dict[str, str]) -> str:

@@ -1,21 +1,28 @@
 """NIfTI-1 and NIfTI-2 files and .hdr/.img pairs, and their forerunner Analyze."""
 
 import logging
+import math
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from nibabel import Nifti1Header, Nifti2Header, Spm2AnalyzeHeader
 from nibabel.affines import voxel_sizes
 
+from afpe_monai.data.readers.arrays import check_real
 from afpe_monai.data.readers.detached import data_file
+from afpe_monai.data.readers.guards import check_video_size, format_shape
 from afpe_monai.data.readers.notes import warn_once
+from afpe_monai.data.readers.pixels import check_finite
 from afpe_monai.data.readers.stored import StoredVolume, is_identity, warn_of_assumed_axes
 from afpe_monai.data.readers.voxels import read_start, read_voxels
+from afpe_monai.errors import InputError
 
 logger = logging.getLogger(__name__)
 
 _MM_PER_UNIT = {1: 1000.0, 3: 0.001}  # Metres and microns. Files that name no unit mean millimetres.
+_SECONDS_PER_UNIT = {16: 1e-3, 24: 1e-6}
+_LONGEST_FRAME_S = 0.2  # A longer step is a length that a writer filled in.
 
 
 def read_header(path: Path) -> Any:
@@ -113,3 +120,46 @@ def _qform(header: Nifti1Header, spacing: np.ndarray) -> np.ndarray | None:
     except ValueError:  # The quaternion is longer than 1.
         return None
     return qform if np.isfinite(qform).all() else None
+
+
+def plane_kind(header: Any) -> Literal["radiograph", "video"] | None:
+    """Whether it can be read as a 2D image or as a video. Slices that lie in a scanner are no frames."""
+    shape = header.get_data_shape()
+    if len(shape) < 2 or math.prod(shape[2:]) == 1:
+        return "radiograph" if len(shape) > 1 else None
+    if shape[2] == 1:
+        return "video" if math.prod(shape[4:]) == 1 else None
+    offsets = [header[f"srow_{axis}"][3] for axis in "xyz"] + [header[f"qoffset_{axis}"] for axis in "xyz"]
+    is_stack = any(offsets) or header["pixdim"][3] > 1 or math.prod(shape[3:]) > 1
+    return None if is_stack else "video"
+
+
+def read_planes(path: Path, kind: str) -> tuple[np.ndarray, tuple[float, float] | None]:
+    """The values `(frames, rows, columns)` of an image or a video, and the mm between rows and columns.
+
+    The file's x runs along a row and its y down a column, as ITK has it.
+    """
+    header = read_header(path)
+    if plane_kind(header) != kind:
+        shape = format_shape(header.get_data_shape())
+        needed = (
+            "a video (x, y, time) with no slice distance or position" if kind == "video" else "a 2D image"
+        )
+        raise InputError(f"this NIfTI file ({shape}) is not {needed}. Use a bundle that reads a volume.")
+    columns, rows, *further = map(int, header.get_data_shape())
+    check_video_size(math.prod(further), rows, columns)
+    check_real(header.get_data_dtype())
+    offset = max(float(header["vox_offset"]), header.single_vox_offset)
+    values = read_voxels(path, header, offset, may_be_flat=True)[0].T
+    check_finite(values)
+    column_mm, row_mm = np.abs(header["pixdim"][1:3]) * _MM_PER_UNIT.get(int(header["xyzt_units"]) & 7, 1.0)
+    is_stated = 0 < row_mm * column_mm < np.inf and (row_mm, column_mm) != (1, 1)
+    return values, (float(row_mm), float(column_mm)) if is_stated else None
+
+
+def frame_interval(header: Any) -> float | None:
+    """The seconds between a video's frames, if the header states them."""
+    axis, unit = 4 if header["dim"][3] == 1 else 3, int(header["xyzt_units"]) & 56
+    step = float(header["pixdim"][axis])
+    seconds = step * _SECONDS_PER_UNIT.get(unit, 1.0)
+    return seconds if step != 1 and 0 < seconds <= _LONGEST_FRAME_S else None

@@ -18,6 +18,7 @@ from afpe_monai.data.readers.itk_files import read_itk
 from afpe_monai.data.readers.mgh import read_mgh
 from afpe_monai.data.readers.nifti import read_nifti
 from afpe_monai.data.readers.pixels import check_finite
+from afpe_monai.data.readers.rtstruct import read_rtstruct
 from afpe_monai.data.readers.seg import read_seg
 from afpe_monai.data.readers.stack import read_series
 from afpe_monai.data.readers.stored import StoredVolume, is_identity
@@ -39,14 +40,16 @@ class Oriented(NamedTuple):
     meta: dict[str, Any]
 
 
-def read_stored(path: Path, holds_labels: bool) -> StoredVolume:
+def read_stored(path: Path, holds_labels: bool, acquisition: int | None = None) -> StoredVolume:
+    if acquisition is not None:
+        return read_series(path, holds_labels, acquisition)
     if path.is_dir():
         return read_series(path, holds_labels)
     path = header_for(path)
     match file_format := detect_format(path):
         case "dicom":
             if holds_labels and dicom.is_segmentation(header := dicom.read_header(path)):
-                return read_seg(path, header)
+                return (read_seg if dicom.modality(header) == "SEG" else read_rtstruct)(path, header)
             return read_series(path, holds_labels)
         case "nifti":
             return read_nifti(path, file_format)
@@ -77,7 +80,7 @@ def as_volume(stored: StoredVolume, name: Path | str) -> Oriented:
     intensities = values.astype(np.float32, order="C")
     if values.dtype.kind == "f" and not np.isfinite(intensities).all():
         _fill_nan(intensities, name)
-    return _oriented(intensities, stored, source)
+    return _oriented(intensities, stored, source, acquisitions=stored.acquisitions)
 
 
 def as_mask(stored: StoredVolume) -> Oriented:
@@ -86,7 +89,7 @@ def as_mask(stored: StoredVolume) -> Oriented:
             f"it holds {len(stored.channels)} volumes, where a mask is one. Save each on its own."
         )
     values, source = _in_lps_order(stored)
-    return _oriented(_to_labels(values), stored, source, label_names=stored.label_names or {})
+    return _oriented(to_labels(values), stored, source, label_names=stored.label_names or {})
 
 
 def _in_lps_order(stored: StoredVolume) -> tuple[np.ndarray, SourceGrid]:
@@ -129,7 +132,7 @@ def _fill_nan(channels: np.ndarray, name: Path | str) -> None:
     )
 
 
-def _to_labels(values: np.ndarray) -> np.ndarray:
+def to_labels(values: np.ndarray) -> np.ndarray:
     if values.dtype.kind == "f":
         check_finite(values)
         whole = np.rint(values)

@@ -45,3 +45,9 @@ def _without_outliers(levels: np.ndarray) -> np.ndarray:
     start = max((gap + 1 for gap in gaps if levels[gap] < lower - reach), default=0)
     stop = min((gap + 1 for gap in gaps if levels[gap + 1] > upper + reach), default=len(levels))
     return levels[start:stop] if stop - start >= len(levels) / 2 else levels
+
+
+def to_grey_levels(values: np.ndarray) -> np.ndarray:
+    """Whole numbers in 0..255 stay as they are, in any type. Other values are stretched."""
+    fits = values.min() >= 0 and values.max() <= 255 and (values.dtype.kind != "f" or not (values % 1).any())
+    return values if fits else stretch(values)

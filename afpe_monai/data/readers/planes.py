@@ -6,10 +6,11 @@ import numpy as np
 from monai.data import MetaTensor
 from PIL import Image
 
-from afpe_monai.data.readers import dicom
+from afpe_monai.data.readers import dicom, nifti
 from afpe_monai.data.readers.container import CONTAINERS
 from afpe_monai.data.readers.formats import detect_format
 from afpe_monai.data.readers.guards import reading
+from afpe_monai.data.readers.oriented import to_labels
 from afpe_monai.data.readers.pictures import open_picture
 from afpe_monai.data.readers.radiograph import read_radiograph
 from afpe_monai.data.readers.video import read_video
@@ -21,16 +22,22 @@ def read_image_or_video(path: Path) -> MetaTensor:
     with reading(path):
         file_format = detect_format(path)
         moves = file_format == "dicom" and dicom.kind_of(dicom.read_header(path)) == "video"
+        moves |= file_format == "nifti" and nifti.plane_kind(nifti.read_header(path)) != "radiograph"
     return (read_video if moves or file_format in CONTAINERS else read_radiograph)(path)
 
 
 def is_picture(path: Path) -> bool:
+    """Whether it is an image file, or a NIfTI file of two axes."""
     with reading(path):
-        return not path.is_dir() and detect_format(path) == "picture"
+        file_format = None if path.is_dir() else detect_format(path)
+        return file_format == "picture" or (file_format == "nifti" and nifti.read_header(path)["dim"][0] == 2)
 
 
 def read_label_picture(path: Path) -> np.ndarray:
     """The values `(rows, columns)` as they are stored: grey levels, or the indices of a palette."""
+    with reading(path):
+        if detect_format(path) == "nifti":
+            return to_labels(nifti.read_planes(path, "radiograph")[0][0]).astype(np.int32)
     with reading(path), open_picture(path) as picture:
         if picture.format in ("JPEG", "MPO"):
             raise InputError("JPEG changes a label map's values. Save it as PNG, from the original.")

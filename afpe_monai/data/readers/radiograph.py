@@ -1,4 +1,4 @@
-"""Radiographs from picture files and DICOM."""
+"""Radiographs and other 2D images, from image files, NIfTI and DICOM."""
 
 import logging
 from pathlib import Path
@@ -9,12 +9,15 @@ from nibabel.orientations import apply_orientation
 from pydicom import Dataset
 
 from afpe_monai.data.readers import dicom
+from afpe_monai.data.readers.cine import calibration
 from afpe_monai.data.readers.display import read_display_frames
 from afpe_monai.data.readers.formats import detect_format, unsupported
 from afpe_monai.data.readers.grid import SourceGrid, Turn
 from afpe_monai.data.readers.guards import check_image_size, reading
 from afpe_monai.data.readers.image import as_image
+from afpe_monai.data.readers.nifti import read_planes
 from afpe_monai.data.readers.pictures import EXIF_TURNS, read_picture
+from afpe_monai.data.readers.pixels import to_grey_levels
 
 logger = logging.getLogger(__name__)
 
@@ -33,6 +36,9 @@ def read_radiograph(path: Path) -> MetaTensor:
             values, turn, spacing = _read_dicom(path)
         elif file_format == "picture":
             (values, turn), spacing = read_picture(path), None
+        elif file_format == "nifti":
+            frames, spacing = read_planes(path, "radiograph")
+            values, turn = to_grey_levels(frames[0]), _AS_STORED
         else:
             raise unsupported("radiograph")
         source = SourceGrid.turned([values.shape[place] for place, _ in turn], turn)
@@ -54,7 +60,7 @@ def _read_dicom(path: Path) -> tuple[np.ndarray, Turn, tuple[float, float] | Non
             "Export the one marked FOR PRESENTATION.",
             path,
         )
-    turn, spacing = _patient_turn(header, path), dicom.pixel_spacing(header)
+    turn, spacing = _patient_turn(header, path), calibration(header, path)[1]
     if spacing and turn[0][0] == 1:
         spacing = spacing[::-1]
     return apply_orientation(stored, np.array(turn)), turn, spacing

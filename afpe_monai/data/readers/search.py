@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from afpe_monai.data.readers import dicom
+from afpe_monai.data.readers import dicom, nifti
 from afpe_monai.data.readers.detached import data_file, header_for
 from afpe_monai.data.readers.formats import (
     Kind,
@@ -19,10 +19,14 @@ from afpe_monai.data.readers.formats import (
 )
 from afpe_monai.data.readers.guards import reading
 from afpe_monai.data.readers.notes import name_a_few
-from afpe_monai.data.readers.series import SeriesKey, is_derived_still, series_key
+from afpe_monai.data.readers.series import Member, SeriesKey, is_derived_still, member_of, series_keys
+from afpe_monai.data.readers.voxels import read_start
 from afpe_monai.errors import InputError, unknown_name
 
 logger = logging.getLogger(__name__)
+
+SOFTWARE = "afpe-monai"
+COMPANIONS = (".beats.csv", ".volume.png", ".contours.mp4")  # What may be written beside a label map.
 
 _DETACHED_HEADERS = (".hdr", ".hdr.gz", ".mhd", ".nhdr")
 _UNSUPPORTED = re.compile(
@@ -34,6 +38,7 @@ _UNSUPPORTED = re.compile(
 )
 _NOT_READ = "in a format that is not read, so convert or unpack them"
 _BYSTANDER = "of localizers or screenshots"
+_OUTPUT = "that afpe-monai wrote"
 _SKIPPED_KINDS = {
     "radiograph": "of radiographs or pictures",
     "volume": "of volumes",
@@ -54,13 +59,14 @@ class _Finding(NamedTuple):
     kind: str
     series: SeriesKey | None = None
     is_derived_still: bool = False
+    member: Member | None = None
 
 
 def find_inputs(paths: Paths, kind: Kind | Literal["mask", "image"]) -> list[Path]:
     """List each input once, spelt as in `paths`: the files named, and those of `kind` below the folders.
 
     A DICOM series is one input. Files that are missing or damaged are listed, for a reader to report.
-    "mask" finds what "volume" does, and also DICOM SEG and .seg.nrrd. "image" finds radiographs and
+    "mask" finds what "volume" does, and also DICOM SEG, RTSTRUCT and .seg.nrrd. "image" finds radiographs and
     videos. One warning names the scans left out.
     """
     if kind not in (*_SKIPPED_KINDS, "image"):
@@ -68,15 +74,20 @@ def find_inputs(paths: Paths, kind: Kind | Literal["mask", "image"]) -> list[Pat
     wanted = {kind, "damaged", *{"mask": ["volume"], "image": ["radiograph", "video"]}.get(kind, ())}
     inputs: dict[SeriesKey | Path, Path] = {}
     skipped: dict[Path, str] = {}
+    beside: dict[Path, dict[Path, _Finding]] = {}
     for path in as_paths(paths):
         if _is_folder(path):
             for files in walk(path):
-                findings = _inspect_folder(files)
+                findings = _inspect_folder(files, wanted)
                 skipped |= {file: found.kind for file, found in findings.items() if found.kind not in wanted}
                 for identity, found in _inputs_among(findings, wanted):
                     inputs.setdefault(identity, found)
         else:
-            series = _inspect(path).series if "volume" in wanted and looks_like_dicom(path) else None
+            series = None
+            if "volume" in wanted and looks_like_dicom(path):
+                if path.parent not in beside:
+                    beside[path.parent] = _inspect_folder(next(walk(path.parent), []), wanted)
+                series = beside[path.parent].get(path, _Finding("")).series
             inputs.setdefault(series or header_for(path).absolute(), path)
     _warn_of_split_series(inputs)
     _warn_of_skipped({file: reason for file, reason in skipped.items() if file.absolute() not in inputs})
@@ -115,7 +126,7 @@ def _inspect(file: Path) -> _Finding:
         with reading(file):
             header = dicom.read_header(file)
             if (kind := dicom.kind_of(header)) == "volume":
-                return _Finding(kind, series_key(file, header), is_derived_still(header))
+                return _Finding(kind, None, is_derived_still(header), member_of(file, header))
             if dicom.is_segmentation(header):
                 return _Finding("mask")
             if dicom.is_bystander(header):
@@ -125,7 +136,7 @@ def _inspect(file: Path) -> _Finding:
         return _Finding("damaged")
 
 
-def _inspect_folder(files: list[Path]) -> dict[Path, _Finding]:
+def _inspect_folder(files: list[Path], wanted: set[str]) -> dict[Path, _Finding]:
     """What each of one folder's files is, if it looks like a scan and is not the data of another."""
     findings = {}
     data_files = set(_data_files(files))
@@ -136,14 +147,44 @@ def _inspect_folder(files: list[Path]) -> dict[Path, _Finding]:
         if looks_like_dicom(file):
             findings[file] = _inspect(file)
         elif kind := kind_by_name(file):
-            findings[file] = _Finding("mask" if name.endswith((".seg.nrrd", ".seg.nhdr")) else kind)
+            findings[file] = _Finding(_kind_of_file(file, kind, wanted))
         elif _UNSUPPORTED.search(name):
             findings[file] = _Finding(_NOT_READ)
+    members = {file: found.member for file, found in findings.items() if found.member}
+    findings |= {file: findings[file]._replace(series=key) for file, key in series_keys(members).items()}
     sizes = Counter(found.series for found in findings.values())
     return {
         file: _Finding(_BYSTANDER) if found.is_derived_still and sizes[found.series] == 1 else found
         for file, found in findings.items()
     }
+
+
+def _kind_of_file(file: Path, by_name: Kind, wanted: set[str]) -> str:
+    name = file.name.lower()
+    if name.endswith((".seg.nrrd", ".seg.nhdr")):
+        return "mask"
+    if is_own_label_map(file):
+        return "mask" if by_name == "volume" else _OUTPUT
+    if name.endswith(COMPANIONS) and is_own_label_map(
+        file.with_name(f"{file.name.rsplit('.', 2)[0]}.nii.gz")
+    ):
+        return _OUTPUT
+    if name.endswith((".nii", ".nii.gz")):
+        with suppress(InputError), reading(file):
+            header = nifti.read_header(file)
+            if detect_format(file) == "nifti" and ("volume" not in wanted or header["dim"][0] == 2):
+                return nifti.plane_kind(header) or by_name
+    return by_name
+
+
+def is_own_label_map(file: Path) -> bool:
+    """Whether its header names afpe-monai as its writer."""
+    with suppress(InputError), reading(file):
+        if file.name.endswith(".nii.gz") and detect_format(file) == "nifti":
+            return nifti.read_header(file)["descrip"].item().startswith(SOFTWARE.encode())
+        if file.suffix == ".png" and detect_format(file) == "picture":
+            return f"tEXtSoftware\0{SOFTWARE}".encode() in read_start(file, 128)
+    return False
 
 
 def _data_files(files: list[Path]) -> Iterator[Path]:

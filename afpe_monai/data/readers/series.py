@@ -1,5 +1,7 @@
 """Sorting DICOM files into series, and finding the files that one input is read from."""
 
+import re
+from collections import defaultdict
 from collections.abc import Iterable
 from functools import lru_cache
 from pathlib import Path
@@ -23,6 +25,7 @@ from afpe_monai.errors import InputError
 
 _LISTED_SERIES = 8
 _FEWEST_BESIDE_A_PLAN = 3
+_SHARED_BY_A_STACK = ("PatientID", "FrameOfReferenceUID", "Modality", "Rows", "Columns", "PixelSpacing")
 
 Headers = dict[Path, Dataset]
 
@@ -35,14 +38,50 @@ class SeriesKey(NamedTuple):
     stand_ins: tuple[str, ...] = ()
 
 
-def series_key(path: Path, header: Dataset) -> SeriesKey:
+class Member(NamedTuple):
+    """What is needed of one file to find its series.
+
+    Attributes:
+        key: By its UID.
+        stack: By its geometry, for a series that lies in one plane.
+        depths: Of its frames along their normal.
+    """
+
+    key: SeriesKey
+    stack: SeriesKey | None
+    depths: frozenset[float]
+
+
+def member_of(path: Path, header: Dataset) -> Member:
+    place, uid = path.absolute().parent, str(header.get("SeriesInstanceUID") or "")
     if "Rows" in header and dicom.frame_count(header) > 1:  # A whole volume in one file.
-        return SeriesKey(path.absolute())
-    if uid := header.get("SeriesInstanceUID"):
-        return SeriesKey(path.absolute().parent, str(uid))
+        return Member(SeriesKey(path.absolute()), None, frozenset())
     # Some anonymisers blank the UID.
-    keywords = ("SeriesNumber", "SeriesDescription", "FrameOfReferenceUID", "Modality")
-    return SeriesKey(path.absolute().parent, "", tuple(str(header.get(keyword)) for keyword in keywords))
+    keywords = () if uid else ("SeriesNumber", "SeriesDescription", "FrameOfReferenceUID", "Modality")
+    key = SeriesKey(place, uid, tuple(str(header.get(keyword)) for keyword in keywords))
+    position, axes = (dicom.numbers(header, f"Image{name}Patient") for name in ("Position", "Orientation"))
+    if len(position) != 3 or len(axes) != 6 or dicom.is_bystander(header):
+        return Member(key, None, frozenset())
+    # Scanners number the descriptions of a stack's slices.
+    alike = [re.sub(r"\d+$", "", str(header.get("SeriesDescription"))), *map(header.get, _SHARED_BY_A_STACK)]
+    stack = SeriesKey(place, "", tuple(map(str, [*alike, axes.round(3) + 0])))
+    return Member(key, stack, frozenset([round(position @ np.cross(axes[:3], axes[3:]), 1)]))
+
+
+def series_keys(members: dict[Path, Member]) -> dict[Path, SeriesKey]:
+    """Each file's series. Series of one plane each are one, if their planes form a stack."""
+    planes: dict[SeriesKey, set[float]] = defaultdict(set)
+    for member in members.values():
+        planes[member.key] |= member.depths
+    flat = {
+        file: member.stack
+        for file, member in members.items()
+        if member.stack and len(planes[member.key]) == 1
+    }
+    for file, stack in flat.items():
+        planes[stack] |= members[file].depths
+    joined = {file: stack for file, stack in flat.items() if len(planes[stack]) > 1}
+    return {file: joined.get(file, member.key) for file, member in members.items()}
 
 
 def is_derived_still(header: Dataset) -> bool:
@@ -99,12 +138,15 @@ def _planning_image(slices: Headers) -> Path | None:
 
 def _group(files: Iterable[Path]) -> dict[SeriesKey, Headers]:
     """The header of each file, by series. An unreadable one is an error, since it may be the last slice."""
-    series: dict[SeriesKey, Headers] = {}
+    headers, members = {}, {}
     for file in filter(looks_like_dicom, files):
         with reading(file.name):
             header = dicom.read_header(file)
             if dicom.kind_of(header) == "volume" or dicom.is_bystander(header):
-                series.setdefault(series_key(file, header), {})[file] = header
+                headers[file], members[file] = header, member_of(file, header)
+    series: dict[SeriesKey, Headers] = {}
+    for file, key in series_keys(members).items():
+        series.setdefault(key, {})[file] = headers[file]
     return series
 
 
@@ -113,16 +155,21 @@ def _series_of(file: Path) -> Headers:
     dicom.require_kind(header, "volume")
     if dicom.frame_count(header) > 1:
         return {file: header}
-    key = series_key(file, header)
-    names = _index_series(file_stamps(list_folder(key.place)[0])).get(key, [])
-    return _group(map(file.with_name, names)).get(key, {}) | {file: header}
+    names = _index_series(file_stamps(list_folder(file.absolute().parent)[0])).get(file.name, [])
+    headers = {}
+    for name in names:
+        with reading(name):
+            headers[file.with_name(name)] = dicom.read_header(file.with_name(name))
+    return headers | {file: header}
 
 
 @lru_cache(maxsize=1)
-def _index_series(stamps: tuple[Stamp, ...]) -> dict[SeriesKey, list[str]]:
-    """The file names of each series. Without the cache, each series of a folder would read all the others."""
-    series = _group(Path(path) for path, *_ in stamps)
-    return {key: [file.name for file in headers] for key, headers in series.items()}
+def _index_series(stamps: tuple[Stamp, ...]) -> dict[str, list[str]]:
+    """The names in each file's series. Without the cache, each series of a folder would read all others."""
+    series = [
+        [file.name for file in headers] for headers in _group(Path(path) for path, *_ in stamps).values()
+    ]
+    return {name: names for names in series for name in names}
 
 
 def _scans_among(files: Iterable[Path]) -> list[Headers]:

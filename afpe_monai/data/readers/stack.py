@@ -2,18 +2,21 @@
 
 import logging
 import math
+from contextlib import suppress
 from itertools import groupby
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from afpe_monai.data.readers import dicom
-from afpe_monai.data.readers.channels import split_channels
+from afpe_monai.data.readers.channels import split_acquisitions, split_channels
 from afpe_monai.data.readers.display import rescale
+from afpe_monai.data.readers.formats import looks_like_dicom
 from afpe_monai.data.readers.frames import read_frames
 from afpe_monai.data.readers.guards import check_volume_size, reading
 from afpe_monai.data.readers.notes import name_a_few
-from afpe_monai.data.readers.series import select_series
+from afpe_monai.data.readers.series import Headers, select_series
 from afpe_monai.data.readers.slices import (
     POSITION_TOLERANCE,
     Slice,
@@ -28,9 +31,76 @@ from afpe_monai.errors import InputError
 logger = logging.getLogger(__name__)
 
 
-def read_series(path: Path, holds_labels: bool) -> StoredVolume:
+class Layout(NamedTuple):
+    """Where a series' slices go.
+
+    Attributes:
+        stacks: Each channel's slices, in order.
+        sampled: For a series with two slice steps, the fractional slice at each index of the even grid.
+        acquisitions: How many of the stacks are repeats of one scan; 1 if they are echoes or phases.
+    """
+
+    stacks: list[list[Slice]]
+    sampled: np.ndarray | None
+    affine: np.ndarray
+    acquisitions: int
+
+
+def read_series(path: Path, holds_labels: bool, acquisition: int | None = None) -> StoredVolume:
     """Read the only series in a folder, or the series of a file, as (channels, columns, rows, slices)."""
     headers, left_out = select_series(path)
+    stacks, sampled, affine, acquisitions = layout_of(headers, path, acquisition)
+    first = stacks[0][0]
+    values = _decode([part for stack in stacks for part in stack]).reshape(len(stacks), -1, *first.size)
+    if sampled is not None:
+        values = values[:, np.rint(sampled).astype(int)] if holds_labels else _interpolate(values, sampled)
+    if left_out:
+        names = name_a_few([file.name for file in left_out])
+        logger.warning("%s: planning images and screenshots in its series are skipped: %s.", path, names)
+    return StoredVolume(
+        values.transpose(0, 3, 2, 1),
+        affine,
+        first.spacing is not None,
+        dicom.modality(first.header),
+        acquisitions=acquisitions,
+    )
+
+
+def count_acquisitions(path: Path) -> int:
+    """Count the repeated acquisitions in a DICOM series, such as a CT's contrast phases, from its headers.
+
+    Args:
+        path: What `read_volume` takes.
+
+    Returns:
+        1 for any other scan, for echoes, b-values and cardiac phases, and for what cannot be read.
+    """
+    path = Path(path)
+    with suppress(InputError), reading(path):
+        if path.is_dir() or looks_like_dicom(path):
+            return len(split_acquisitions(_positions(select_series(path)[0])))
+    return 1
+
+
+def layout_of(headers: Headers, name: Path, acquisition: int | None = None) -> Layout:
+    groups = _positions(headers)
+    repeats = split_acquisitions(groups)
+    if acquisition is not None:
+        if acquisition not in range(len(repeats)):
+            raise InputError(f"it holds {len(repeats)} acquisition(s), so none has the index {acquisition}.")
+        groups, repeats = by_position(repeats[acquisition]), [repeats[acquisition]]
+    if len(groups) == 1:
+        raise InputError("its series has only one slice here. Put the whole series in one folder.")
+    stacks = split_channels(groups, name)
+    positions = np.array([part.position for part in stacks[0]])
+    sampled = None if lie_at(positions, np.arange(len(positions))) else _even_sampling(stacks[0], name)
+    count = len(positions if sampled is None else sampled)
+    check_volume_size((*stacks[0][0].size[::-1], count), len(stacks))
+    affine = affine_of(stacks[0][0], (positions[-1] - positions[0]) / (count - 1))
+    return Layout(stacks, sampled, affine, len(repeats))
+
+
+def _positions(headers: Headers) -> list[list[Slice]]:
     first = next(iter(headers.values()))
     check_volume_size((first.Columns, first.Rows, sum(map(dicom.frame_count, headers.values()))))
     slices = []
@@ -39,23 +109,7 @@ def read_series(path: Path, holds_labels: bool) -> StoredVolume:
             if header.PhotometricInterpretation == "PALETTE COLOR":
                 raise InputError("it is a colour picture, not measured values. Use the original series.")
             slices += slices_of(file, header)
-    groups = by_position(slices)
-    if len(groups) == 1:
-        raise InputError("its series has only one slice here. Put the whole series in one folder.")
-    stacks = split_channels(groups, path)
-    positions = np.array([part.position for part in stacks[0]])
-    sampled = None if lie_at(positions, np.arange(len(positions))) else _even_sampling(stacks[0], path)
-    count = len(positions if sampled is None else sampled)
-    check_volume_size((first.Columns, first.Rows, count), len(stacks))
-    values = _decode([part for stack in stacks for part in stack]).reshape(len(stacks), -1, *slices[0].size)
-    if sampled is not None:
-        values = values[:, np.rint(sampled).astype(int)] if holds_labels else _interpolate(values, sampled)
-    if left_out:
-        names = name_a_few([file.name for file in left_out])
-        logger.warning("%s: planning images and screenshots in its series are skipped: %s.", path, names)
-    affine = affine_of(stacks[0][0], (positions[-1] - positions[0]) / (count - 1))
-    has_spacing = slices[0].spacing is not None
-    return StoredVolume(values.transpose(0, 3, 2, 1), affine, has_spacing, dicom.modality(first))
+    return by_position(slices)
 
 
 def _even_sampling(stack: list[Slice], name: Path) -> np.ndarray:

@@ -11,15 +11,16 @@ from afpe_monai.data.readers.image import as_image
 from afpe_monai.data.readers.oriented import Oriented, as_mask, as_volume, from_array, read_stored
 
 
-def read_volume(path: Path) -> MetaTensor:
+def read_volume(path: Path, acquisition: int | None = None) -> MetaTensor:
     """Read a (channels, x, y, z) float32 volume whose axes run toward the patient's left, back and head.
 
     `path` is a volume's file, a folder with one DICOM series, or any one file of a series. The channels
     are a 4D file's volumes in stored order, or a series' echoes or phases by echo time and then by time.
+    `acquisition` reads only that one, from 0, of those that `count_acquisitions` counts.
     """
     path = Path(path)
     with reading(path):
-        return _wrap(as_volume(read_stored(path, holds_labels=False), path), path)
+        return _wrap(as_volume(read_stored(path, False, acquisition), path), path)
 
 
 def read_mask(path: Path) -> MetaTensor:

@@ -31,9 +31,11 @@ def read_start(path: Path, size: int) -> bytes:
         return stream.read(size)
 
 
-def read_voxels(path: Path, header: Any, offset: float) -> np.ndarray:
+def read_voxels(path: Path, header: Any, offset: float, may_be_flat: bool = False) -> np.ndarray:
     """(channels, i, j, k), rescaled. The volumes of all further axes are channels, in stored order."""
     shape, dtype = tuple(map(int, header.get_data_shape())), header.get_data_dtype()
+    if may_be_flat:
+        shape = (*shape[:2], math.prod(shape[2:]))
     if len(shape) < 3:
         raise InputError(f"it holds a flat image of {format_shape(shape)}, where a 3D volume is needed.")
     if not 0 <= offset < 2**32 or not dtype.itemsize:

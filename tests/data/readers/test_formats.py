@@ -163,3 +163,36 @@ def test_changed_compressed_voxels_never_give_other_values(tmp_path, name):
     for place in range(len(content) - 1000, len(content) - 10, 23):
         (tmp_path / name).write_bytes(content[:place] + bytes([content[place] ^ 0x55]) + content[place + 1 :])
         assert_refused(read_volume, tmp_path / name, "damaged")
+
+
+def nrrd_with(path, fields):
+    header = f"NRRD0005\ntype: short\ndimension: 3\nsizes: 6 5 4\nendian: little\nencoding: raw\n{fields}\n\n"
+    path.write_bytes(header.encode() + numbered_volume().astype("<i2").tobytes(order="F"))
+    return path
+
+
+@pytest.mark.parametrize(
+    ("fields", "spacing"),
+    [
+        ('spacings: 0.1 0.2 0.3\nunits: "cm" "cm" "cm"', [1, 2, 3]),
+        ('spacings: 100 0.2 3\nunits: "microns" "cm" "mm"', [0.1, 2, 3]),
+        ("spacings: nan nan nan", None),
+        ("spacings: 2 2 NaN", None),
+    ],
+)
+def test_nrrd_spacings_are_in_millimetres_or_absent(tmp_path, fields, spacing):
+    image = read_volume(nrrd_with(tmp_path / "a.nrrd", fields))
+    assert image.meta["has_spacing"] == (spacing is not None)
+    np.testing.assert_allclose(image.pixdim, spacing or 1)
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ("kinds: time space space\nspacings: 40 1 1", "axis 1 is time"),
+        ("kinds: time space space space\nspacings: 40 1 1 1", "axis 1 is time"),
+        ('spacings: 1 1 1\nunits: "in" "in" "in"', r"unit of length \(in\)"),
+    ],
+)
+def test_nrrd_axes_that_are_no_known_lengths_are_refused(tmp_path, fields, cause):
+    assert_refused(read_volume, nrrd_with(tmp_path / "a.nrrd", fields), cause)

@@ -35,7 +35,7 @@ def find(kind, *paths):
 @pytest.mark.parametrize(
     ("kind", "expected"),
     [
-        ("radiograph", ["d/IM1", "d/b.PNG", "d/é [1]/a.jpeg"]),
+        ("radiograph", ["d/IM1", "d/b.PNG", "d/still.dcm", "d/é [1]/a.jpeg"]),
         ("volume", ["d/a.NII.GZ", "d/a.npy", "d/a.npz", "d/ct"]),
         ("video", ["d/1.2.840.5", "d/a.MP4", "d/é [1]/a.avi"]),
     ],
@@ -98,11 +98,11 @@ def test_series_split_over_folders_is_reported(caplog):
 def test_one_warning_names_all_that_looks_like_a_scan_and_is_left_out(caplog):
     touch("d/a.nii", "d/notes.txt", "d/list.csv", "d/a.mnc", "d/b.WMV", "d/alone.img", "d/a.mp4")
     touch(*(f"d/{index}/a.png" for index in range(50)))
-    write_cine(Path("d/still.dcm"), picture())
+    write_dicom(Path("d/dose.dcm"), picture(), "RTDOSE")
     assert find("volume", "d") == ["d/a.nii"]
     assert caplog.messages == [
         "Skipping files: 3 in a format that is not read, so convert or unpack them (d/a.mnc, d/alone.img, "
-        "d/b.WMV); 1 of videos (d/a.mp4); 1 of other DICOM, modality US (d/still.dcm); "
+        "d/b.WMV); 1 of videos (d/a.mp4); 1 of other DICOM, modality RTDOSE (d/dose.dcm); "
         "50 of radiographs or pictures (d/0/a.png, d/1/a.png, d/10/a.png, and more)."
     ]
 

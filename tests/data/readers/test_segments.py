@@ -4,9 +4,17 @@ import numpy as np
 import pydicom
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy.spatial.transform import Rotation
 
 from afpe_monai.data.readers import find_inputs, read_mask, read_volume
-from tests.data.readers.builders import picture, write_dicom, write_seg, write_slicer_segments
+from tests.data.readers.builders import (
+    item,
+    picture,
+    write_dicom,
+    write_seg,
+    write_series,
+    write_slicer_segments,
+)
 from tests.data.readers.checks import assert_leads_back, assert_refused
 
 LIVER, SPLEEN, TUMOUR = np.zeros((3, 7, 5, 8), bool)
@@ -118,8 +126,65 @@ def test_a_segmentation_is_found_as_a_mask_and_is_no_scan(tmp_path, caplog):
         assert_refused(read_volume, path, "a segmentation, not a scan")
 
 
-def test_contours_are_refused_with_a_way_to_convert_them(tmp_path):
-    tags = {"SOPClassUID": pydicom.uid.RTStructureSetStorage, "Rows": None, "PixelData": None}
-    assert_refused(
-        read_mask, write_dicom(tmp_path / "a", picture(), "RTSTRUCT", **tags), "RTSTRUCT.*plastimatch"
+def square(left, top, right, bottom, index):
+    """The voxel coordinates of an outline that runs along the pixels' edges."""
+    return [
+        [x - 0.5, y - 0.5, index] for x, y in ((left, top), (right, top), (right, bottom), (left, bottom))
+    ]
+
+
+OBLIQUE = Rotation.from_euler("xz", [20, -10], degrees=True).as_matrix()
+RING = [square(*edges, index) for index in (1, 2, 4) for edges in ((1, 1, 9, 7), (3, 2, 5, 5))]
+
+
+def write_contours(path, regions, axes):
+    """`regions` gives each name's outlines, in the voxels of `write_series`."""
+
+    def contour(points):
+        data = (np.multiply(points, [0.5, 0.8, 2.5]) @ axes).round(4).ravel().tolist()
+        return item(ContourGeometricType="CLOSED_PLANAR", NumberOfContourPoints=len(points), ContourData=data)
+
+    study = item(RTReferencedSeriesSequence=[item(SeriesInstanceUID="1.2")])
+    tags = {
+        "SOPClassUID": pydicom.uid.RTStructureSetStorage,
+        "ReferencedFrameOfReferenceSequence": [item(RTReferencedStudySequence=[study])],
+        "StructureSetROISequence": [item(ROINumber=n, ROIName=name) for n, name in enumerate(regions, 1)],
+        "ROIContourSequence": [
+            item(ReferencedROINumber=number, ContourSequence=list(map(contour, outlines)))
+            for number, outlines in enumerate(regions.values(), 1)
+        ],
+    }
+    return write_dicom(path, picture(), "RTSTRUCT", Rows=None, PixelData=None, **tags)
+
+
+@pytest.mark.parametrize(("folder", "axes"), [("ct", np.eye(3)), ("rt", OBLIQUE)])
+def test_contours_with_holes_are_filled_on_their_series(tmp_path, folder, axes):
+    scan = write_series(tmp_path / "ct", np.zeros((10, 8, 6), np.int16), axes=axes, SeriesInstanceUID="1.2")
+    path = write_contours(tmp_path / folder / "rs", {"wall": RING, "spot": [square(0, 0, 2, 3, 2)]}, axes)
+    expected = np.zeros((2, 10, 8, 6))
+    expected[0, 1:9, 1:7, [1, 2, 4]], expected[0, 3:5, 2:5], expected[1, :2, :3, 2] = 1, 0, 2
+    mask = read_mask(path)
+    assert_array_equal(mask, expected)
+    assert_allclose(mask.affine, read_volume(scan).affine)
+    assert mask.meta["label_names"] == {1: "wall", 2: "spot"}
+    assert path in find_inputs(tmp_path, "mask")
+    assert_refused(read_volume, path, "a segmentation, not a scan")
+
+
+@pytest.mark.parametrize("axes", [np.eye(3), OBLIQUE])
+def test_contours_without_their_series_keep_their_volume_and_place(tmp_path, axes):
+    outlines = [np.multiply(outline, [10, 10, 1]) for outline in RING]
+    mask = read_mask(write_contours(tmp_path / "rt" / "rs", {"wall": outlines}, axes))
+    voxels, affine = np.argwhere(mask.numpy()[0]), mask.affine.numpy()
+    assert len(voxels) * abs(np.linalg.det(affine)) == pytest.approx(
+        3 * (48 - 6) * 100 * 0.5 * 0.8 * 2.5, 0.005
     )
+    centre = [*(48 * np.array([45, 35]) - 6 * np.array([35, 30])) / 42, 7 / 3]
+    expected = np.multiply(centre, [0.5, 0.8, 2.5]) @ axes * [-1, -1, 1]
+    assert_allclose(affine[:3] @ [*voxels.mean(axis=0), 1], expected, atol=0.1)
+
+
+def test_contours_between_the_slices_are_refused(tmp_path):
+    write_series(tmp_path, np.zeros((10, 8, 6), np.int16), SeriesInstanceUID="1.2")
+    path = write_contours(tmp_path / "rs", {"wall": [square(1, 1, 4, 4, 2.5)]}, np.eye(3))
+    assert_refused(read_mask, path, "lies on none of the slices")

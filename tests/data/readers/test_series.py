@@ -1,4 +1,5 @@
 import shutil
+import warnings
 from unittest.mock import Mock
 
 import numpy as np
@@ -7,7 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from pydicom.uid import JPEG2000Lossless
 from scipy.spatial.transform import Rotation
 
-from afpe_monai.data.readers import dicom, find_inputs, read_mask, read_volume
+from afpe_monai.data.readers import count_acquisitions, dicom, find_inputs, read_mask, read_volume
 from afpe_monai.data.readers.series import series_headers
 from tests.data.readers.builders import cut, item, numbered_volume, picture, write_dicom, write_series
 from tests.data.readers.checks import assert_leads_back, assert_refused
@@ -35,6 +36,7 @@ def assert_is_volume(path):
         {"InstanceNumber": ""},
         {"InstanceNumber": None},
         {"SeriesInstanceUID": ""},
+        {"SeriesInstanceUID": lambda index: f"1.{index}"},
         {"SliceThickness": 3, "SpacingBetweenSlices": 9},
         {"WindowCenter": 40, "WindowWidth": 10},
     ],
@@ -299,3 +301,64 @@ def test_summary_screenshot_in_a_study_is_skipped(tmp_path, caplog, tags):
     assert f"1 of localizers or screenshots ({tmp_path / 'summary'})" in caplog.text
     assert find_inputs(tmp_path, "radiograph") == []
     assert_is_volume(tmp_path)
+
+
+def test_a_series_uid_for_each_slice_is_one_scan_for_each_frame_of_reference(tmp_path):
+    for number, names in enumerate(["abcdefg", "tuvwxyz"], 1):
+        tags = {
+            "SeriesInstanceUID": lambda index, n=number: f"{n}.{index}",
+            "FrameOfReferenceUID": f"1.{number}",
+        }
+        write_series(tmp_path, VOLUME * number, names=names, **tags)
+    for named in (tmp_path, sorted(tmp_path.iterdir())):
+        assert find_inputs(named, "volume") == [tmp_path / "a", tmp_path / "t"]
+    assert_is_volume(tmp_path / "c")
+
+
+def test_a_cine_with_a_series_for_each_slice(tmp_path):
+    tags = {
+        "SeriesInstanceUID": lambda index: f"1.{index}",
+        "SeriesDescription": lambda index: f"sax_b{index}",
+    }
+    write_stacks(tmp_path, tags | {"TriggerTime": 0}, tags | {"TriggerTime": 40})
+    assert find_inputs(tmp_path, "volume") == [tmp_path]
+    assert_array_equal(read_volume(tmp_path), [VOLUME, -VOLUME])
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "count"),
+    [
+        ({}, {}, 2),
+        ({"EchoTime": 9}, {"EchoTime": 80}, 1),
+        ({"DiffusionBValue": 0}, {"DiffusionBValue": 800}, 1),
+        ({"TriggerTime": 0}, {"TriggerTime": 40}, 1),
+        ({"CardiacNumberOfImages": 2}, {"CardiacNumberOfImages": 2}, 1),
+    ],
+)
+def test_only_repeats_count_as_acquisitions(tmp_path, first, second, count):
+    write_stacks(tmp_path, first | {"AcquisitionNumber": 1}, second | {"AcquisitionNumber": 2})
+    assert count_acquisitions(tmp_path) == read_volume(tmp_path).meta["acquisitions"] == count
+    assert_array_equal(np.concatenate([read_volume(tmp_path, n) for n in range(count)]), [VOLUME, -VOLUME])
+    assert_refused(lambda path: read_volume(path, count), tmp_path, "none has the index")
+
+
+def test_acquisitions_of_different_lengths_keep_their_own_grids(tmp_path):
+    write_series(tmp_path, VOLUME, AcquisitionNumber=2)
+    write_series(tmp_path, -VOLUME[..., :3], origin=(0, 0, 5), names="abc", AcquisitionNumber=1)
+    assert count_acquisitions(tmp_path / "a") == 2
+    assert_array_equal(read_volume(tmp_path, 1)[0], VOLUME)
+    short = read_volume(tmp_path, 0)
+    assert_array_equal(short[0], -VOLUME[..., :3])
+    assert short.affine[2, 3] == 5
+
+
+@pytest.mark.filterwarnings("ignore:Invalid value for VR")
+def test_no_library_warns_while_a_file_is_read(tmp_path, caplog):
+    write_series(tmp_path, VOLUME, SeriesInstanceUID="1.02")
+    caplog.clear()
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        assert_is_volume(*find_inputs(tmp_path, "volume"))
+        assert len(series_headers(tmp_path)) == 7
+        warnings.warn("ours", stacklevel=1)
+    assert [str(warning.message) for warning in caught] == ["ours"]
+    assert not caplog.text
