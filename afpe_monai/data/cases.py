@@ -102,6 +102,10 @@ class Cohort:
         lists_test: Whether the test split is the data's own even so.
         overruled: The cases that a saved split has moved into or out of that test split.
         tables: The files that the labels were read from.
+        grouped_by: What kept cases together, to follow "split by", such as "patient (the column PatID)".
+            Empty if no patient was known, or if one lies in two splits.
+        caveats: What a reader of the scores must know about the data. They name no path and no patient.
+        modalities: For each channel "CT", "MR" or "", where the data set states them.
     """
 
     name: str
@@ -112,6 +116,9 @@ class Cohort:
     lists_test: bool = False
     overruled: tuple[str, ...] = ()
     tables: tuple[Path, ...] = ()
+    grouped_by: str = ""
+    caveats: tuple[str, ...] = ()
+    modalities: tuple[str, ...] = ()
 
     @cached_property
     def unlearned(self) -> tuple[str, ...]:
@@ -127,3 +134,8 @@ class Cohort:
         if split != "all":
             return self.splits[split]
         return [replace(case, id=f"{name}/{case.id}") for name in SPLITS for case in self.splits[name]]
+
+    def every_case(self) -> list[Case]:
+        """The cases of all splits. They keep their ids, unless each split numbers its own."""
+        cases = [case for split in SPLITS for case in self.splits[split]]
+        return cases if len({case.id for case in cases}) == len(cases) else self.cases("all")

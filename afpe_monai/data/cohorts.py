@@ -11,12 +11,19 @@ from typing import Any
 from afpe_monai.data.cases import Case, Cohort
 from afpe_monai.data.folds import hold_out
 from afpe_monai.data.scans import ScanType, scan_type
-from afpe_monai.data.sources.label_maps import measure_structures
 from afpe_monai.data.sources.manifest import as_names, read_manifest, read_unlabelled
 from afpe_monai.data.sources.memory import CASES, as_manifest, prepare_cases
+from afpe_monai.data.sources.problems import with_caveats
 from afpe_monai.data.sources.registry import Request, find_source
-from afpe_monai.data.sources.splitting import make_cohort, read_split_name, with_saved_split
+from afpe_monai.data.sources.splitting import (
+    for_evaluation,
+    note_leaks,
+    read_split_name,
+    split_by_patient,
+    with_saved_split,
+)
 from afpe_monai.data.sources.targets import find_targets
+from afpe_monai.data.structures import measure_structures
 from afpe_monai.errors import InputError, unknown_name
 from afpe_monai.tables import name_key
 from afpe_monai.tasks import Multilabel, Regression, Segmentation, Task, find_task
@@ -26,6 +33,7 @@ from afpe_monai.tasks.findings import warn_of_positives_only
 logger = logging.getLogger(__name__)
 
 
+@with_caveats
 def load_cohort(
     kind: str,
     dataset_dir: Path | None = None,
@@ -43,6 +51,9 @@ def load_cohort(
     uncertain: str | None = None,
     channels: Sequence[str] | None = None,
     fold: Mapping[str, Any] | None = None,
+    patient_column: str | None = None,
+    evaluating: bool = False,
+    learned_file: Path | None = None,
 ) -> Cohort:
     """The labelled data that the settings name.
 
@@ -62,6 +73,11 @@ def load_cohort(
         uncertain: The same for -1.
         channels: The manifest's columns that hold a case's images, in order.
         fold: In a cross-validation, `by` what the folds go, and the `index` of the one to test on.
+        patient_column: The manifest's column of patients; or "by_folder", where the folder that holds a scan
+            is its patient's; or "by_case", where no two cases share one.
+        evaluating: Whether a trained model is to be scored. Unless the manifest lists a test split, that is
+            then every case that is new to the model, going by `split_file` and `learned_file`.
+        learned_file: The model's list of the cases that it was trained on.
     """
     scan, targets, meanings = scan_type(kind), as_names(targets), Meanings(blank, uncertain)
     if isinstance(task, str) and find_task(task).is_dense:
@@ -74,6 +90,7 @@ def load_cohort(
             targets=targets,
             task=task,
             channels=channels,
+            patient_column=patient_column,
             **vars(meanings),
         )
     elif dataset_dir is not None:
@@ -94,15 +111,19 @@ def load_cohort(
         cohort = _with_task(cohort, task.kind if isinstance(task, Task) else task or cohort.task.kind)
         cohort = _with_blanks(cohort, blank)
         warn_unused(f"{cohort.name} has no uncertain findings", uncertain=uncertain)
-        warn_unused(f"{cohort.name} is not a manifest", channels=channels)
+        warn_unused(f"{cohort.name} is not a manifest", channels=channels, patient_column=patient_column)
     if isinstance(task, Task) and cohort.task != task:
         raise InputError(
             f"The weights predict {', '.join(task.outputs)}, but {cohort.name} has "
             f"{', '.join(cohort.task.outputs)}. Name the data that they were trained for."
         )
-    return with_saved_split(hold_out(cohort, fold, split_seed), split_file, split_seed)
+    cohort = hold_out(cohort, fold, split_seed)
+    if evaluating and manifest is not None:
+        return note_leaks(for_evaluation(cohort, split_file, learned_file))
+    return note_leaks(with_saved_split(cohort, split_file, split_seed))
 
 
+@with_caveats
 def cohort_of(
     cases: Iterable[Case],
     kind: str,
@@ -113,6 +134,7 @@ def cohort_of(
     pixel_size: float | str | None = "auto",
     split_seed: int = 0,
     split_file: Path | None = None,
+    patient_column: str | None = None,
 ) -> Cohort:
     """The cohort that a manifest of `cases` would give. The arguments are those of `load_cohort`.
 
@@ -122,7 +144,9 @@ def cohort_of(
     manifest, found = as_manifest(cases), scan.measured or Regression(())
     if cases[0].segmentation is not None:
         trained = task if isinstance(task, Segmentation) else None
-        found, cases = measure_structures(cases, CASES, trained, structures, unlabelled, pixel_size)
+        found, cases = measure_structures(
+            cases, CASES, task=trained, structures=structures, unlabelled=unlabelled, pixel_size=pixel_size
+        )
     elif scan.is_label_map:
         cases = list(map(_as_label_map, cases))
     elif not manifest.free:
@@ -133,8 +157,11 @@ def cohort_of(
         found, cases = targets.task, [replace(case, target=targets.read(row)) for case, row in rows]
     table, column = manifest.table, manifest.roles.get("split")
     splits = [column and read_split_name(table, row, column) for row in table.rows]
-    cohort = make_cohort("cases", found, list(zip(splits, cases, strict=True)), split_seed)
-    return with_saved_split(cohort, split_file, split_seed)
+    listed = list(zip(splits, cases, strict=True))
+    cohort = split_by_patient(
+        "cases", found, listed, split_seed, None, patient_column, trained=isinstance(task, Task)
+    )
+    return note_leaks(with_saved_split(cohort, split_file, split_seed))
 
 
 def read_cases(path: Path | str, kind: str, channels: Sequence[str] | None = None) -> list[Case]:

@@ -122,9 +122,8 @@ def _follow(cases: Sequence[Case], column: str) -> Folds:
         if len({keys[row] for row in group}) > 1
     ]
     if torn:
-        raise InputError(
-            list_problems(f"These patients would be in several folds. Give each one {column}:", torn)
-        )
+        mend = f"Give each one {column}, or remove that column, or nnU-Net's splits_final.json"
+        raise InputError(list_problems(f"These patients would be in several folds. {mend}:", torn))
     rows = defaultdict(list)
     for row, key in enumerate(keys):
         rows[key].append(row)

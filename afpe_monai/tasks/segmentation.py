@@ -29,11 +29,13 @@ class Segmentation(Task):
         values: Each structure's value in the files.
         unlabelled: The value of voxels that nobody labelled, which count neither in the loss nor in a score.
         unit: Of the sizes: "ml" for volumes, and "mm2" or "px" for images.
+        aliases: Further values, each with the one of `values` that it stands for.
     """
 
     values: tuple[int, ...] = ()
     unlabelled: int | None = None
     unit: str = "ml"
+    aliases: tuple[tuple[int, int], ...] = ()
 
     kind = "segmentation"
     metrics: ClassVar[Mapping[str, Direction]] = {
@@ -48,11 +50,15 @@ class Segmentation(Task):
 
     @classmethod
     def restore(cls, channels: Sequence[str], options: Mapping[str, Any]) -> Self:
-        return cls(tuple(channels[1:]), tuple(options["values"]), options["unlabelled"], options["unit"])
+        aliases = tuple((alias, value) for alias, value in options.get("aliases", ()))
+        return cls(
+            tuple(channels[1:]), tuple(options["values"]), options["unlabelled"], options["unit"], aliases
+        )
 
     @property
     def options(self) -> dict[str, Any]:
-        return {"values": list(self.values), "unlabelled": self.unlabelled, "unit": self.unit}
+        aliases = {"aliases": list(map(list, self.aliases))} if self.aliases else {}
+        return {"values": list(self.values), "unlabelled": self.unlabelled, "unit": self.unit} | aliases
 
     @property
     def spatial_dims(self) -> int:

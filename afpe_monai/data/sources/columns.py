@@ -8,8 +8,10 @@ from pathlib import Path
 
 from afpe_monai.data.sources.decathlon import listed_images, read_decathlon
 from afpe_monai.data.sources.paths import Files, find_as_listed, is_dicom, is_scan_name, portable
+from afpe_monai.data.sources.patients import BY_CASE, BY_FOLDER, CASE_COLUMN, PATIENT_COLUMNS
+from afpe_monai.data.structures import mask_files
 from afpe_monai.errors import InputError
-from afpe_monai.tables import Row, Table, is_missing, name_key, read_table
+from afpe_monai.tables import Table, is_missing, name_key, read_table
 
 logger = logging.getLogger(__name__)
 
@@ -21,21 +23,21 @@ _IMAGE_NAMES = (
 # The other columns that are not targets, each under the names that it goes by.
 _ROLES = {
     "split": ("split", "subset", "partition", "set"),
-    # Beside a patient's own column, "group" is more likely a study's arm or a diagnosis.
-    "group": (
-        *("patient_id", "patient", "patient_no", "patient_no.", "patient_number", "mrn"),
-        *("subject_id", "subject", "subj_id", "participant_id", "pid", "group"),
-    ),
+    "group": PATIENT_COLUMNS,
     "mask": ("mask",),
     "label": ("mask_label",),
     "spacing": ("spacing",),
     "fold": ("fold",),
 }
-_SEGMENTATION_NAMES = ("segmentation", "label", "labels", "label_map", "seg")
+_SEGMENTATION_NAMES = ("segmentation", "label", "labels", "label_map", "seg", "mask")
 _MASK_NAME = re.compile(r"mask|label|segmentation|annotation|truth|(?<![a-z])(segs?|roi|gt)(?![a-z])", re.I)
-_CHEXPERT_PATIENT = re.compile(r"(?:^|/)(patient\d+)/study\d+/view\d+_")
-_PATIENT_IN_PATH = "patient (from the path)"
 _SAMPLE_ROWS = 50
+# Columns that describe a case rather than its outcome. They are targets only when the user names them.
+DESCRIPTIVE = re.compile(
+    r"(?i:(patient|subject|case|study|series|image|file|scan)?[ _]?(u?id|index|name|age|sex|gender|date))"
+    r"|(?i:notes?|comments?|remarks?|description|site|hospital|scanner|view|fold|frontal/lateral|ap/pa)"
+    r"|(?i:patient|subject|unnamed: \d+)|.+(?i:[ _](u?id|notes?|date))|.+[a-z]U?ID"
+)
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,7 @@ def open_manifest(
     labelled: bool,
     label_is_value: bool,
     segmented: bool = False,
+    patient_column: str | None = None,
 ) -> Manifest:
     """Read a manifest's table. A column named in `channels` or `targets` has no other role.
 
@@ -69,19 +72,21 @@ def open_manifest(
         labelled: False where labels are ignored, and so may be missing or wrong.
         label_is_value: Whether a number under `label` is a value in the mask, and not a target.
         segmented: Whether a column names the label maps to learn.
+        patient_column: The setting of that name.
     """
     table = _read(path, channels, labelled=labelled, name_classes=not label_is_value)
     taken = {table.find(name) for name in targets}
     images = _image_columns(table, channels, taken)
     learned = {"segmentation": _segmentation_column(table, images)} if segmented else {}
     roles = _find_roles(table, {*taken, *images, *learned.values()}, label_is_value) | learned
+    if patient_column not in (None, BY_CASE, BY_FOLDER):
+        roles["group"] = table.column(str(patient_column))
     others = [column for column in table.columns if column not in (*images, *roles.values())]
     if "split" in roles and not any(row[roles["split"]] for row in table.rows):
         del roles["split"]
     scans = [column for column in others if column not in taken and _names_scans(table, column)]
     _warn_of_unused(table, images, scans, stated=bool(channels))
-    if "group" not in roles and (patients := _with_patients_from_paths(table, images[0])):
-        table, roles = patients, roles | {"group": _PATIENT_IN_PATH}
+    others = [column for column in others if not CASE_COLUMN.fullmatch(name_key(column))]
     free = [column for column in others if column not in scans and name_key(column) != "image"]
     return Manifest(table, images, roles, free)
 
@@ -153,11 +158,20 @@ def _segmentation_column(table: Table, images: Sequence[str]) -> str:
     )
 
 
-def names_label_maps(path: Path) -> bool:
-    """Whether a manifest is for segmentation: it has that column, or is a Decathlon list of label maps."""
+def names_label_maps(path: Path, targets: Sequence[str] = ()) -> bool:
+    """Whether a manifest is for segmentation.
+
+    It is if it has label maps under `segmentation`; or under `label` or a like name, unless the user names
+    `targets` or a column is called so; or under `mask`, if it has nothing else to learn.
+    """
     table = _read(Path(path), (), labelled=False, name_classes=False)
-    column = table.find("segmentation") or (path.suffix.lower() == ".json" and table.find("label"))
-    return bool(column) and _names_scans(table, str(column))
+    found = [name for name in _SEGMENTATION_NAMES if (c := table.find(name)) and _names_scans(table, c)]
+    if not found or found[0] == "segmentation":
+        return bool(found)
+    if targets or any(table.find(name) for name in TARGET_NAMES if name not in found):
+        return False
+    others = {*table.columns} - {table.find(name) for names in _ROLES.values() for name in names}
+    return found[0] != "mask" or all(DESCRIPTIVE.fullmatch(c) or _names_scans(table, c) for c in others)
 
 
 def _names_scans(table: Table, column: str) -> bool:
@@ -171,7 +185,7 @@ def _names_scans(table: Table, column: str) -> bool:
     ):
         return False
     paths = filter(None, (find_as_listed(table.path.parent, name) for name in names))
-    return sum(map(is_dicom, paths)) > len(names) / 2
+    return sum(is_dicom(path) or bool(mask_files(path)) for path in paths) > len(names) / 2
 
 
 def _warn_of_unused(table: Table, images: list[str], scans: list[str], *, stated: bool) -> None:
@@ -185,13 +199,3 @@ def _warn_of_unused(table: Table, images: list[str], scans: list[str], *, stated
 
 def _channels_setting(columns: Sequence[str]) -> str:
     return f'--channels "[{",".join(map(repr, columns))}]"'
-
-
-def _with_patients_from_paths(table: Table, column: str) -> Table | None:
-    """CheXpert has no column for the patient, but all its paths end in patientN/studyN/viewN_NAME."""
-    rows = []
-    for row in table.rows:
-        if not (match := _CHEXPERT_PATIENT.search(portable(row[column]))):
-            return None
-        rows.append(Row(row.line, row.cells | {_PATIENT_IN_PATH: match[1]}))
-    return replace(table, rows=rows)

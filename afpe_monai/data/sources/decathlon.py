@@ -2,11 +2,12 @@
 
 import logging
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from pathlib import Path
 from typing import Any
 
 from afpe_monai.data.readers.formats import list_folder
+from afpe_monai.data.sources.paths import portable, split_suffix
 from afpe_monai.data.sources.problems import Problems
 from afpe_monai.data.sources.splitting import SPLIT_NAMES
 from afpe_monai.errors import InputError
@@ -18,6 +19,10 @@ from afpe_monai.tasks.findings import NO_FINDING
 logger = logging.getLogger(__name__)
 
 _FURTHER_IMAGE = re.compile(r"image \d+")
+_CHANNEL_FILE = re.compile(r"(.+)_(\d{4})")
+_MR_NAME = re.compile(r"(?<![a-z])(mri?|t1|t2|flair|adc|dwi)", re.IGNORECASE)
+
+_Listed = list[tuple[str, Any]]  # Each entry after its split.
 
 
 class _Entries(Table):
@@ -35,14 +40,16 @@ def read_decathlon(path: Path, *, labelled: bool, name_classes: bool) -> Table:
     """
     content = read_json(path)
     lists = {key: value for key, value in _object(content).items() if name_key(key) in SPLIT_NAMES}
-    if not lists and "file_ending" in _object(content):
-        lists = _nnunet_lists(path.parent, str(content["file_ending"]))
+    if not lists and {"file_ending", "dataset"} & _object(content).keys():
+        lists = _nnunet_lists(path.parent, content)
     if not lists or not all(isinstance(entries, list) for entries in lists.values()):
         raise InputError(
             f'{path} is not a Decathlon list. It needs "training": [{{"image": ..., "label": ...}}].'
         )
     names = _label_names(content.get("labels")) if labelled and name_classes else {}
     listed = [(SPLIT_NAMES[name_key(key)], entry) for key, entries in lists.items() for entry in entries]
+    listed = _with_channel_files(path.parent, listed)
+    listed = _with_nnunet_splits(path, listed) if labelled else listed
 
     rows = []
     problems = Problems()
@@ -65,19 +72,89 @@ def listed_images(table: Table, column: str) -> list[str]:
     return [column, *further] if isinstance(table, _Entries) and column == "image" else [column]
 
 
-def _nnunet_lists(folder: Path, ending: str) -> dict[str, list[dict[str, Any]]]:
-    """nnU-Net lists no files. A case is imagesTr/CASE_0000, with further channels, and labelsTr/CASE."""
-    lists: dict[str, list[dict[str, Any]]] = {}
+def listed_modalities(path: Path, columns: list[str]) -> tuple[str, ...]:
+    """ "CT", "MR" or "" for each channel that is read from `columns`, where a dataset.json names them."""
+    content = _object(read_json(path)) if path.suffix.lower() == ".json" else {}
+    named = _object(content.get("channel_names") or content.get("modality"))
+    found = [
+        "CT" if name_key(str(name)) == "ct" else "MR" if _MR_NAME.search(str(name)) else ""
+        for _, name in sorted(named.items(), key=lambda pair: (len(pair[0]), pair[0]))
+    ]
+    if columns == ["image"]:  # One file may hold all channels.
+        return tuple(found)
+    by_column = {f"image {number}" if number > 1 else "image": each for number, each in enumerate(found, 1)}
+    return tuple(by_column.get(column, "") for column in columns) if found else ()
+
+
+def _nnunet_lists(folder: Path, content: dict[str, Any]) -> dict[str, list[dict[str, Any]]]:
+    """nnU-Net's cases are under "dataset", or else imagesTr/CASE_0000, and so on, with labelsTr/CASE."""
+    if cases := _object(content.get("dataset")):
+        entries = [(name, _object(case)) for name, case in cases.items()]
+        return {
+            "training": [{"image": e.get("images"), "label": e.get("label"), "id": n} for n, e in entries]
+        }
+    lists: dict[str, list[dict[str, Any]]] = {"training": [], "test": []}
     for split, part in (("training", "Tr"), ("test", "Ts")):
-        cases = defaultdict(list)
-        for file in list_folder(images)[0] if (images := folder / f"images{part}").is_dir() else ():
-            if match := re.fullmatch(rf"(.+)_\d{{4}}{re.escape(ending)}", file.name):
-                cases[f"labels{part}/{match[1]}{ending}"].append(f"{images.name}/{file.name}")
-        lists[split] = [
-            {"image": files} | ({"label": label} if part == "Tr" or (folder / label).exists() else {})
-            for label, files in cases.items()
-        ]
+        for name in _channel_numbers(folder / f"images{part}"):
+            if name.endswith(str(content.get("file_ending"))):
+                label = f"labels{part}/{name}"
+                known = {"label": label} if part == "Tr" or (folder / label).exists() else {}
+                lists[split].append({"image": f"images{part}/{name}"} | known)
     return lists
+
+
+def _channel_numbers(folder: Path) -> dict[str, list[int]]:
+    """For each CASE.nii.gz, the numbers of the files CASE_0000.nii.gz, and so on, that `folder` holds."""
+    numbers = defaultdict(list)
+    for file in list_folder(folder)[0] if folder.is_dir() else ():
+        stem, suffix = split_suffix(file.name)
+        if match := _CHANNEL_FILE.fullmatch(stem):
+            numbers[match[1] + suffix].append(int(match[2]))
+    return numbers
+
+
+def _with_channel_files(folder: Path, listed: _Listed) -> _Listed:
+    """nnU-Net names a case without its channels' numbers. Each gets all, so that a missing one is named."""
+    numbers = {part: _channel_numbers(folder / part) for part in ("imagesTr", "imagesTs")}
+    count = max((len(own) for cases in numbers.values() for own in cases.values()), default=0)
+
+    def with_files(entry: Any) -> Any:
+        image = entry.get("image") if isinstance(entry, dict) else entry
+        part, _, name = portable(image).partition("/") if isinstance(image, str) else ("", "", "")
+        if name not in numbers.get(part, ()) or (folder / part / name).exists():
+            return entry
+        stem, suffix = split_suffix(name)
+        return _object(entry) | {"image": [f"{part}/{stem}_{number:04}{suffix}" for number in range(count)]}
+
+    return [(split, with_files(entry)) for split, entry in listed]
+
+
+def _with_nnunet_splits(path: Path, listed: _Listed) -> _Listed:
+    """Follow splits_final.json: as folds if its validation sets are disjoint, or else its first split."""
+    home = path.resolve().parent
+    homes = (home, home.parent.parent / "nnUNet_preprocessed" / home.name)
+    if not (file := next(filter(Path.is_file, (each / "splits_final.json" for each in homes)), None)):
+        return listed
+    try:
+        splits = [
+            {part: set(map(str, split[part])) for part in ("train", "val")} for split in read_json(file)
+        ]
+        known = splits[0]["train"] | splits[0]["val"]
+    except (LookupError, TypeError) as error:
+        raise InputError(f'{file} needs a list of {{"train": [...], "val": [...]}}. Or remove it.') from error
+    are_folds = Counter(name for split in splits for name in split["val"]) == Counter(known)
+    cells = {name: {"split": part} for part in ("train", "val") for name in splits[0][part]}
+    if are_folds:
+        cells = {name: {"fold": str(fold)} for fold, split in enumerate(splits) for name in split["val"]}
+    logger.info("%s gives %s.", file, f"{len(splits)} folds" if are_folds else "the split")
+
+    def with_cells(entry: dict[str, Any]) -> dict[str, Any]:
+        name = entry.get("id") or split_suffix(portable(str(entry.get("label"))).rpartition("/")[2])[0]
+        if name not in cells:
+            raise InputError(f"{file} does not list the case {name}. Add it there, or remove that file.")
+        return entry | cells[name]
+
+    return [(split, with_cells(_object(entry)) if split != "test" else entry) for split, entry in listed]
 
 
 def _object(value: Any) -> dict[str, Any]:

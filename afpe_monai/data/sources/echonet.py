@@ -1,16 +1,13 @@
 """EchoNet-Dynamic as it is downloaded: FileList.csv beside Videos/."""
 
-import logging
 from pathlib import Path, PureWindowsPath
 
 from afpe_monai.data.cases import SPLITS, Case, Cohort
-from afpe_monai.data.sources.problems import Problems
+from afpe_monai.data.sources.problems import Problems, caveat
 from afpe_monai.data.sources.splitting import read_split_name
 from afpe_monai.errors import InputError, list_problems
 from afpe_monai.tables import Row, Table, read_table
 from afpe_monai.tasks import Regression
-
-logger = logging.getLogger(__name__)
 
 FRAME_SIZE = 112
 
@@ -51,7 +48,7 @@ def read_echonet(folder: Path) -> Cohort:
     if problems:
         raise InputError(list_problems(f"{table.path} cannot be used:", problems))
     if left_out:
-        logger.warning("Left out %d of %d rows:\n  %s", len(left_out), len(table.rows), "\n  ".join(left_out))
+        caveat(f"Left out {len(left_out)} of {len(table.rows)} rows.", "\n  ".join(["", *left_out]))
     return Cohort("echonet", Regression(("ef",)), splits, tables=(table.path,))
 
 

@@ -14,7 +14,7 @@ from afpe_monai.data.cases import Case, Cohort
 from afpe_monai.data.sources.columns import Manifest, open_manifest
 from afpe_monai.data.sources.paths import Files, portable
 from afpe_monai.data.sources.problems import Problems
-from afpe_monai.data.sources.splitting import make_cohort, read_split_name
+from afpe_monai.data.sources.splitting import read_split_name, split_by_patient
 from afpe_monai.data.sources.targets import find_targets
 from afpe_monai.errors import InputError
 from afpe_monai.tables import Row, Table, is_missing
@@ -22,8 +22,6 @@ from afpe_monai.tasks import Regression, Task
 from afpe_monai.tasks.cells import Meanings, warn_unused
 
 logger = logging.getLogger(__name__)
-
-_FEW_PATIENTS = 10
 
 _Readers = dict[str, Callable[[Row], Any]]
 
@@ -39,6 +37,7 @@ def read_manifest(
     blank: str | None = None,
     uncertain: str | None = None,
     channels: Sequence[str] | None = None,
+    patient_column: str | None = None,
 ) -> Cohort:
     """Read a manifest (see docs/reference/data.md) without opening any image.
 
@@ -52,10 +51,16 @@ def read_manifest(
         blank: What an empty cell means among findings: "unknown" (the default), "negative" or "positive".
         uncertain: The same for -1.
         channels: The columns that hold a case's images, in order.
+        patient_column: As in `load_cohort`.
     """
     targets, meanings = as_names(targets), Meanings(blank, uncertain)
     manifest = open_manifest(
-        path, as_names(channels), targets, labelled=True, label_is_value=not needs_targets
+        path,
+        as_names(channels),
+        targets,
+        labelled=True,
+        label_is_value=not needs_targets,
+        patient_column=patient_column,
     )
     problems = Problems()
     found_task: Task = Regression(())
@@ -72,18 +77,30 @@ def read_manifest(
         stated_task = isinstance(task, str) and task
         warn_unused("the targets are not listed", targets=targets, task=stated_task, **vars(meanings))
     listed = _list_cases(path, manifest, readers, problems)
-    return replace(make_cohort(path.stem, found_task, listed, seed), tables=(path,))
+    column, trained = manifest.roles.get("group"), isinstance(task, Task)
+    cohort = split_by_patient(path.stem, found_task, listed, seed, column, patient_column, trained=trained)
+    return replace(cohort, tables=(path,))
 
 
-def read_segmented(path: Path, channels: Sequence[str] | None) -> list[tuple[str | None, Case]]:
-    """Each case of a manifest with label maps to learn, after its split if one is listed."""
-    manifest = open_manifest(path, as_names(channels), (), labelled=True, label_is_value=True, segmented=True)
+def read_segmented(
+    path: Path, channels: Sequence[str] | None, patient_column: str | None
+) -> tuple[Manifest, list[tuple[str | None, Case]]]:
+    """A manifest with label maps to learn, and each of its cases after its split, if one is listed."""
+    manifest = open_manifest(
+        path,
+        as_names(channels),
+        (),
+        labelled=True,
+        label_is_value=True,
+        segmented=True,
+        patient_column=patient_column,
+    )
     if mask := manifest.roles.pop("mask", None):
         logger.warning("%s: the column %s is not used. A segmentation sees the whole scan.", path.name, mask)
     manifest.roles.pop("label", None)
     label_maps = Files(manifest.table, manifest.roles["segmentation"], search=False)
     readers = _labelled_readers(manifest) | {"segmentation": label_maps.existing}
-    return _list_cases(path, manifest, readers, Problems())
+    return manifest, _list_cases(path, manifest, readers, Problems())
 
 
 def _labelled_readers(manifest: Manifest) -> _Readers:
@@ -106,13 +123,6 @@ def _list_cases(
             )
         listed.append((split, case))
     problems.raise_if_any(path)
-
-    if "group" in manifest.roles:
-        _describe_patients(path, manifest.roles["group"], [case.patient for _, case in listed])
-    elif "split" not in readers:
-        logger.warning(
-            "%s has no column patient_id, so each row is split as a patient of its own.", path.name
-        )
     return listed
 
 
@@ -175,19 +185,6 @@ def _identity(case: Case) -> tuple[Any, ...]:
     return case.scan, case.channels, case.mask, case.label
 
 
-def _describe_patients(path: Path, column: str, patients: Sequence[str | None]) -> None:
-    count, unknown = len(set(patients) - {None}), patients.count(None)
-    if unknown:
-        logger.warning("%s: %d rows have no %s; each counts as its own patient.", path.name, unknown, column)
-    if count < _FEW_PATIENTS <= (len(patients) - unknown) / 2:
-        logger.warning(
-            "%s: %s has only %d value(s), and each is taken as a patient. If they are not, rename it.",
-            *(path.name, column, count),
-        )
-    else:
-        logger.info("%s: %d patients, by the column %r.", path.name, count, column)
-
-
 def _names(manifest: Manifest) -> list[str]:
     """Each row's image as listed, followed by any channel or mask of which that image has several."""
     table, (first, *others) = manifest.table, manifest.images
@@ -221,7 +218,7 @@ def _read_spacing(table: Table, row: Row, column: str) -> tuple[float, ...] | No
     parts = re.split(r",\s+|[\sx×;\\]+", text)
     if len(parts) == 1 and ("." in text or text.count(",") == 2):
         parts = text.split(",")
-    one_or_two = re.fullmatch(r"[1-9]\d*,\d+", text)
+    one_or_two = table.delimiter != ";" and re.fullmatch(r"[1-9]\d*,\d+", text)
     if (
         not one_or_two
         and len(parts) <= 3

@@ -1,7 +1,6 @@
 """MedMNIST's 3D data sets: one npz file each, with `{train,val,test}_{images,labels}`."""
 
 import hashlib
-import logging
 import zipfile
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,10 +10,9 @@ import numpy as np
 from monai.apps import download_url
 
 from afpe_monai.data.cases import SPLITS, Case, Cohort
+from afpe_monai.data.sources.problems import caveat
 from afpe_monai.errors import InputError
 from afpe_monai.tasks import Multiclass, Task
-
-logger = logging.getLogger(__name__)
 
 OFFICIAL_URL = "https://zenodo.org/records/10519652/files/{name}.npz?download=1"
 OFFICIAL_MD5 = {
@@ -111,7 +109,7 @@ def locate(folder: Path, name: str, download: bool = False, url: str | None = No
         with file.open("rb") as stream:
             md5 = hashlib.file_digest(stream, lambda: hashlib.md5(usedforsecurity=False)).hexdigest()
         if md5 != OFFICIAL_MD5.get(name, md5) and holds_splits(file):
-            logger.warning("Note: %s is not the official file (its md5 differs). Using it as it is.", file)
+            caveat(f"{file.name} is not the official file (its md5 differs).", "Using it as it is.")
     elif download:
         _download(file, (url or OFFICIAL_URL).replace("{name}", name))
     else:

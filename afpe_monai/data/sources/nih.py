@@ -70,7 +70,9 @@ def read_nih(folder: Path, *, seed: int, labels: str | None = None) -> Cohort:
         if labels == "nih-cxr-lt"
         else [max(folder.glob(_NIH_FILES))]
     )
-    return replace(make_cohort(labels, Multilabel(outputs), listed, seed), tables=tuple(tables))
+    return replace(
+        make_cohort(labels, Multilabel(outputs), listed, seed), tables=tuple(tables), grouped_by="patient"
+    )
 
 
 class _Images:

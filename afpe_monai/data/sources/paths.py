@@ -22,6 +22,11 @@ def is_scan_name(text: str) -> bool:
     return bool(_SCAN_NAME.fullmatch(text))
 
 
+def split_suffix(name: str) -> tuple[str, str]:
+    """A scan's name, and its suffix such as .nii.gz."""
+    return (match[1], match[2]) if (match := _SCAN_NAME.fullmatch(name)) else (name, "")
+
+
 def is_dicom(path: Path) -> bool:
     """Whether `path` is a DICOM file, or a folder with some."""
     with suppress(OSError):

@@ -1,10 +1,41 @@
-"""Collecting all that is wrong with a data set, so that one run shows it."""
+"""Collecting all that is wrong with a data set: problems for one error, and caveats for the report."""
 
-from collections.abc import Iterator
+import logging
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import replace
+from functools import wraps
 from pathlib import Path
+from typing import ParamSpec
 
+from afpe_monai.data.cases import Cohort
 from afpe_monai.errors import InputError, list_problems
+
+logger = logging.getLogger(__name__)
+
+_Arguments = ParamSpec("_Arguments")
+_caveats: ContextVar[list[str]] = ContextVar("caveats")
+
+
+def caveat(text: str, detail: str = "") -> None:
+    """Warn, and keep `text` for the report. Paths, patients and advice belong in `detail`."""
+    logger.warning("%s %s", text, detail)
+    _caveats.get([]).append(text)
+
+
+def with_caveats(load: Callable[_Arguments, Cohort]) -> Callable[_Arguments, Cohort]:
+    """Make a loader's cohort carry each `caveat` that was given while it ran."""
+
+    @wraps(load)
+    def loader(*arguments: _Arguments.args, **options: _Arguments.kwargs) -> Cohort:
+        token = _caveats.set([])
+        try:
+            return replace(load(*arguments, **options), caveats=tuple(dict.fromkeys(_caveats.get())))
+        finally:
+            _caveats.reset(token)
+
+    return loader
 
 
 class Problems(list[str]):

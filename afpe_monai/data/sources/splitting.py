@@ -5,17 +5,19 @@ import logging
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path, PurePosixPath
 
 import numpy as np
 from scipy.cluster.hierarchy import DisjointSet
 
 from afpe_monai.data.cases import SPLITS, Case, Cohort
-from afpe_monai.data.identity import case_digest, place_digest
+from afpe_monai.data.identity import case_digest, place_digest, scan_digest
 from afpe_monai.data.scan import Scan
-from afpe_monai.data.sources.problems import Problems
+from afpe_monai.data.sources.patients import BY_CASE, assign_patients, patient_key
+from afpe_monai.data.sources.problems import Problems, caveat
 from afpe_monai.errors import InputError, list_problems
-from afpe_monai.tables import Row, Table, name_key, read_table, write_table
+from afpe_monai.tables import Row, Table, is_missing, name_key, read_table, write_table
 from afpe_monai.tasks import Task
 
 logger = logging.getLogger(__name__)
@@ -44,14 +46,49 @@ def make_cohort(name: str, task: Task, listed: Sequence[tuple[str | None, Case]]
         drawn = draw_split(splits["train"], task, ("train", "val"), seed)
     else:
         drawn = {}
-    cohort = Cohort(name, task, splits | drawn, generated_split=bool(drawn), lists_test="test" not in drawn)
-    _warn_of_leaks(name, cohort.splits)
-    return cohort
+    return Cohort(name, task, splits | drawn, generated_split=bool(drawn), lists_test="test" not in drawn)
+
+
+def split_by_patient(
+    name: str,
+    task: Task,
+    listed: Sequence[tuple[str | None, Case]],
+    seed: int,
+    column: str | None,
+    setting: str | None,
+    *,
+    trained: bool,
+) -> Cohort:
+    """`make_cohort` for a user's own cases. `column` and `setting` are those of `assign_patients`.
+
+    Before training, a listed split that puts a patient on two sides is refused.
+    """
+    cases, grouped_by = assign_patients([case for _, case in listed], task, column, setting)
+    cohort = make_cohort(name, task, [(s, case) for (s, _), case in zip(listed, cases, strict=True)], seed)
+    if setting == BY_CASE and all(split for split, _ in listed):
+        note_leaks(Cohort(name, task, {s: [case for given, case in listed if given == s] for s in SPLITS}))
+    elif not trained and (leaks := _find_leaks(cohort)):
+        raise InputError(
+            list_problems(
+                f"The split of {name} puts these on two sides, so its scores would be too high. Move them, "
+                f"or remove the split. To reproduce a published one, give --patient_column {BY_CASE}.",
+                leaks,
+            )
+        )
+    if not grouped_by and len(_listed_folds([*cohort.splits["train"], *cohort.splits["val"]])) > 1:
+        grouped_by = "the data set's own folds" * ("val" not in dict(listed))
+    if not grouped_by:
+        caveat("No patient is known, so each case counts as a patient of its own.")
+    return replace(cohort, grouped_by=grouped_by)
 
 
 def draw_split(cases: Sequence[Case], task: Task, splits: Sequence[str], seed: int) -> dict[str, list[Case]]:
     """Assign whole groups so that each stratum is spread as `SHARES` says, whatever the order of `cases`."""
     cases = sorted(cases, key=lambda case: case.id)
+    if len(splits) > 1 and len(folds := _listed_folds(cases)) > 1 and not any(c.patient for c in cases):
+        # Only the folds know who belongs together, so one is held out whole.
+        last = folds.pop(sorted(folds)[seed % len(folds)])
+        return draw_split(list(chain(*folds.values())), task, splits[:-1], seed) | {splits[-1]: last}
     targets = np.array([case.target or () for case in cases], dtype=float)
     strata = task.strata(targets) if task.outputs else [""] * len(cases)
     frequency = Counter(strata)
@@ -83,21 +120,72 @@ def draw_split(cases: Sequence[Case], task: Task, splits: Sequence[str], seed: i
     }
 
 
-def _warn_of_leaks(name: str, splits: dict[str, list[Case]]) -> None:
-    """Name the patients and images that lie in several splits. Published splits do, so it is no error."""
-    places: dict[tuple[str, str], dict[str, Case]] = defaultdict(dict)
-    for split, cases in splits.items():
+def _listed_folds(cases: Sequence[Case]) -> dict[str, list[Case]]:
+    """The cases by their cell under `fold`, if each has one."""
+    folds = defaultdict(list)
+    for case in cases:
+        cell = next((cell for name, cell in case.cells.items() if name_key(name) == "fold"), "")
+        if is_missing(cell):
+            return {}
+        folds[patient_key(cell)].append(case)
+    return folds
+
+
+def _find_leaks(cohort: Cohort) -> list[str]:
+    """A line for each patient or image that lies in several splits."""
+    splits: dict[tuple[str, str], dict[str, Case]] = defaultdict(dict)
+    for split, cases in cohort.splits.items():
         for case in cases:
             for tie in _ties(case):
-                places[tie][split] = case
-    leaks = [
-        f"{kind} {next(iter(found.values())).patient if kind == 'patient' else key}: {' and '.join(found)}"
-        for (kind, key), found in places.items()
-        if len(found) > 1
+                splits[tie][split] = case
+    return [
+        f"{kind} {case.patient if kind == 'patient' else case.id}: {' and '.join(found)}"
+        for (kind, _), found in splits.items()
+        for case in list(found.values())[1:2]
     ]
-    if leaks:
-        heading = f"DATA LEAK in {name}: these are in more than one split, so scores may be too high:"
-        logger.warning(list_problems(heading, leaks))
+
+
+def note_leaks(cohort: Cohort) -> Cohort:
+    """Give a caveat if a patient or an image lies in several splits. The cohort then claims no grouping."""
+    if not (leaks := _find_leaks(cohort)):
+        return cohort
+    caveat(
+        f"DATA LEAK: {len(leaks)} patient(s) or image(s) lie in several splits, so scores may be too high.",
+        list_problems("", leaks),
+    )
+    return replace(cohort, grouped_by="")
+
+
+def for_evaluation(cohort: Cohort, split_file: Path | None, learned_file: Path | None) -> Cohort:
+    """`cohort`, with all that a model has not seen as its test split, unless the data lists one.
+
+    Args:
+        split_file: The split that the model's training saved, if it did.
+        learned_file: The model's list of training cases, if it has one.
+    """
+    if cohort.lists_test:
+        return with_saved_split(cohort, split_file, 0)
+    learned = set()
+    if learned_file and learned_file.is_file():
+        learned = {row.cells.get("content") for row in read_table(learned_file).rows} - {None, ""}
+    if split_file and split_file.is_file():
+        cohort = apply_split(cohort, split_file)
+    else:
+        cohort = replace(cohort, splits={"train": [], "val": [], "test": cohort.every_case()})
+        if not learned:
+            caveat("The model has no record of its training cases, so all listed cases count as new.")
+    listed = sorted(
+        ((case, split) for split in SPLITS for case in cohort.splits[split]), key=lambda p: p[0].id
+    )
+    seen = ["train" if learned and scan_digest(case.scan) in learned else split for case, split in listed]
+    for group in tied_groups([case for case, _ in listed]):
+        first = min((seen[row] for row in group), key=SPLITS.index)
+        for row in group:
+            seen[row] = first if seen[row] == "test" else seen[row]
+    splits = {s: [case for (case, _), own in zip(listed, seen, strict=True) if own == s] for s in SPLITS}
+    if left_out := len(cohort.splits["test"]) - len(splits["test"]):
+        caveat(f"{left_out} case(s) are not scored, since the model has seen them or their patient.")
+    return replace(cohort, splits=splits)
 
 
 def write_split(path: Path, cohort: Cohort) -> None:
@@ -149,16 +237,12 @@ def apply_split(cohort: Cohort, path: Path) -> Cohort:
             if cohort.lists_test and case.id in saved and (split == "test") != (kept == "test"):
                 overruled.append(case.id)
     if overruled:
-        logger.warning(
-            "%s lists %d cases in another split than %s, which holds.", cohort.name, len(overruled), path
-        )
-    restored = replace(
+        caveat(f"{len(overruled)} cases keep the split that they had in training, and not the listed one.")
+    return replace(
         cohort,
         overruled=tuple(overruled),
         splits={s: sorted(cases, key=lambda case: case.id) for s, cases in splits.items()},
     )
-    _warn_of_leaks(cohort.name, restored.splits)
-    return restored
 
 
 def _match_contents(
@@ -172,10 +256,9 @@ def _match_contents(
             matched[case.id] = [split for name, split in rows if name == case.id] or [rows[0][1]]
             changed += not same_content
     if changed:
-        logger.warning(
-            "The files of %d cases have changed since %s was saved. They keep their split. If they are new "
-            "patients, score them with --split all.",
-            *(changed, path),
+        caveat(
+            f"The files of {changed} cases have changed since training. They keep their split.",
+            "If they are new patients, score them with --split all.",
         )
     if new := [case.id for case in listed if case.id not in matched]:
         alike = sum(name in names for name in new)
@@ -207,7 +290,7 @@ def _check_unknown_cases(cohort: Cohort, saved: Mapping[str, Sequence[str]], pat
 
 def _ties(case: Case) -> list[tuple[str, str]]:
     """What a case must not share with one in another split."""
-    patient = [("patient", case.patient.casefold())] if case.patient else []
+    patient = [("patient", patient_key(case.patient))] if case.patient else []
     images = [image for image in (case.scan, *case.channels) if isinstance(image, Path | Scan)]
     return patient + [("image", image.digest if isinstance(image, Scan) else str(image)) for image in images]
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from afpe_monai.data.sources.columns import TARGET_NAMES, Manifest
+from afpe_monai.data.sources.columns import DESCRIPTIVE, TARGET_NAMES, Manifest
 from afpe_monai.data.sources.repeats import has_row_per_finding, join_rows, rows_by_case
 from afpe_monai.errors import InputError
 from afpe_monai.tables import Row, Table, name_key, parse_number
@@ -28,12 +28,6 @@ MAX_UNEXPLAINED_CLASSES = 20
 _FINDINGS_NAMES = ("classname", "finding", "findings", "findinglabel", "findinglabels")
 _NUMERIC_START = re.compile(r"[-+−]?[.,]?\d")
 _THOUSANDS = re.compile(r"\d\D\d{3}\b")
-# Columns that describe a case rather than its outcome. They are targets only when the user names them.
-_DESCRIPTIVE = re.compile(
-    r"(?i:(patient|subject|case|study|series|image|file|scan)?[ _]?(u?id|index|name|age|sex|gender|date))"
-    r"|(?i:notes?|comments?|remarks?|description|site|hospital|scanner|view|fold|frontal/lateral|ap/pa)"
-    r"|(?i:patient|subject|unnamed: \d+)|.+(?i:[ _](u?id|notes?|date))|.+[a-z]U?ID"
-)
 
 
 @dataclass(frozen=True)
@@ -50,6 +44,11 @@ def find_targets(
 ) -> Targets:
     """Decide what to predict, from the columns that the user `names` or else from the free ones."""
     table, free = manifest.table, manifest.free
+    if not (names or isinstance(task, Task)) and "mask" in manifest.roles and not _candidates(free):
+        raise InputError(
+            f"{table.path} has label maps under {manifest.roles['mask']}, and nothing else to learn. "
+            "To learn them, train segment_afpe. Otherwise add a column 'target', or name one with --targets."
+        )
     named = list(dict.fromkeys(map(table.column, names)))
     cases = rows_by_case(table, [*manifest.images, *manifest.roles.values()])
     if isinstance(task, Task):
@@ -61,7 +60,7 @@ def find_targets(
         task_class = find_task(task or _guess_kind(table, cases, columns, default_kind, meanings))
     unused = [column for column in free if column not in columns]
     if task_class.joins_rows(table, columns):
-        table = join_rows(table, cases, columns[0], [c for c in unused if not _DESCRIPTIVE.fullmatch(c)])
+        table = join_rows(table, cases, columns[0], [c for c in unused if not DESCRIPTIVE.fullmatch(c)])
     if not isinstance(task, Task):
         task = task_class.from_columns(table, columns)
     logger.info(
@@ -75,9 +74,13 @@ def find_targets(
     return Targets(task, table, task.target_reader(table, columns, meanings))
 
 
+def _candidates(free: Sequence[str]) -> list[str]:
+    return [column for column in free if not DESCRIPTIVE.fullmatch(column)]
+
+
 def _choose(table: Table, free: Sequence[str], meanings: Meanings) -> list[str]:
     """The target columns, where the table leaves no doubt."""
-    candidates = [column for column in free if not _DESCRIPTIVE.fullmatch(column)]
+    candidates = _candidates(free)
     candidates = [column for column in candidates if name_key(column) in TARGET_NAMES] or candidates
     if len(candidates) == 1:
         return candidates

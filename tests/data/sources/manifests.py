@@ -1,6 +1,7 @@
 """Writing small manifests, and looking into their cohorts."""
 
 import math
+from collections import Counter
 
 
 def manifest(columns, rows):
@@ -19,6 +20,11 @@ def cases(cohort):
 
 def ids(cohort):
     return {split: [case.id for case in found] for split, found in cohort.splits.items()}
+
+
+def parts_of(splits, owner):
+    """For each patient, as `owner` tells them from a case's id, the number of parts that they lie in."""
+    return Counter(each for found in splits.values() for each in {owner(case.id) for case in found})
 
 
 def marks(cohort):

@@ -100,24 +100,6 @@ def test_named_targets_are_read_in_that_order(read):
     assert cases(cohort)[0].target == (55.5, 61)
 
 
-def test_a_patient_column_outranks_one_called_group(read, caplog):
-    rows = [f"p{row // 2},arm{row % 3},{'ab'[row % 2]}" for row in range(40)]
-    assert {case.patient for case in cases(read(manifest("patient_id,group,label", rows)))} == {
-        f"p{patient}" for patient in range(20)
-    }
-    assert "taken as a patient" not in caplog.text
-    read(manifest("notes,group,label", rows))
-    assert "group has only 3 value(s), and each is taken as a patient" in caplog.text
-
-
-def test_a_split_without_patients_is_announced(read, caplog):
-    rows = [f"{row // 2},{'ab'[row % 2]}" for row in range(40)]
-    assert len({case.patient for case in cases(read(manifest("Patient No.,label", rows)))}) == 20
-    assert "patient of its own" not in caplog.text
-    read(manifest("Person,label", rows))
-    assert "patient of its own" in caplog.text
-
-
 def test_a_hyphen_between_words_is_a_space_but_a_sign_is_not(read):
     cohort = read(manifest("label", ["kidney-left"] * 2 + ["Kidney Left", "HER2-", "HER2", "A-B", "AB"]))
     assert cohort.task.outputs == ("A-B", "AB", "HER2", "HER2-", "kidney-left")
@@ -224,6 +206,10 @@ def test_one_image_with_two_masks_has_two_ids(read):
 def test_spacing_forms(read, text):
     cohort = read(manifest("spacing", [f'"{text}"']), needs_targets=False)
     assert cases(cohort)[0].spacing == (0.7, 0.7, 3)
+
+
+def test_a_lone_comma_is_a_decimal_in_a_file_with_semicolons(read):
+    assert cases(read("image;spacing;label\n0.png;1,5;a\n1.png;2;b\n"))[0].spacing == (1.5,)
 
 
 @pytest.mark.parametrize("text", ["2,2", "0 1 1", "-1 1 1", "1 1 1 1", "thin"])

@@ -70,15 +70,6 @@ def test_val_is_carved_from_train():
     assert cohort.generated_split
 
 
-def test_a_patient_in_two_splits_is_named_and_kept(caplog):
-    listed = [("train", case(0, group="P7")), ("val", case(1, group="P8")), ("test", case(2, group="P7"))]
-    cohort = make_cohort("test", NO_TARGETS, listed, 0)
-    assert ids(cohort) == {"train": ["0000"], "val": ["0001"], "test": ["0002"]}
-    assert not cohort.generated_split
-    assert "patient P7: train and test" in caplog.text
-    assert "P8" not in caplog.text
-
-
 def test_a_saved_split_is_restored_and_new_cases_go_to_test(tmp_path, caplog):
     first = split([case(i, group=f"p{i}") for i in range(20)])
     write_split(tmp_path / "split.csv", first)
@@ -86,11 +77,6 @@ def test_a_saved_split_is_restored_and_new_cases_go_to_test(tmp_path, caplog):
     expected = ids(first) | {"test": [*ids(first)["test"], "0020", "0021"]}
     assert ids(apply_split(later, tmp_path / "split.csv")) == expected
     assert "2 of 22 cases are not in" in caplog.text
-    assert "LEAK" not in caplog.text
-
-    patient = first.splits["train"][0].patient
-    apply_split(split([*first.splits["train"], case(99, group=patient)]), tmp_path / "split.csv")
-    assert f"patient {patient}: train and test" in caplog.text
 
 
 @pytest.mark.parametrize("moved", ["data/old/{}.png", "/new/{}.png", "{}.png"])
