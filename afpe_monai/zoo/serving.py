@@ -6,9 +6,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+import numpy as np
+
 from afpe_monai.analysis.cautions import unlearned_warning
 from afpe_monai.analysis.predictions import Predictions
 from afpe_monai.data.cases import Case
+from afpe_monai.tasks import Task
 from afpe_monai.workflow.results import SYNTHETIC_WARNING, unfamiliar_warnings
 from afpe_monai.zoo.predictor import Predictor
 
@@ -24,6 +27,14 @@ def predict_with_warnings(
     warnings += [unlearned_warning(predictions.unlearned)] if predictions.unlearned else []
     warnings += unfamiliar_warnings(predictions)
     return predictions, [SYNTHETIC_WARNING] * predictions.synthetic + list(dict.fromkeys(warnings))
+
+
+def segment_numbers(task: Task) -> np.ndarray:
+    """A look-up table from the values of a label map to 1..N, in the order of the task's structures."""
+    values = [0, *task.options["values"]]
+    numbers = np.zeros(max(values) + 1, np.min_scalar_type(len(values)))
+    numbers[values] = range(len(values))
+    return numbers
 
 
 class _Collector(logging.Handler):

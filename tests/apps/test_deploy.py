@@ -12,7 +12,15 @@ import pytest
 from pydicom import uid
 
 from afpe_monai.cli import main
-from tests.apps.helpers import COMMAND, drop_a_weight, edit_metadata, hounsfield, predicted
+from tests.apps.helpers import (
+    COMMAND,
+    REASON,
+    drop_a_weight,
+    edit_metadata,
+    hounsfield,
+    predicted,
+    refuse_all,
+)
 from tests.bundle_maker import make_bundle, make_familiar, make_segmenter
 from tests.data.readers import builders
 
@@ -356,6 +364,35 @@ def test_a_cine_stack_gives_a_seg_for_each_time_and_a_report(source, tmp_path):
     assert scores(results[2]).keys() >= {"rv_ml", "myocardium_ml", "lv_ml"}
 
 
+def test_each_seg_of_an_enhanced_cine_cites_the_frames_of_its_own_time(source, tmp_path):
+    shared = builders.item(
+        PlaneOrientationSequence=[builders.item(ImageOrientationPatient=[1, 0, 0, 0, 1, 0])],
+        PixelMeasuresSequence=[builders.item(PixelSpacing=[3, 3], SliceThickness=10)],
+    )
+    per_frame = [
+        builders.item(
+            PlanePositionSequence=[builders.item(ImagePositionPatient=[0, 0, 10 * index])],
+            FrameContentSequence=[builders.item(TemporalPositionIndex=time)],
+        )
+        for index in range(10)
+        for time in (1, 2)
+    ]
+    tags = identity("A", SOPClassUID=uid.EnhancedMRImageStorage, FrameOfReferenceUID="1.2.3")
+    tags |= {"SharedFunctionalGroupsSequence": [shared], "PerFrameFunctionalGroupsSequence": per_frame}
+    builders.write_dicom(source / "cine.dcm", hounsfield(0, (20, 18, 20)) + 300, "MR", **tags)
+    main(["deploy", "heart_mr_afpe", str(source), "--output", str(tmp_path / "out")])
+    segs = [each for each in map(pydicom.dcmread, (tmp_path / "out").iterdir()) if each.Modality == "SEG"]
+    frames = {
+        seg.InstanceNumber: {
+            item.ReferencedFrameNumber
+            for group in seg.PerFrameFunctionalGroupsSequence
+            for item in group.DerivationImageSequence[0].SourceImageSequence
+        }
+        for seg in segs
+    }
+    assert frames == {1: set(range(1, 21, 2)), 2: set(range(2, 21, 2))}
+
+
 def test_a_radiograph_gives_a_seg_and_a_video_without_an_ef_says_why(deploy, source):
     write_scan("echo", source, "A")
     write_scan("chest", source, "B")
@@ -363,3 +400,13 @@ def test_a_radiograph_gives_a_seg_and_a_video_without_an_ef_says_why(deploy, sou
     assert "No EF" in text(results["A"])
     assert not scores(results["A"])
     assert (results["B"].Modality, results["B"].Rows, results["B"].Columns) == ("SEG", 40, 60)
+
+
+@pytest.mark.parametrize("bundle", ["organ3d_afpe", "heart_mr_afpe"])
+def test_a_scan_without_a_number_gets_a_report_with_the_reason_alone(deploy, source, monkeypatch, bundle):
+    write_ct(source, "A", FrameOfReferenceUID="1.2.3")
+    refuse_all(monkeypatch)
+    [report] = deploy(bundle, "--modalities", "CT").values()
+    assert (report.Modality, report.PatientID, len(cited(report)[1])) == ("SR", "A", 10)
+    assert items(report, "TEXT")[-1].TextValue == f"The scan {REASON}."
+    assert not items(report, "NUM") + items(report, "CODE")

@@ -57,19 +57,19 @@ class BundleReporter(Operator):
             self._problems.append(str(error))
 
     def _results(self, scan: Scan) -> list[Dataset]:
-        """A segmentation gives a DICOM SEG. What moves gives a report too, and a video that alone."""
+        """A segmentation gives a DICOM SEG. What moves gives a report too, and a video that alone.
+
+        A scan that gets no label map or number has a report that says why.
+        """
         predictor, results = self._predictor, []
         is_video = not predictor.scan.has_slices and dicom.frame_count(scan.headers[0]) > 1
         with tempfile.TemporaryDirectory() as scratch:
             folder = Path(scratch) if predictor.task.is_dense and not is_video else None
             predictions, warnings = predict_with_warnings(predictor, [scan.case], folder)
-            if folder:
-                label_map = folder / str(predictions.facts["segmentation"][0])
-                results = build_segmentations(predictor.bundle, label_map, scan)
+            if folder and (name := predictions.facts.get("segmentation", [""])[0]):
+                results = build_segmentations(predictor.bundle, folder / str(name), scan)
         if len(results) != 1:
-            # A report travels, and a path means nothing elsewhere.
-            warnings = [text.replace(scan.case.id, "The scan") for text in warnings]
-            results.append(build_report(predictor.bundle, predictions, warnings, scan.headers))
+            results.append(build_report(predictor.bundle, predictions, warnings, scan))
         return results
 
 

@@ -6,6 +6,7 @@ The SDK's own writer holds one text, cites no image, and writes Latin-1, which g
 import copy
 import math
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ from pydicom import Dataset, uid
 from afpe_monai.analysis.predictions import Predictions
 from afpe_monai.bundle.folder import Bundle
 from afpe_monai.version import __version__
+from afpe_monai.zoo.deploy.scans import Scan
 from afpe_monai.zoo.serving import RESEARCH_ONLY
 
 FORMAT_VERSION = 1
@@ -43,14 +45,9 @@ _UNCITED = "The source lacks some of its UIDs, so this report cannot refer to it
 _MAX_MEANING = 64
 
 
-def build_report(
-    bundle: Bundle,
-    predictions: Predictions,
-    warnings: Sequence[str],
-    headers: Sequence[Dataset],
-) -> Dataset:
-    """An Enhanced SR with one scan's `predictions`, for the patient and study of its `headers`."""
-    task, values = predictions.task, predictions.predicted[0]
+def build_report(bundle: Bundle, predictions: Predictions, warnings: Sequence[str], scan: Scan) -> Dataset:
+    """An Enhanced SR with the `predictions` of one `scan`, for its patient and study."""
+    task, values, headers = predictions.task, predictions.predicted[0], scan.headers
     citable = all(header.get(keyword) for header in headers for keyword in _CITATION)
     images = list({header.SOPInstanceUID: header for header in headers}.values()) if citable else []
     texts = [
@@ -62,7 +59,11 @@ def build_report(
     ]
     root = sr.ContainerContentItem(_TITLE, is_content_continuous=False)
     content: list[Any] = [
-        *(sr.TextContentItem(name, text, "CONTAINS") for name, text in texts),
+        # A report travels, and a path means nothing elsewhere.
+        *(
+            sr.TextContentItem(name, text.replace(scan.case.id, "The scan"), "CONTAINS")
+            for name, text in texts
+        ),
         *(
             _number(name, value, task.gives_probabilities)
             for name, value in zip(task.outputs, values.tolist(), strict=True)
@@ -75,7 +76,7 @@ def build_report(
             for image in images
         ),
     ]
-    if predictions.unfamiliar is not None:
+    if predictions.unfamiliar is not None and not predictions.withheld[0]:
         answer = _ANSWERS[bool(predictions.unfamiliar[0])]
         content.insert(len(texts), sr.CodeContentItem(_UNFAMILIAR, answer, "CONTAINS"))
     root.ContentSequence = sr.ContentSequence(content)
@@ -126,12 +127,13 @@ def _number(name: str, value: float, is_probability: bool) -> Dataset:
 
 
 def _evidence(images: Sequence[Dataset]) -> Dataset:
-    instances = [
-        _item(ReferencedSOPClassUID=image.SOPClassUID, ReferencedSOPInstanceUID=image.SOPInstanceUID)
-        for image in images
-    ]
-    series = _item(SeriesInstanceUID=images[0].SeriesInstanceUID, ReferencedSOPSequence=instances)
-    return _item(StudyInstanceUID=images[0].StudyInstanceUID, ReferencedSeriesSequence=[series])
+    instances = defaultdict(list)
+    for image in images:
+        instances[image.SeriesInstanceUID].append(
+            _item(ReferencedSOPClassUID=image.SOPClassUID, ReferencedSOPInstanceUID=image.SOPInstanceUID)
+        )
+    series = [_item(SeriesInstanceUID=name, ReferencedSOPSequence=own) for name, own in instances.items()]
+    return _item(StudyInstanceUID=images[0].StudyInstanceUID, ReferencedSeriesSequence=series)
 
 
 def _item(**elements: Any) -> Dataset:

@@ -1,6 +1,7 @@
 """A predicted label map as DICOM SEG, whose frames refer to the images that they were found in."""
 
 import copy
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,7 @@ from afpe_monai.errors import InputError
 from afpe_monai.version import __version__
 from afpe_monai.zoo.deploy.report import coded_name, series_description
 from afpe_monai.zoo.deploy.scans import Scan
+from afpe_monai.zoo.serving import segment_numbers
 
 SERIES_NUMBER = 900
 # They must be present, but may be empty. Anonymisers often delete them.
@@ -34,9 +36,7 @@ _MAY_BE_EMPTY = (
 
 def build_segmentations(bundle: Bundle, label_map: Path, scan: Scan) -> list[Dataset]:
     """One for a scan, or one for each time of a cine stack. Segment n is the bundle's n-th structure."""
-    values = [0, *bundle.task.options["values"]]
-    numbers = np.zeros(max(values) + 1, np.uint8)
-    numbers[values] = range(len(values))
+    numbers = segment_numbers(bundle.task)
     if label_map.suffix == ".png":
         with Image.open(label_map) as picture:
             return [
@@ -47,15 +47,35 @@ def build_segmentations(bundle: Bundle, label_map: Path, scan: Scan) -> list[Dat
     times = numbers[np.asarray(volume.dataobj)].reshape(*volume.shape[:3], -1).T
     stacks = split_channels(by_position([s for each in scan.headers for s in slices_of(path, each)]), path)
     to_index, series, results = np.linalg.inv(LPS_TO_RAS @ volume.affine), uid.generate_uid(), []
-    for number, (planes, stack) in enumerate(zip(times, stacks, strict=False), start=1):
-        stack = sorted(stack, key=lambda part: part.frame)
-        # A series with two slice steps was segmented on an even grid.
-        nearest = apply_affine(to_index, [part.position for part in stack])[:, 2].round().astype(int)
-        images = list({id(part.header): part.header for part in stack}.values())
-        for image in images:  # A SEG must state it.
-            image.SliceThickness = image.get("SliceThickness") or f"{volume.header.get_zooms()[2]:.6g}"
-        results.append(_build(bundle, scan, images, planes[nearest], series, number, _places(stack)))
+    for planes, stack in zip(times, stacks, strict=False):
+        for parts in _citable_together(stack):
+            # A series with two slice steps was segmented on an even grid.
+            nearest = apply_affine(to_index, [part.position for part in parts])[:, 2].round().astype(int)
+            images = list({id(part.header): part.header for part in parts}.values())
+            for image in images:  # A SEG must state it.
+                image.SliceThickness = image.get("SliceThickness") or f"{volume.header.get_zooms()[2]:.6g}"
+            places = _places(parts)
+            results.append(_build(bundle, scan, images, planes[nearest], series, len(results) + 1, places))
+            if places:
+                _cite_only(results[-1], {part.frame + 1 for part in parts})
     return results
+
+
+def _citable_together(stack: Sequence[Slice]) -> list[list[Slice]]:
+    """highdicom's SEG refers to the single frames of one series, or to one multi-frame file."""
+    groups = defaultdict(list)
+    for part in sorted(stack, key=lambda part: part.frame):
+        keyword = "SOPInstanceUID" if dicom.frame_count(part.header) > 1 else "SeriesInstanceUID"
+        groups[part.header.get(keyword)].append(part)
+    return list(groups.values())
+
+
+def _cite_only(segmentation: Dataset, frames: set[int]) -> None:
+    """highdicom cites every source frame at a plane's position, which in a cine is one for each time."""
+    for group in segmentation.PerFrameFunctionalGroupsSequence:
+        for derivation in group.get("DerivationImageSequence", ()):
+            cited = derivation.SourceImageSequence
+            derivation.SourceImageSequence = [item for item in cited if item.ReferencedFrameNumber in frames]
 
 
 def _places(stack: Sequence[Slice]) -> list[Any] | None:
