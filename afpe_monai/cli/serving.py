@@ -15,22 +15,24 @@ def label(
     host: str = "127.0.0.1",
     port: int = 8000,
     device: str | None = None,
+    origins: str = "",
 ) -> None:
     """Serve trained bundles with MONAI Label.
 
     Args:
         bundles: Shipped bundles' names, or bundles' folders.
         studies: A folder of images that requests can name. MONAI Label keeps its index there.
-        host: The address to listen on. The server asks for no password.
+        host: The address to listen on. Beyond loopback, set a token in $AFPE_MONAI_LABEL_TOKEN.
         port: The port to listen on.
         device: Such as cpu or cuda:1. By default a GPU if there is one.
+        origins: Web pages that may use the server, as in http://localhost:3000.
     """
     if type(port) is not int or not 0 <= port < 2**16:
         raise InputError(f"port must be a whole number up to 65535; got {port!r}.")
     _require("monailabel", "MONAI Label", "label")
     from afpe_monai.zoo.label.app import serve
 
-    serve(bundles, studies, host, port, device)
+    serve(bundles, studies, host, port, device, origins)
 
 
 @command("deploy")

@@ -1,27 +1,46 @@
-"""A real MONAI Label server on loopback, started once."""
+"""Two real MONAI Label servers on loopback: one of `afpe-monai label`, and one of `start_server`."""
 
+import io
 import json
 import os
-import signal
 import socket
 import subprocess
 import sys
+import tarfile
 import time
+import zipfile
+from contextlib import contextmanager
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import requests
 import SimpleITK
+from monailabel.client import MONAILabelClient
 from PIL import Image
+from starlette.datastructures import Headers
 
 from afpe_monai.cli import main
-from tests.apps.helpers import COMMAND, drop_a_weight, edit_metadata, hounsfield, predicted
+from afpe_monai.errors import InputError
+from afpe_monai.zoo.label import access
+from afpe_monai.zoo.label.app import App
+from tests.apps.helpers import (
+    COMMAND,
+    REASON,
+    drop_a_weight,
+    edit_metadata,
+    hounsfield,
+    predicted,
+    refuse_all,
+)
 from tests.bundle_maker import make_bundle, make_familiar, make_segmenter
 from tests.data.readers import builders
+from tests.zoo.commands import snapshot
 
 BUNDLES = {"chest": "chestx_afpe", "organ": "organ3d_afpe", "feret": "feret_mlp", "echo": "echonet_afpe"}
 PATIENCE = 300
+VIEWER, STRANGER = "http://localhost:3000", "https://stranger.example"
+TOKEN = "0123456789abcdef"
 
 
 def free_port():
@@ -66,14 +85,35 @@ def server(tmp_path_factory):
     scans = [builders.write_nifti(root / f"studies/ct{seed}.nii.gz", hounsfield(seed)) for seed in range(4)]
     bundles["wary"] = make_familiar(make_bundle("organ3d_afpe", root / "wary"), scans)
     bundles |= {"segment": make_segmenter(root / "segment"), "heart_echo_afpe": "heart_echo_afpe"}
-    studies, temp, log, port = root / "studies", root / "temp", root / "log.txt", free_port()
-    builders.write_video(studies / "loop.avi", builders.movie(30))
+    builders.write_video(root / "studies/loop.avi", builders.movie(30))
+    command = [COMMAND, "label", *bundles.values(), "--studies", root / "studies", "--origins", f"{VIEWER}/"]
+    with running(command, root) as server:
+        server.bundles = bundles
+        yield server
+
+
+@pytest.fixture(scope="module")
+def token_server(tmp_path_factory):
+    root = tmp_path_factory.mktemp("token")
+    builders.write_nifti(root / "studies/mask.nii.gz", label_map(1))
+    (root / "main.py").write_text("from afpe_monai.zoo.label.app import App\n")
+    command = [sys.executable, "-m", "monailabel.main", "start_server", "--app", root, "--host", "127.0.0.1"]
+    command += ["--uvicorn_app", "afpe_monai.zoo.label.app:server", "--conf", "bundles", "feret_mlp"]
+    with running([*command, "--studies", root / "studies"], root, AFPE_MONAI_LABEL_TOKEN=TOKEN) as server:
+        yield server
+
+
+@contextmanager
+def running(command, root, **variables):
+    temp, log, port = root / "temp", root / "log.txt", free_port()
     temp.mkdir()
-    environment = os.environ | {"TMPDIR": str(temp), "MONAI_LABEL_SESSION_PATH": str(root / "sessions")}
-    command = [COMMAND, "label", *bundles.values(), "--studies", studies, "--port", str(port)]
+    variables |= {"TMPDIR": str(temp), "MONAI_LABEL_SESSION_PATH": str(root / "sessions")}
+    command, url = [*command, "--port", str(port)], f"http://127.0.0.1:{port}"
     with log.open("w") as output, requests.Session() as client:
         client.trust_env = False  # No proxy.
-        process = subprocess.Popen(command, env=environment, cwd=root, stdout=output, stderr=output)
+        process = subprocess.Popen(
+            command, env=os.environ | variables, cwd=root, stdout=output, stderr=output
+        )
         try:
             deadline = time.monotonic() + PATIENCE
             while "Uvicorn running" not in log.read_text():
@@ -82,15 +122,12 @@ def server(tmp_path_factory):
                 time.sleep(0.2)
 
             def call(method, path, **options):
-                return client.request(method, f"http://127.0.0.1:{port}{path}", timeout=PATIENCE, **options)
+                return client.request(method, url + path, timeout=PATIENCE, **options)
 
-            yield SimpleNamespace(call=call, bundles=bundles, studies=studies, temp=temp, log=log)
+            yield SimpleNamespace(call=call, url=url, root=root, studies=root / "studies", temp=temp, log=log)
         finally:
-            process.send_signal(signal.SIGINT)
-            try:
-                process.wait(30)
-            finally:
-                process.kill()
+            process.kill()
+            process.wait()
 
 
 def infer(server, model, file=None, mask=None, params=None, **query):
@@ -271,17 +308,6 @@ def test_an_unknown_image_is_refused(server, query):
     assert "no such image or session" in refusal(infer(server, "chest", **query))
 
 
-def test_wrong_weights_stop_monai_labels_own_command(tmp_path):
-    bundle = drop_a_weight(make_bundle("organ3d_afpe", tmp_path / "run"))
-    (tmp_path / "main.py").write_text("from afpe_monai.zoo.label.app import App\n")
-    command = [sys.executable, "-m", "monailabel.main", "start_server", "--app", tmp_path]
-    command += ["--uvicorn_app", "afpe_monai.zoo.label.app:server", "--conf", "bundles", bundle]
-    command += ["--studies", tmp_path / "studies", "--host", "127.0.0.1", "--port", str(free_port())]
-    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=PATIENCE)
-    assert result.returncode != 0
-    assert "it lacks head.weight" in result.stderr
-
-
 def test_the_command_refuses_to_start_in_one_message(tmp_path, capsys, monkeypatch):
     monkeypatch.setenv("MONAI_LABEL_SESSION_PATH", str(tmp_path / "sessions"))
     monkeypatch.setattr("uvicorn.run", lambda *arguments, **options: pytest.fail("The server started."))
@@ -292,6 +318,8 @@ def test_the_command_refuses_to_start_in_one_message(tmp_path, capsys, monkeypat
         ([good, twin], "Two bundles would be served as run"),
         ([good, "--studies", tmp_path / "missing"], "is not a folder"),
         ([good, "--port", "http"], "port must be"),
+        ([good, "--host", "0.0.0.0"], "it needs a token"),
+        ([good, "--origins", "*"], "An origin is written like"),
         ([], "Name the bundles"),
     ]:
         with pytest.raises(SystemExit, match="1"):
@@ -304,7 +332,7 @@ def test_a_segmentation_returns_a_label_map_that_lies_on_the_upload(server, tmp_
     model = server.call("GET", "/info/").json()["models"]["segment"]
     assert (model["type"], model["labels"], model["dimension"]) == (
         "segmentation",
-        {"shell": 1, "core": 4},
+        {"shell": 1, "core": 2},
         3,
     )
     turned = np.array([[0, 0, -4.0, 30], [1.5, 0, 0, -7], [0, 1.2, 0, 11], [0, 0, 0, 1]])
@@ -315,8 +343,9 @@ def test_a_segmentation_returns_a_label_map_that_lies_on_the_upload(server, tmp_
     [sizes] = predicted(server.bundles["segment"], scan, "--segmentations", tmp_path / "out")
     files = (tmp_path / f"answer{extension}", tmp_path / "out/scan.nii.gz", scan)
     answer, expected, upload = map(SimpleITK.ReadImage, files)
-    np.testing.assert_array_equal(*map(SimpleITK.GetArrayFromImage, (answer, expected)))
-    assert set(np.unique(SimpleITK.GetArrayFromImage(answer))) == {0, 1, 4}
+    numbers, values = map(SimpleITK.GetArrayFromImage, (answer, expected))
+    assert set(np.unique(numbers)) == {0, 1, 2}
+    np.testing.assert_array_equal(np.array([0, 1, 4])[numbers], values)
     for geometry in ("GetSize", "GetOrigin", "GetSpacing", "GetDirection"):
         assert getattr(answer, geometry)() == pytest.approx(getattr(upload, geometry)(), abs=1e-5)
     assert scores(infer(server, "segment", scan, output="json")) == [sizes]
@@ -326,3 +355,167 @@ def test_a_video_without_an_ef_says_why(server, files):
     answer = infer(server, "heart_echo_afpe", files / "echo.avi", output="json").json()
     assert answer["cases"][0]["scores"] == {"ef": None}
     assert answer["note"].startswith("No EF")
+
+
+def test_a_case_without_a_number_gets_the_reason_alone(files, tmp_path, monkeypatch):
+    monkeypatch.setenv("MONAI_LABEL_SESSION_PATH", str(tmp_path / "sessions"))
+    monkeypatch.setattr("monailabel.config.settings.MONAI_LABEL_DATASTORE_AUTO_RELOAD", False)
+    builders.write_nifti(tmp_path / "studies/ct.nii.gz", hounsfield(0))
+    bundles = f"organ3d_afpe {make_segmenter(tmp_path / 'segment')}"
+    app = App(str(tmp_path), str(tmp_path / "studies"), {"bundles": bundles})
+    refuse_all(monkeypatch)
+    answer = app.infer({"model": "organ3d_afpe", "image": "ct"})["params"]
+    [case] = answer["cases"]
+    assert set(case.pop("scores").values()) == {None}
+    assert case == {"mask_label": None, "note": answer["note"], "unfamiliar": None}
+    assert (answer["image"], REASON in answer["note"], "prediction" in answer) == ("ct", True, False)
+    with pytest.raises(InputError, match=REASON):
+        app.infer({"model": "segment", "image": "ct"})
+
+
+@pytest.mark.parametrize(
+    "headers",
+    [
+        {"Origin": STRANGER},
+        {"Origin": "null"},
+        {"Origin": "http://127.0.0.1:1"},
+        {"Sec-Fetch-Site": "cross-site"},
+        {"Host": "stranger.example:8000", "Origin": "http://stranger.example:8000"},
+        {"Host": "127.0.0.1.stranger.example"},
+    ],
+)
+def test_foreign_pages_and_hosts_are_refused(server, headers):
+    for method, path in [
+        ("GET", "/datastore/?output=all"),
+        ("GET", "/datastore/image?image=ct0"),
+        ("POST", "/infer/organ?image=ct0"),
+        ("OPTIONS", "/datastore/image"),
+    ]:
+        response = server.call(method, path, headers=headers)
+        assert response.status_code == 403
+        assert "access-control-allow-origin" not in response.headers
+
+
+def test_ohif_works_from_the_server_itself_and_from_a_named_origin(server):
+    assert "<html" in server.call("GET", "/ohif/", headers={"Sec-Fetch-Site": "none"}).text
+    params = json.dumps({"result_extension": ".nrrd", "result_dtype": "uint8", "restore_label_idx": False})
+    for origin in (server.url, VIEWER):
+        options = {"headers": {"Origin": origin}, "data": {"params": params}}
+        response = server.call("POST", "/infer/segment?image=ct0&output=image", **options)
+        assert response.content.startswith(b"NRRD")
+        assert response.headers["access-control-allow-origin"] in (origin, "*")
+    asking = {"Origin": VIEWER, "Access-Control-Request-Method": "PUT"}
+    assert server.call("OPTIONS", "/datastore/label", headers=asking).status_code == 200
+
+
+def test_slicers_client_uploads_segments_and_submits_and_no_label_is_lost(server, files, tmp_path):
+    client = MONAILabelClient(server.url.replace("127.0.0.1", "localhost"), str(tmp_path), "slicer")
+    assert not client.auth_enabled()
+    assert not client.train_status(check_if_running=True)
+    assert client.next_sample("random", {})["id"] in client.datastore()["objects"]
+    for _ in range(2):
+        assert client.upload_image(files / "ct.nii.gz", "My scan") == {"image": "My scan"}
+    session = client.create_session(files / "ct.nii.gz")["session_id"]
+    for source in (None, session):
+        file, answer = client.infer("segment", "My scan", {"result_extension": ".nrrd"}, session_id=source)
+        assert (answer["image"], answer["label_names"]) == (source or "My scan", {"shell": 1, "core": 2})
+        assert SimpleITK.ReadImage(file).GetSize() == (20, 18, 10)
+    client.remove_session(session)
+
+    labels = [files / "mask.nii.gz", files / "two.nii.gz"]
+    for label in labels:
+        client.save_label("My scan", label, params={})
+    [previous] = (server.studies / "labels/final/previous").iterdir()
+    kept = [previous, tmp_path / client.download_label("My scan", "final")]
+    assert [file.read_bytes() for file in kept] == [label.read_bytes() for label in labels]
+
+
+def test_no_request_deletes_replaces_or_writes_elsewhere(server, files):
+    def scans():
+        found = snapshot(server.root).items()
+        return {name: data for name, data in found if name.endswith(".gz") and not name.startswith("temp/")}
+
+    before, upload = scans(), ("x.nii.gz", (files / "wide.nii.gz").read_bytes())
+    for method, path, status in [
+        ("DELETE", "/datastore/image?id=ct0", 403),
+        ("DELETE", "/datastore/?id=ct0", 403),
+        ("DELETE", "/datastore/label?id=ct0&tag=final", 403),
+        ("PUT", "/datastore/image?image=ct0", 400),
+        ("PUT", "/datastore/?image=../outside", 400),
+        ("PUT", f"/datastore/image?image={server.root}/outside", 400),
+        ("PUT", "/datastore/label?image=ct0&tag=..", 400),
+        ("PUT", f"/datastore/label?image=ct0&tag={server.studies}", 400),
+        ("PUT", "/model/organ", 403),
+        ("DELETE", "/model/organ", 403),
+        ("POST", "/batch/infer/segment", 403),
+        ("POST", "/infer/wsi/organ?image=ct0", 403),
+        ("POST", "/train/", 403),
+        ("POST", "/reload", 403),
+        ("GET", "/logs/", 403),
+        ("GET", "/model/organ", 403),
+    ]:
+        assert server.call(method, path, files={"file": upload, "label": upload}).status_code == status, path
+    infer(server, "segment", image="ct0", params={"save_label": True, "label_tag": ".."})
+    assert scans() == before
+    index = {"file": ("x.json", b"{}")}
+    assert "no files of the type" in refusal(server.call("PUT", "/datastore/?image=other", files=index))
+
+
+def test_no_request_reads_outside_the_studies(server, tmp_path):
+    outside = builders.write_nifti(server.root / "private/ct.nii.gz", hounsfield(0))
+    (outside.parent / "meta.info").write_text(json.dumps({"name": "x", "image": str(outside)}))
+    for request in [
+        {"image": str(outside)},
+        {"image": "private/ct.nii.gz"},
+        {"image": "../private/ct"},
+        {"session_id": str(outside.parent)},
+        {"image": "ct0", "params": {"image": str(outside)}},
+        {"image": "x", "params": {"session": {"name": "../private", "image": str(outside)}}},
+    ]:
+        assert "no such image or session" in refusal(infer(server, "organ", **request))
+    assert "file to upload" in refusal(infer(server, "organ", image="ct0", params={"label": str(outside)}))
+    assert "no image" in refusal(infer(server, "pair", image="ct0", params={"channels": [str(outside)]}))
+    assert server.call("GET", "/datastore/image", params={"image": str(outside)}).status_code == 404
+    header = tmp_path / "scan.nhdr"
+    header.write_text(
+        f"NRRD0004\ntype: uchar\ndimension: 3\nsizes: 2 2 2\nencoding: raw\ndata file: {outside}\n"
+    )
+    assert "outside its folder" in refusal(infer(server, "organ", header))
+
+
+def test_a_session_is_private_and_may_be_a_zip_file_but_no_tar_file(server, tmp_path):
+    series, zipped, tarred = builders.write_series(tmp_path / "a", hounsfield(1)), io.BytesIO(), io.BytesIO()
+    with zipfile.ZipFile(zipped, "w") as zip_file, tarfile.open(fileobj=tarred, mode="w") as tar_file:
+        for file in series.iterdir():
+            zip_file.write(file, file.name)
+            tar_file.add(file, file.name)
+    zip_answer, tar_answer = (
+        server.call("PUT", "/session/?uncompress=true", files={"files": (name, stream.getvalue())})
+        for name, stream in (("a.zip", zipped), ("a.tar", tarred))
+    )
+    session = zip_answer.json()["session_id"]
+    assert scores(infer(server, "organ", session_id=session)) == predicted(server.bundles["organ"], series)
+    assert (server.root / "sessions" / session).stat().st_mode & 0o077 == 0
+    assert "Only a .zip file" in refusal(tar_answer)
+
+
+def test_with_a_token_every_request_needs_it(token_server, tmp_path):
+    path, call = "/datastore/image?image=mask", token_server.call
+    for options in ({}, {"auth": ("", "wrong")}, {"headers": {"Authorization": "Basic ä"}}):
+        assert call("GET", path, **options).status_code == 401
+    assert call("GET", f"/{TOKEN[:-1]}{path}").status_code == 401
+    assert call("GET", path, auth=("anyone", TOKEN), headers={"Host": "gpu-server:8000"}).status_code == 200
+    assert call("GET", f"/{TOKEN}{path}").content == (token_server.studies / "mask.nii.gz").read_bytes()
+    assert call("GET", f"/{TOKEN}{path}", headers={"Origin": STRANGER}).status_code == 403
+    assert call("DELETE", f"/{TOKEN}/datastore/image?id=mask").status_code == 403
+    client = MONAILabelClient(f"{token_server.url}/{TOKEN}", str(tmp_path))
+    assert not client.auth_enabled()
+    assert list(client.info()["models"]) == ["feret_mlp"]
+    assert TOKEN not in token_server.log.read_text()
+
+
+@pytest.mark.parametrize(("peer", "is_refused"), [("192.0.2.7", True), ("::1", False), ("127.0.0.1", False)])
+def test_another_computer_is_refused_without_a_token_whatever_host_it_names(peer, is_refused):
+    headers = Headers({"host": "[::1]:8000"})
+    assert bool(access.check_sender(headers, peer, [], logs_in=False)) == is_refused
+    assert access.check_sender(headers, peer, [], logs_in=True) is None

@@ -3,8 +3,7 @@
 import json
 import shlex
 import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from functools import cache
 from itertools import chain
 from pathlib import Path
@@ -21,37 +20,81 @@ from afpe_monai.data.readers.formats import SUFFIXES
 from afpe_monai.errors import InputError, unknown_name
 from afpe_monai.files import cache_root, write_text
 from afpe_monai.version import __version__
+from afpe_monai.zoo.label import access
 from afpe_monai.zoo.label.task import BundleTask
 from afpe_monai.zoo.predictor import Predictor
 from afpe_monai.zoo.serving import RESEARCH_ONLY
 
+server.add_middleware(access.Guard)
+
 
 class App(MONAILabelApp):
-    """Serves `conf["bundles"]`, names or folders separated by spaces, on `conf["device"]` if given."""
+    """Serves `conf["bundles"]`, names or folders separated by spaces.
+
+    `conf` may also hold a `device`, and the `origins` of web pages that may use the server.
+    """
 
     def __init__(self, app_dir: str, studies: str, conf: dict[str, str]) -> None:
+        named = [conf.get("origins", ""), *map(str, settings.MONAI_LABEL_CORS_ORIGINS)]
+        self.token, self.origins = access.read_token(), access.read_origins(",".join(named))
         self._tasks = _load_tasks(conf)  # First, so that a wrong bundle leaves the studies untouched.
         self._uploads = Path(_private_temp_folder().name)
-        readable = [f"*{suffix}" for suffix in chain(*SUFFIXES.values(), [".dcm"])]
-        settings.MONAI_LABEL_DATASTORE_FILE_EXT = readable
         super().__init__(app_dir, studies, conf, "afpe-monai", RESEARCH_ONLY, __version__)
 
     def init_infers(self) -> dict[str, BundleTask]:
         return self._tasks
 
+    def init_datastore(self) -> Any:
+        if self.studies.startswith(("http://", "https://")):
+            return super().init_datastore()
+        return access.Studies(
+            self.studies,
+            extensions=[f"*{suffix}" for suffix in chain(*SUFFIXES.values(), [".dcm"])],
+            auto_reload=settings.MONAI_LABEL_DATASTORE_AUTO_RELOAD,
+            read_only=settings.MONAI_LABEL_DATASTORE_READ_ONLY,
+        )
+
+    def _load_sessions(self, load: bool = False) -> access.PrivateSessions:
+        return access.PrivateSessions(settings.MONAI_LABEL_SESSION_PATH, settings.MONAI_LABEL_SESSION_EXPIRY)
+
     def infer(self, request: dict[str, Any], datastore: Any = None) -> dict[str, Any]:
-        with self._isolated(request) as (isolated, folder):
+        """Predict one scan. A client can set any key of `request`, so none of them is taken for a path."""
+        # MONAI Label keeps the upload of a failed request, and a DICOM slice is read with those beside it.
+        with tempfile.TemporaryDirectory() as folder:
+            image = self._take_upload(request["image"], Path(folder, "upload"))
+            mask = self._take_upload(request.get("label"), Path(folder, "mask"))
             if (model := str(request.get("model"))) not in self._tasks:
                 raise unknown_name("model", model, self._tasks)
-            isolated["channels"] = self._channel_files(request.get("channels") or [])
+            if request.get("label") and not mask:
+                raise InputError("label is a file to upload with the request.")
+            name, image = (None, image) if image else self._stored_image(request)
+            files = {"image": image, "label": mask, "channels": self._channels(request.get("channels") or [])}
             try:
-                result = super().infer(isolated, datastore)
+                label_map, answer = self._tasks[model](request | files)
             except InputError as error:
-                raise InputError(str(error).replace(folder, "")) from error
-        result["params"]["warnings"] = [text.replace(folder, "") for text in result["params"]["warnings"]]
-        return result
+                raise InputError(str(error).replace(f"{folder}/", "")) from error
+        answer["warnings"] = [text.replace(f"{folder}/", "") for text in answer["warnings"]]
+        for part in (answer, *answer["cases"]):
+            part["note"] = part["note"].replace(f"{folder}/", "")
+        return {"file": label_map, "params": answer | {"image": name}}
 
-    def _channel_files(self, names: Any) -> list[Path]:
+    def _take_upload(self, path: Any, target: Path) -> Path | None:
+        """Move `path` to `target`, with its suffixes, if it is an upload."""
+        file = Path(str(path))
+        if file.parent != self._uploads or not file.is_file():
+            return None
+        return file.rename(target.with_name(target.name + "".join(file.suffixes)))
+
+    def _stored_image(self, request: dict[str, Any]) -> tuple[str, Path]:
+        """The name and the path of the request's session, or else of its image among the studies."""
+        stated, name = request.get("session"), str(request["image"])
+        if isinstance(stated, dict) and (session := self.sessions().get_session(str(stated.get("name")))):
+            return session.name, Path(session.image)
+        if not (uri := self.datastore().get_image_uri(name)):
+            raise InputError("There is no such image or session. Upload a file, or name one of the studies.")
+        return name, Path(uri)
+
+    def _channels(self, names: Any) -> list[Path]:
         if not isinstance(names, list):
             raise InputError('channels is a list of images of the studies, as in ["case1_t2"].')
         uris = [self.datastore().get_image_uri(str(name)) for name in names]
@@ -59,20 +102,6 @@ class App(MONAILabelApp):
             if not uri:
                 raise InputError(f"The studies have no image {name!r}. Name it without its suffix.")
         return list(map(Path, uris))
-
-    @contextmanager
-    def _isolated(self, request: dict[str, Any]) -> Iterator[tuple[dict[str, Any], str]]:
-        """Move the request's uploads to a folder of their own, which lasts as long as the request.
-
-        MONAI Label keeps the upload of a failed request, and a DICOM slice is read with those beside it.
-        """
-        with tempfile.TemporaryDirectory() as folder:
-            moved = {}
-            for field, name in (("image", "upload"), ("label", "mask")):
-                file = Path(str(request.get(field)))
-                if file.parent == self._uploads and file.is_file():
-                    moved[field] = str(file.rename(Path(folder, name + "".join(file.suffixes))))
-            yield request | moved, f"{folder}/"
 
 
 @server.exception_handler(InputError)
@@ -85,17 +114,25 @@ def _refuse_json(request: Any, error: json.JSONDecodeError) -> JSONResponse:
     return _refuse(request, InputError(f"params is not valid JSON: {error}."))
 
 
-def serve(bundles: Sequence[str], studies: Path | None, host: str, port: int, device: str | None) -> None:
+def serve(
+    bundles: Sequence[str], studies: Path | None, host: str, port: int, device: str | None, origins: str = ""
+) -> None:
     """Run MONAI Label's `start_server` on `bundles` until it is interrupted."""
+    if not (access.is_loopback(host) or access.read_token() or settings.MONAI_LABEL_AUTH_ENABLE):
+        raise InputError(
+            f"--host {host} lets other computers in, so it needs a token. "
+            f"Set one with: export {access.TOKEN_VARIABLE}=$(openssl rand -hex 16)"
+        )
     # MONAI Label writes into an app's folder, so that cannot be the package's own.
     folder = cache_root().resolve() / "monai-label"
     write_text(folder / "main.py", f"from {__name__} import App\n")
+    folder.chmod(0o700)  # Its log names the scans.
     if studies is None:
         studies = folder / "studies"
         studies.mkdir(exist_ok=True)
     elif not studies.is_dir():
         raise InputError(f"--studies {studies} is not a folder.")
-    conf = {"bundles": shlex.join(bundles), "device": device or ""}
+    conf = {"bundles": shlex.join(bundles), "device": device or "", "origins": origins}
     # The server finds this instance again. Made there, its errors would end up in a traceback.
     app_instance(str(folder), str(studies.resolve()), conf)
 

@@ -7,8 +7,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import nibabel
+import numpy as np
 import SimpleITK
 from monailabel.interfaces.tasks.infer_v2 import InferTask, InferType
+from PIL import Image
 
 from afpe_monai.analysis.bootstrap import finite_or_none
 from afpe_monai.analysis.predictions import Predictions
@@ -17,7 +20,7 @@ from afpe_monai.data.cases import Case
 from afpe_monai.errors import InputError
 from afpe_monai.workflow.results import SYNTHETIC_WARNING
 from afpe_monai.zoo.predictor import Predictor
-from afpe_monai.zoo.serving import RESEARCH_ONLY, predict_with_warnings
+from afpe_monai.zoo.serving import RESEARCH_ONLY, predict_with_warnings, segment_numbers
 
 FORMAT_VERSION = 1
 
@@ -30,7 +33,7 @@ class BundleTask(InferTask):
         bundle = predictor.bundle
         caveats = [RESEARCH_ONLY] + [SYNTHETIC_WARNING] * bundle.synthetic
         task = predictor.task
-        values = dict(zip(task.outputs, task.options["values"], strict=True)) if task.is_dense else None
+        values = {name: number for number, name in enumerate(task.outputs, 1)} if task.is_dense else None
         super().__init__(
             type=InferType.SEGMENTATION if values else InferType.CLASSIFICATION,
             labels=values or list(task.outputs),
@@ -47,9 +50,12 @@ class BundleTask(InferTask):
             return None, self._answer(cases, *predict_with_warnings(self.predictor, cases))
         with tempfile.TemporaryDirectory() as folder:
             predictions, warnings = predict_with_warnings(self.predictor, cases, Path(folder))
-            file = _hand_over(Path(folder, str(predictions.facts["segmentation"][0])), request)
-        more = {"label_names": self.labels, "note": predictions.facts.get("note", [""])[0]}
-        return file, self._answer(cases, predictions, warnings) | more
+            if not (name := predictions.facts.get("segmentation", [""])[0]):
+                raise InputError(predictions.notes[0])  # A viewer shows an error, but no note.
+            label_map = Path(folder, str(name))
+            _renumber(label_map, segment_numbers(self.predictor.task))
+            file = _hand_over(label_map, request)
+        return file, self._answer(cases, predictions, warnings) | {"label_names": self.labels}
 
     def _answer(self, cases: list[Case], predictions: Predictions, warnings: list[str]) -> dict[str, Any]:
         bundle, task = self.predictor.bundle, self.predictor.task
@@ -57,8 +63,6 @@ class BundleTask(InferTask):
             dict(zip(predictions.task.outputs, map(finite_or_none, row), strict=True))
             for row in predictions.predicted.tolist()
         ]
-        reasons = predictions.unfamiliar
-        flags = [None if reasons is None else bool(reasons[row]) for row in range(len(cases))]
         answer = {
             "format_version": FORMAT_VERSION,
             "bundle": bundle.name,
@@ -67,13 +71,14 @@ class BundleTask(InferTask):
             "notice": RESEARCH_ONLY,
             "synthetic": predictions.synthetic,
             "warnings": warnings,
+            "note": predictions.notes[0] if len(cases) == 1 else "",
             "cases": [
-                {"mask_label": case.label, "scores": named, "unfamiliar": flag} | _decisions(predictions, row)
-                for row, (case, named, flag) in enumerate(zip(cases, scores, flags, strict=True))
+                {"mask_label": case.label, "scores": scores[row]} | _verdicts(predictions, row)
+                for row, case in enumerate(cases)
             ],
         }
         # The layout of MONAI Label's own classifiers, which has room for one case.
-        if len(cases) == 1 and not task.is_dense:
+        if len(cases) == 1 and not task.is_dense and not predictions.withheld[0]:
             answer["prediction"] = [
                 {"idx": index, "label": name, "score": score}
                 for index, (name, score) in enumerate(scores[0].items())
@@ -81,30 +86,43 @@ class BundleTask(InferTask):
         return answer
 
     def _cases(self, request: Mapping[str, Any]) -> list[Case]:
-        # For an unknown id MONAI Label passes on "", which as a path is the server's working folder.
-        if not request["image"]:
-            raise InputError("There is no such image or session. Upload a file, or name one of the studies.")
         for name in ("labels", "spacing"):
             check_value(name, request.get(name))
-        image, mask, labels = Path(str(request["image"])), request.get("label"), request.get("labels")
-        cases = self.predictor.find_cases(
-            [image], Path(str(mask)) if mask else None, [labels] if isinstance(labels, int) else labels
-        )
+        image, mask, labels = request["image"], request["label"], request.get("labels")
+        cases = self.predictor.find_cases([image], mask, [labels] if isinstance(labels, int) else labels)
         scans = {case.id if case.label is None else case.scan for case in cases}
         if len(scans) > 1:
             raise InputError(f"{image} holds several scans. Send one scan with each request.")
-        channels = tuple(request.get("channels") or ())
+        channels = tuple(request["channels"])
         return [replace(case, spacing=request.get("spacing"), channels=channels) for case in cases]
 
 
-def _decisions(predictions: Predictions, row: int) -> dict[str, Any]:
-    """What the bundle's thresholds, or its margins, make of a case."""
-    if "low" not in predictions.extras:
-        return {"positive": decided} if (decided := predictions.decided(row)) else {}
-    ends = zip(
-        predictions.task.outputs, predictions.extras["low"][row], predictions.extras["high"][row], strict=True
-    )
-    return {"intervals": {name: [finite_or_none(low), finite_or_none(high)] for name, low, high in ends}}
+def _verdicts(predictions: Predictions, row: int) -> dict[str, Any]:
+    """A case's note, and what the bundle's out-of-distribution check, thresholds and intervals make of it."""
+    verdicts: dict[str, Any] = {"note": predictions.notes[row], "unfamiliar": None}
+    if predictions.withheld[row]:
+        return verdicts
+    if predictions.unfamiliar is not None:
+        verdicts["unfamiliar"] = bool(predictions.unfamiliar[row])
+    if decided := predictions.decided(row):
+        verdicts["positive"] = decided
+    if "low" in predictions.extras:
+        verdicts["intervals"] = {
+            name: [finite_or_none(predictions.extras[end][row, column]) for end in ("low", "high")]
+            for column, name in enumerate(predictions.task.outputs)
+        }
+    return verdicts
+
+
+def _renumber(label_map: Path, numbers: np.ndarray) -> None:
+    """Slicer names segments by their position, whatever their values."""
+    if label_map.suffix == ".png":
+        with Image.open(label_map) as image:
+            labels = numbers[np.asarray(image)]
+        Image.fromarray(labels).save(label_map)
+    else:
+        volume = nibabel.Nifti1Image.from_filename(label_map)
+        nibabel.Nifti1Image(numbers[np.asarray(volume.dataobj)], None, volume.header).to_filename(label_map)
 
 
 def _hand_over(label_map: Path, request: Mapping[str, Any]) -> str:
