@@ -1,9 +1,11 @@
 """What users type and read in a terminal."""
 
+import logging
 import os
 import shlex
 import subprocess
 import sys
+import warnings
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from pathlib import Path
@@ -16,6 +18,37 @@ from tabulate import tabulate
 from afpe_monai.errors import find_input_error
 
 PRINTED_ROWS = 40
+# For libraries with a log of their own, and for the processes that this one starts.
+_QUIET_VARIABLES = {
+    "PYTHONWARNINGS": "ignore",
+    "TRANSFORMERS_VERBOSITY": "error",
+    "HF_HUB_VERBOSITY": "error",
+    "HOLOSCAN_LOG_LEVEL": "ERROR",
+}
+
+
+def quiet_libraries() -> None:
+    """Keep libraries' warnings from the terminal, unless AFPE_MONAI_DEBUG is set.
+
+    Call it once logging is configured. This package's own warnings go through its logger, and stay.
+    """
+    if os.environ.get("AFPE_MONAI_DEBUG"):
+        return
+    if not sys.warnoptions:
+        warnings.showwarning = lambda *_, **__: None  # A filter would not last: imports add their own.
+    for name, value in _QUIET_VARIABLES.items():
+        os.environ.setdefault(name, value)
+    logging.getLogger("nibabel.global").addFilter(_is_for_users)  # It has a handler of its own.
+    for handler in logging.getLogger().handlers:
+        if type(handler) is logging.StreamHandler:  # Log files keep everything.
+            handler.addFilter(_is_for_users)
+
+
+def _is_for_users(record: logging.LogRecord) -> bool:
+    package = record.name.partition(".")[0]
+    # The readers of files also log what they go on to raise, or to repair.
+    is_noise = record.levelno == logging.WARNING or package in ("pydicom", "nibabel")
+    return package == "afpe_monai" or not is_noise
 
 
 def typed_text(setting: str) -> str | None:

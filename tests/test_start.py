@@ -33,3 +33,21 @@ def test_these_commands_need_neither_monai_nor_torch(tmp_path, arguments, said):
 def test_the_networks_join_monai_in_any_order_of_imports(imports):
     done = python(f"import {imports}; print(monai.networks.nets.AFPEViT is afpe_monai.AFPEViT)")
     assert done.stdout.split() == ["True"], done.stderr
+
+
+def test_only_our_own_warnings_reach_the_terminal(monkeypatch):
+    monkeypatch.delenv("PYTHONWARNINGS", raising=False)
+    code = """
+import logging, warnings
+from afpe_monai.cli import main
+main(["--version"])
+import nibabel, pydicom
+warnings.simplefilter("always")
+warnings.warn("theirs")
+for name in ("pydicom", "nibabel.global", "matplotlib.font_manager"):
+    logging.getLogger(name).warning("theirs")
+logging.getLogger("afpe_monai.data").warning("ours")
+"""
+    assert python(code).stderr == "ours\n"
+    monkeypatch.setenv("AFPE_MONAI_DEBUG", "1")
+    assert python(code).stderr.count("theirs") >= 4

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from afpe_monai.cli import bundles, experiments, predicting, serving  # noqa: F401 (they register their commands)
 from afpe_monai.cli.arguments import COMMANDS, run_command, summary
 from afpe_monai.errors import InputError
-from afpe_monai.terminal import print_error
+from afpe_monai.terminal import print_error, quiet_libraries
 from afpe_monai.version import __version__
 
 
@@ -16,6 +16,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     name, *words = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
     logging.basicConfig(format="%(message)s")
     logging.getLogger("afpe_monai").setLevel(logging.INFO)
+    quiet_libraries()
     try:
         if name in ("-h", "--help"):
             print(_overview())
