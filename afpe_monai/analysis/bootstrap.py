@@ -1,17 +1,31 @@
 """How much a score depends on which cases happened to be in the test set."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 
-from afpe_monai.analysis.metrics import build_scorer
+from afpe_monai.analysis.intervals import (
+    NO_INTERVAL,
+    Interval,
+    Scale,
+    auroc_interval,
+    student_interval,
+    wilson_interval,
+)
+from afpe_monai.analysis.metrics import build_scorer, known_truth
 from afpe_monai.analysis.predictions import Predictions
 from afpe_monai.errors import InputError
-from afpe_monai.tasks.scorers import Scorer
+from afpe_monai.tasks.scorers import Scorer, mean_scorer
 
-FEW_UNITS = 30
+SCALES: dict[str, Scale] = {
+    "dice": "logit",
+    "surfacedice": "logit",
+    "hd95": "log",
+    "mae": "log",
+    "rmse": "log",
+}
 MAX_RESAMPLES = 100_000
 WEIGHTS_PER_BATCH = 1_000_000  # Bounds the memory, whatever the number of cases and resamples.
 
@@ -22,7 +36,7 @@ class Estimate:
 
     value: float
     replicates: np.ndarray
-    stated_interval: tuple[float, float] | None = None  # where the resamples cannot give one
+    ci95: Interval = NO_INTERVAL
 
     @property
     def defined(self) -> np.ndarray:
@@ -35,13 +49,6 @@ class Estimate:
     @property
     def std(self) -> float:
         return float(self.defined.std(ddof=1)) if len(self.defined) > 1 else math.nan
-
-    @property
-    def ci95(self) -> tuple[float, float]:
-        if self.stated_interval or len(self.defined) < 2:
-            return self.stated_interval or (math.nan, math.nan)
-        low, high = np.percentile(self.defined, [2.5, 97.5])
-        return float(low), float(high)
 
     def __sub__(self, other: "Estimate") -> "Estimate":
         """The paired difference of two estimates that were made with the same cases and seed."""
@@ -67,12 +74,47 @@ def bootstrap(predictions: Predictions, *, resamples: int = 1000, seed: int = 0)
     So two runs on the same cases are paired, and their estimates can be subtracted.
     """
     predictions = predictions.answered()
-    return Resampler.of(predictions, resamples, seed)(build_scorer(predictions))
+    resample = Resampler.of(predictions, resamples, seed)
+    estimates = resample(build_scorer(predictions))
+    for metric in predictions.task.metrics:
+        rows = _informative_cases(predictions, metric)
+        counts = np.array([resample.patients(own) for own in rows.T])
+        # A mean over outputs is as uncertain as its rarest ones make it.
+        scored = counts[counts > 0]
+        overall = min(resample.patients(rows.any(axis=1)), len(scored) ** 2 / ((1 / scored).sum() or 1))
+        names = [metric, *(f"{metric}_{output}" for output in predictions.task.outputs)]
+        for name, patients in zip(names, [overall, *counts], strict=True):
+            if name in estimates:
+                interval = _interval(metric, estimates[name], round(patients, 9))
+                estimates[name] = replace(estimates[name], ci95=interval)
+    return estimates
+
+
+def _informative_cases(predictions: Predictions, metric: str) -> np.ndarray:
+    """For each output, the cases whose number limits how well `metric` is known."""
+    true = known_truth(predictions)
+    if metric == "auroc":
+        return np.where((true == 1).sum(axis=0) <= (true == 0).sum(axis=0), true == 1, true == 0)
+    if metric == "auprc":
+        return true == 1
+    return ~np.isnan(true + predictions.measures.get(metric, 0))
+
+
+def _interval(metric: str, estimate: Estimate, patients: float) -> Interval:
+    if metric in ("accuracy", "auprc"):  # Average precision as a share of the positives: Boyd et al. 2013.
+        return wilson_interval(estimate.value, patients)
+    if metric == "auroc":
+        return auroc_interval(estimate.value, estimate.std, patients)
+    if metric == "r2" and estimate.value < 1:
+        logs = Estimate(math.log1p(-estimate.value), np.log1p(-estimate.defined[estimate.defined < 1]))
+        low, high = student_interval(logs.value, logs.std, patients, "linear")
+        return -math.expm1(high), -math.expm1(low)
+    return student_interval(estimate.value, estimate.std, patients, SCALES.get(metric, "linear"))
 
 
 @dataclass(frozen=True, eq=False)
 class Resampler:
-    """Estimates what any scorer gives, each time with the same draws."""
+    """Estimates what any scorer gives, each time with the same draws. It leaves the intervals open."""
 
     unit_of_case: np.ndarray
     resamples: int
@@ -83,7 +125,17 @@ class Resampler:
         check_resamples(resamples)
         if not isinstance(seed, int | np.integer) or seed < 0:
             raise InputError(f"seed must be a whole number from 0 up, not {seed!r}.")
-        return cls(_unit_of_each_case(predictions), resamples, seed)
+        return cls(patient_of_each_case(predictions), resamples, seed)
+
+    def patients(self, cases: np.ndarray) -> float:
+        """How many patients the marked cases are worth: fewer, if some have more cases (Kish 1965)."""
+        sizes = np.bincount(self.unit_of_case[cases])
+        return float(sizes.sum() ** 2 / max((sizes**2).sum(), 1))
+
+    def share(self, successes: np.ndarray) -> Estimate:
+        """The share of ones among the cases that are not NaN, with Wilson's interval."""
+        estimate = self(mean_scorer({"share": successes}))["share"]
+        return replace(estimate, ci95=wilson_interval(estimate.value, self.patients(~np.isnan(successes))))
 
     def __call__(self, scorer: Scorer) -> dict[str, Estimate]:
         cases, units = len(self.unit_of_case), len(np.unique(self.unit_of_case))
@@ -109,10 +161,11 @@ def check_resamples(resamples: int) -> None:
 
 def count_units(predictions: Predictions) -> int:
     """How many things are resampled: the groups, and each case that has no group."""
-    return len(np.unique(_unit_of_each_case(predictions.answered())))
+    return len(np.unique(patient_of_each_case(predictions.answered())))
 
 
-def _unit_of_each_case(predictions: Predictions) -> np.ndarray:
+def patient_of_each_case(predictions: Predictions) -> np.ndarray:
+    """A number from 0 up. A case without a group counts as a patient of its own."""
     groups = predictions.groups or [""] * len(predictions.ids)
     keys = [
         f"group {group.casefold()}" if group else f"case {case}"

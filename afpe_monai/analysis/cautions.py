@@ -1,13 +1,16 @@
 """What a reader must know before trusting the scores of some predictions."""
 
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import compress
+from pathlib import PureWindowsPath
 
 import numpy as np
 
-from afpe_monai.analysis.bootstrap import FEW_UNITS, Estimate, count_units
+from afpe_monai.analysis.bootstrap import Estimate, count_units
+from afpe_monai.analysis.intervals import FEWEST_PATIENTS
 from afpe_monai.analysis.metrics import known_truth, scorable_outputs, score
 from afpe_monai.analysis.predictions import Predictions
 from afpe_monai.tasks import Multiclass
@@ -27,6 +30,8 @@ def list_cautions(predictions: Predictions) -> list[str]:
             f"{reasons.total():,} of {len(predictions.ids):,} cases got no number, and are left out of the "
             f"scores: {'; '.join(listed)}{others}."
         )
+    if unfamiliar := sum(map(bool, predictions.answered().unfamiliar or ())):
+        cautions.append(f"{unfamiliar:,} of the cases are unfamiliar to the model. The scores include them.")
     if predictions.withheld.all():
         return cautions
     predictions = predictions.answered()
@@ -38,15 +43,41 @@ def list_cautions(predictions: Predictions) -> list[str]:
         cautions.append(unlearned_warning(predictions.unlearned))
     if names := [name for name in left_out(predictions) if name not in predictions.unlearned]:
         cautions.append(f"Left out of the mean ({predictions.task.unscorable}): {', '.join(names)}.")
-    if (units := count_units(predictions)) < FEW_UNITS:
-        noun = "groups" if predictions.groups else "cases"
-        cautions.append(f"Too few {noun} ({units}) for intervals and p-values that can be trusted.")
+    if (units := count_units(predictions)) < FEWEST_PATIENTS:
+        noun = "patients" if predictions.groups else "cases"
+        cautions.append(f"Too few {noun} ({units}): most intervals take {FEWEST_PATIENTS}.")
     return cautions
 
 
 def withheld_reasons(predictions: Predictions) -> Counter[str]:
     """How many cases were given no number, by reason."""
-    return Counter(compress(predictions.notes, predictions.withheld))
+    notes = compress(zip(predictions.ids, predictions.notes, strict=True), predictions.withheld)
+    return Counter(anonymize(note, {case: "the scan"}) for case, note in notes)
+
+
+def case_numbers(predictions: Predictions) -> dict[str, str]:
+    """What a report calls each id and each patient. Cases count from 1, in the order of predictions.csv."""
+    numbered = [f"case {row + 1}" for row in range(len(predictions.ids))]
+    patients = {
+        group: f"the patient of {name}"
+        for group, name in zip(predictions.groups or (), numbered, strict=False)
+    }
+    return patients | dict(zip(predictions.ids, numbered, strict=True))
+
+
+def anonymize(text: str, stand_ins: Mapping[str, str]) -> str:
+    """`text` with a stand-in for each id, also within a path or by its file's name, and no other full path.
+
+    An id of up to three digits names nobody, and could not be told from a count.
+    """
+    names = {PureWindowsPath(name).name: stand_in for name, stand_in in stand_ins.items() if "." in name}
+    names |= stand_ins
+    found = [name for name in names if name in text and not re.fullmatch(r"\d{0,3}", name)]
+    if found:
+        ids = "|".join(map(re.escape, sorted(found, key=len, reverse=True)))
+        pattern = rf"(?<![\w.])(?:[^\s(]*?[/\\])??({ids})(?:[/\\]\S*\w)?(?!\w|\.\d)"
+        text = re.sub(pattern, lambda match: names[match[1]], text)
+    return re.sub(r"(?<![\w.])(?:[A-Z]:\\|/)[^\s/\\]+[/\\]\S*\w", "a file", text)
 
 
 def unlearned_warning(outputs: Sequence[str]) -> str:

@@ -1,20 +1,21 @@
 """What a clinical reader asks beyond the main scores: calibration, operating points and agreement."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
-from scipy import stats
 
 from afpe_monai.analysis import clinical_plots
 from afpe_monai.analysis.bootstrap import Estimate, Resampler
+from afpe_monai.analysis.canvas import in_pages
 from afpe_monai.analysis.decisions import COVERAGE, Decisions
+from afpe_monai.analysis.intervals import limit_interval, student_interval
 from afpe_monai.analysis.metrics import known_truth, scorable_outputs
 from afpe_monai.analysis.predictions import Predictions
 from afpe_monai.analysis.report import PlotSection, Section, TableSection
 from afpe_monai.tasks import Multiclass
-from afpe_monai.tasks.scorers import Scorer, divide, mean_scorer
+from afpe_monai.tasks.scorers import Scorer, divide
 
 BINS = 10
 NORMAL_95 = 1.96
@@ -69,7 +70,7 @@ def _add_calibration(findings: Findings, cases: Predictions, resample: Resampler
     stages = {"after": cases.predicted} if "uncalibrated" in cases.extras else {}
     stages = {"before": cases.extras.get("uncalibrated", cases.predicted), **stages}
     rows: dict[str, dict[str, Any]] = {
-        stage: dict(resample(calibration_scorer(cases, values))) for stage, values in stages.items()
+        stage: calibration(cases, values, resample) for stage, values in stages.items()
     }
     if "after" in rows and chosen.thresholds:
         rows["before"]["temperature"], rows["after"]["temperature"] = 1.0, chosen.calibration_temperature
@@ -122,7 +123,7 @@ def _add_operating_points(
             continue
         right = np.where(np.isnan(true) | np.isnan(called), np.nan, true == called)
         among = {"sensitivity": true == 1, "specificity": true == 0, "ppv": called == 1, "npv": called == 0}
-        shares = {name: _share(np.where(some, right, np.nan), resample) for name, some in among.items()}
+        shares = {name: resample.share(np.where(some, right, np.nan)) for name, some in among.items()}
         threshold = {"threshold": chosen.thresholds[index]} if chosen.thresholds else {}
         rows[cases.task.outputs[index]] = threshold | shares
     rule = f"for a sensitivity of {chosen.sensitivity:g}" if chosen.sensitivity else "by Youden's index"
@@ -133,38 +134,50 @@ def _add_operating_points(
     findings.add_table("operating_points", "Operating points", "class", rows, note)
 
 
-def _share(successes: np.ndarray, resample: Resampler) -> Estimate:
-    """Of the cases that are not NaN. Where all agree, so would all resamples: Wilson's interval serves."""
-    estimate = resample(mean_scorer({"share": successes}))["share"]
-    if estimate.value not in (0, 1):
-        return estimate
-    units = len(np.unique(resample.unit_of_case[~np.isnan(successes)]))
-    low, high = stats.binomtest(int(estimate.value) * units, units).proportion_ci(method="wilson")
-    return Estimate(estimate.value, estimate.replicates, (float(low), float(high)))
+def calibration(cases: Predictions, probabilities: np.ndarray, resample: Resampler) -> dict[str, Any]:
+    """The calibration error gets no interval: on few cases it is too high, and so are its resamples."""
+    found = resample(calibration_scorer(cases, probabilities))
+    brier, patients = found["brier"], resample.patients(~np.isnan(known_truth(cases)).all(axis=1))
+    return found | {"brier": replace(brier, ci95=student_interval(brier.value, brier.std, patients, "log"))}
+
+
+def agreement(errors: np.ndarray, resample: Resampler) -> dict[str, Any]:
+    found, patients = resample(agreement_scorer(errors)), resample.patients(~np.isnan(errors))
+    bias = found["bias"]
+    deviation = (found["upper_limit"].value - bias.value) / NORMAL_95
+    intervals = {
+        "bias": student_interval(bias.value, bias.std, patients, "linear"),
+        "lower_limit": limit_interval(bias.value, deviation, patients, -1),
+        "upper_limit": limit_interval(bias.value, deviation, patients, 1),
+    }
+    return {name: replace(each, ci95=intervals[name]) for name, each in found.items()}
 
 
 def _add_agreement(findings: Findings, cases: Predictions, resample: Resampler) -> None:
     rows, true = {}, known_truth(cases)
     for index in np.flatnonzero(scorable_outputs(cases)):
         own = true[:, index]
-        row: dict[str, Any] = dict(resample(agreement_scorer(cases.predicted[:, index] - own)))
+        row = agreement(cases.predicted[:, index] - own, resample)
         if "low" in cases.extras and np.isfinite(cases.extras["low"][:, index]).any():
             low, high = cases.extras["low"][:, index], cases.extras["high"][:, index]
             row["margin"] = float(np.nanmean(high - cases.predicted[:, index]))
             covered = np.where(np.isnan(own) | np.isnan(low), np.nan, (low <= own) & (own <= high))
-            row["coverage"] = _share(covered, resample)
+            row["coverage"] = resample.share(covered)
         rows[cases.task.columns[index]] = row
     note = (
         "Bland and Altman's bias, predicted minus true, and their limits of agreement. A prediction plus and "
         f"minus the margin, which comes from validation, should hold {COVERAGE:.0%} of the true values; "
-        "coverage is the share that it holds here."
+        "coverage is the share that it holds here. It holds for scans like those of validation, and takes "
+        "nine patients there."
     )
     findings.add_table("agreement", "Agreement", "output", rows, note)
     lines = {
         name: [row[key].value for key in ("bias", "lower_limit", "upper_limit")] for name, row in rows.items()
     }
     note = "The lines are the bias and the limits of agreement."
-    findings.sections.append(PlotSection("Bland–Altman", clinical_plots.bland_altman(cases, lines), note))
+    for names in in_pages(list(lines)):
+        figure = clinical_plots.bland_altman(cases, {name: lines[name] for name in names})
+        findings.sections.append(PlotSection("Bland–Altman", figure, note))
 
 
 def agreement_scorer(errors: np.ndarray) -> Scorer:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from afpe_monai.analysis import plots
-from afpe_monai.analysis.bootstrap import Estimate, bootstrap, count_units, finite_or_none
+from afpe_monai.analysis.bootstrap import bootstrap, count_units, finite_or_none
 from afpe_monai.analysis.cautions import list_cautions
 from afpe_monai.analysis.evaluation import describe_cases, estimate_table
 from afpe_monai.analysis.matching import read_runs
@@ -21,8 +21,8 @@ from afpe_monai.analysis.report import (
     check_report_folder,
     write_report,
 )
-from afpe_monai.analysis.significance import ALPHA, TESTS, Pair, compare_pairs
-from afpe_monai.analysis.verdict import Verdict, judge_folds, judge_runs
+from afpe_monai.analysis.significance import ALPHA, TESTS, Pair, by_cases, by_folds, compare_pairs
+from afpe_monai.analysis.verdict import judge
 from afpe_monai.data.readers.search import Paths, as_paths
 from afpe_monai.errors import InputError, unknown_name
 from afpe_monai.files import write_json
@@ -30,6 +30,8 @@ from afpe_monai.tasks.base import higher_is_better
 from afpe_monai.version import __version__
 from afpe_monai.versioning import stamp
 
+OVER_CASES = "This covers the choice of test cases, not the luck of training."
+OVER_FOLDS = "Each difference is the mean over the folds, with Nadeau and Bengio's corrected t-test."
 MAX_DRAWN_PAIRS = 66  # Twelve runs. The table holds any number.
 
 
@@ -57,8 +59,14 @@ def compare(
     first = next(iter(runs.values()))
     metric = _choose_metric(metric, first)
     estimates = {name: bootstrap(run, resamples=resamples, seed=seed)[metric] for name, run in runs.items()}
-    pairs = compare_pairs(estimates, count_units(first), test)
-    verdict = _judge(runs, estimates, metric) if pairs else None
+    folds = _fold_scores(runs, metric)
+    means, differences = (
+        by_folds(folds)
+        if folds
+        else by_cases({n: [e] for n, e in estimates.items()}, count_units(first), metric)
+    )
+    pairs = compare_pairs(differences, estimates if test == "paper" else None)
+    verdict = judge(means, differences, metric) if pairs else None
 
     synthetic = any(run.synthetic for run in runs.values())
     facts = {
@@ -75,6 +83,7 @@ def compare(
             **facts,
             "higher_is_better": higher_is_better(metric),
             "correction": "holm",
+            "over": "folds" if folds else "cases",
             "warnings": list_cautions(first),
             "synthetic": synthetic,
             "versions": {"afpe_monai": __version__},
@@ -96,7 +105,11 @@ def compare(
             plots.intervals(bars, label),
             "Runs can differ although these bars overlap, because they share their easy and hard cases.",
         ),
-        *pair_sections(pairs, metric, test),
+        *pair_sections(
+            pairs,
+            metric,
+            TESTS[test] if test == "paper" else OVER_FOLDS if folds else f"{TESTS[test]} {OVER_CASES}",
+        ),
     ]
     cautions = [*([TESTS[test]] if test == "paper" else []), *list_cautions(first)]
     page = write_report(output, "Comparison", sections, facts=facts, cautions=cautions, synthetic=synthetic)
@@ -108,19 +121,16 @@ def compare(
     return "\n\n".join([*blocks, "\n".join(footer), *closing])
 
 
-def _judge(runs: Mapping[str, Predictions], estimates: Mapping[str, Estimate], metric: str) -> Verdict:
+def _fold_scores(runs: Mapping[str, Predictions], metric: str) -> dict[str, list[float]]:
     """Cross-validations on the same folds are judged by those, which also covers the luck of training."""
-    first = next(iter(runs.values()))
-    folds = first.facts.get("fold", [])
-    if len(set(folds)) > 1 and all(run.facts.get("fold") == folds for run in runs.values()):
-        rows = [[row for row, own in enumerate(folds) if own == fold] for fold in dict.fromkeys(folds)]
-        return judge_folds(
-            {name: [score(run.take(own))[metric] for own in rows] for name, run in runs.items()}, metric
-        )
-    return judge_runs({name: [estimate] for name, estimate in estimates.items()}, count_units(first), metric)
+    folds = next(iter(runs.values())).facts.get("fold", [])
+    if len(set(folds)) < 2 or any(run.facts.get("fold") != folds for run in runs.values()):
+        return {}
+    rows = [[row for row, own in enumerate(folds) if own == fold] for fold in dict.fromkeys(folds)]
+    return {name: [score(run.take(own))[metric] for own in rows] for name, run in runs.items()}
 
 
-def pair_sections(pairs: Sequence[Pair], metric: str, test: str) -> list[Section]:
+def pair_sections(pairs: Sequence[Pair], metric: str, method: str) -> list[Section]:
     """The table and the plot of paired differences."""
     if not pairs:
         return []
@@ -133,9 +143,8 @@ def pair_sections(pairs: Sequence[Pair], metric: str, test: str) -> list[Section
                 [p.a, p.b, p.difference.value, *p.difference.ci95, p.p_raw, p.p, _better(p, metric)]
                 for p in pairs
             ],
-            note=f"{TESTS[test]} Holm's method corrects p for the number of pairs; the intervals are not "
-            f"corrected. The better run is named where p < {ALPHA}. This covers the choice of test cases, "
-            "not the luck of training.",
+            note=f"{method} Holm's method corrects p for the number of pairs; the intervals are not "
+            f"corrected. The better run is named where p < {ALPHA}.",
         )
     ]
     if len(pairs) <= MAX_DRAWN_PAIRS:

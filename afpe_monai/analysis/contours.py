@@ -1,6 +1,6 @@
 """Pictures of a segmentation's contours on its scan."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +10,8 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from afpe_monai.analysis.canvas import PAGE_WIDTH, new_panels, plain
+from afpe_monai.analysis.predictions import Predictions
+from afpe_monai.analysis.report import PlotSection, Section
 from afpe_monai.tasks.segmentation import UNLABELLED
 
 MOST_IN_LEGEND = 12
@@ -42,6 +44,25 @@ class Snapshot(NamedTuple):
 
 def colour_of(place: int) -> tuple[float, float, float]:
     return colormaps["Set1"]([1, 2, 0, 4, 3, 5, 7, 6][(place - 1) % 8])[:3]
+
+
+def contour_sections(predictions: Predictions, snapshots: Mapping[str, Snapshot]) -> list[Section]:
+    """The best, the median and the worst case by mean Dice, each under its number."""
+    cases = enumerate(zip(predictions.ids, predictions.measures.get("dice", ()), strict=False))
+    ranked = sorted(
+        (float(np.nanmean(dice)), row)
+        for row, (name, dice) in cases
+        if name in snapshots and np.isfinite(dice).any()
+    )
+    if not ranked:
+        return []
+    shown = {"Best": ranked[-1], "Median": ranked[len(ranked) // 2], "Worst": ranked[0]}
+    titled = [
+        (f"{rank}, Dice {dice:.3f}: case {row + 1}", snapshots[predictions.ids[row]])
+        for rank, (dice, row) in shown.items()
+    ]
+    note = "Solid lines are predicted, and dotted ones true. Each is the slice in which they cover most."
+    return [PlotSection("Contours", contour_panels(titled, predictions.task.outputs), note)]
 
 
 def contour_panels(titled: Sequence[tuple[str, Snapshot]], names: Sequence[str]) -> Figure:

@@ -9,6 +9,7 @@ import numpy as np
 from scipy import optimize, special
 from sklearn.metrics import roc_curve
 
+from afpe_monai.analysis.bootstrap import patient_of_each_case
 from afpe_monai.analysis.metrics import known_truth, scorable_outputs
 from afpe_monai.analysis.predictions import Predictions
 from afpe_monai.tasks import Multiclass, Task
@@ -37,7 +38,12 @@ class Decisions:
         """`val` holds the probabilities at `temperature`."""
         outputs = list(zip(val.predicted.T, known_truth(val).T, scorable_outputs(val), strict=True))
         if not val.task.gives_probabilities:
-            return cls(margins=[conformal_margin(ours - true) if ok else None for ours, true, ok in outputs])
+            patients = patient_of_each_case(val)
+            return cls(
+                margins=[
+                    conformal_margin(ours - true, patients) if ok else None for ours, true, ok in outputs
+                ]
+            )
         cuts = [choose_threshold(ours, true, sensitivity) if ok else None for ours, true, ok in outputs]
         return cls(temperature, sensitivity, cuts)
 
@@ -93,8 +99,15 @@ def choose_threshold(predicted: np.ndarray, true: np.ndarray, sensitivity: float
     return (float(scores[best]) + float(scores[min(best + 1, len(scores) - 1)])) / 2
 
 
-def conformal_margin(errors: np.ndarray) -> float | None:
-    """The error that a new case stays within, with the chance `COVERAGE`. It takes nine cases or more."""
-    sizes = np.sort(np.abs(errors[~np.isnan(errors)]))
-    rank = math.ceil(round((len(sizes) + 1) * COVERAGE, 6))
-    return float(sizes[rank - 1]) if rank <= len(sizes) else None
+def conformal_margin(errors: np.ndarray, patients: np.ndarray) -> float | None:
+    """The error that a new patient's case stays within, with the chance `COVERAGE`.
+
+    Hierarchical conformal prediction (Lee, Barber and Willett 2023): each patient has one vote, shared among
+    their cases, and the new patient's goes to an infinite error. So it takes nine patients or more.
+    """
+    known = ~np.isnan(errors)
+    _, patient, cases = np.unique(patients[known], return_inverse=True, return_counts=True)
+    sizes = np.abs(errors[known])
+    order = np.argsort(sizes)
+    rank = np.cumsum(1 / cases[patient[order]]).searchsorted((len(cases) + 1) * COVERAGE - 1e-6)
+    return float(sizes[order[rank]]) if rank < len(sizes) else None

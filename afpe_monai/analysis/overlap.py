@@ -1,16 +1,17 @@
 """How well one label map matches another."""
 
 import math
-import warnings
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 
 import numpy as np
-import torch
-from monai.metrics import compute_dice, compute_hausdorff_distance, compute_surface_dice
-from scipy import ndimage
+from monai.metrics.utils import get_code_to_measure_table
+from scipy import ndimage, spatial
 
 from afpe_monai.data.masks import bounding_box
 from afpe_monai.tasks.segmentation import CASE_METRICS, UNLABELLED
+
+ROUNDING = 1e-6  # Relative. A header holds its spacing in float32.
 
 Box = tuple[slice, ...]
 
@@ -24,39 +25,84 @@ def compare_labels(
 ) -> dict[str, np.ndarray]:
     """Each of `CASE_METRICS` for each structure. Without a `tolerance`, only Dice.
 
+    Surface Dice and HD95 weigh each piece of a border by its area, as in Nikolov et al. (2021). Voxels that
+    are `UNLABELLED` in `true` count in neither map, and their edge is no border.
+
     A structure that only one of the two has gets the worst score, so that neither a miss nor a false one
     goes unpunished. One that neither has gets NaN.
     """
     scores = {name: np.full(structures, np.nan) for name in CASE_METRICS[: 1 if tolerance is None else None]}
     worst = {"dice": 0, "surfacedice": 0, "hd95": math.hypot(*np.multiply(true.shape, spacing))}
     for place, box in _joint_boxes(predicted, true, structures):
-        ours, theirs = (torch.from_numpy(labels[box] == place)[None, None] for labels in (predicted, true))
-        found = (
-            _compare_masks(ours, theirs, list(spacing), tolerance) if ours.any() and theirs.any() else worst
-        )
+        labelled = true[box] != UNLABELLED
+        ours, theirs = (predicted[box] == place) & labelled, true[box] == place
+        sizes = np.count_nonzero(ours), np.count_nonzero(theirs)
+        found = worst if any(sizes) else {}
+        if all(sizes):
+            found = {"dice": 2 * np.count_nonzero(ours & theirs) / sum(sizes)}
+            if tolerance is not None:
+                found |= _compare_borders(ours, theirs, labelled, tuple(map(float, spacing)), tolerance)
         for name, values in scores.items():
-            values[place - 1] = found[name]
+            values[place - 1] = found.get(name, np.nan)
     return scores
 
 
-def _compare_masks(
-    predicted: torch.Tensor, true: torch.Tensor, spacing: list[float], tolerance: float | None
+def _compare_borders(
+    ours: np.ndarray, theirs: np.ndarray, labelled: np.ndarray, spacing: tuple[float, ...], tolerance: float
 ) -> dict[str, float]:
-    scores = {"dice": compute_dice(predicted, true)}
-    if tolerance is not None:
-        # MONAI ignores an affine, so it is given the spacing. It also calls its own deprecated arguments.
-        with warnings.catch_warnings(action="ignore", category=FutureWarning):
-            scores["surfacedice"] = compute_surface_dice(predicted, true, [tolerance], True, spacing=spacing)
-            scores["hd95"] = compute_hausdorff_distance(predicted, true, True, percentile=95, spacing=spacing)
-    return {name: value.item() for name, value in scores.items()}
+    """Empty if a mask has no border among the labelled voxels."""
+    masks, labelled = [np.pad(ours, 1), np.pad(theirs, 1)], np.pad(labelled, 1, mode="edge")
+    if not labelled.all():
+        # An unlabelled voxel follows its nearest labelled one, so that a mask does not end there.
+        nearest = ndimage.distance_transform_edt(
+            ~labelled, spacing, return_distances=False, return_indices=True
+        )
+        masks = [mask[tuple(nearest)] for mask in masks]
+    points, areas = zip(*(_border(mask, labelled, spacing) for mask in masks), strict=True)
+    if not all(own.any() for own in areas):
+        return {}
+    distances = [spatial.KDTree(other, leafsize=32).query(own)[0] for own, other in (points, points[::-1])]
+    is_close = np.concatenate(distances) <= tolerance * (1 + ROUNDING)
+    return {
+        "surfacedice": float(np.average(is_close, weights=np.concatenate(areas))),
+        "hd95": max(
+            float(np.percentile(own, 95, weights=area, method="inverted_cdf"))
+            for own, area in zip(distances, areas, strict=True)
+        ),
+    }
+
+
+def _border(
+    mask: np.ndarray, labelled: np.ndarray, spacing: tuple[float, ...]
+) -> tuple[np.ndarray, np.ndarray]:
+    """The voxel corners on a mask's border, and the labelled area at each, by marching cubes."""
+    area_of_code, bits = _area_table(spacing)
+    corners = [
+        tuple(slice(step, step + size - 1) for step, size in zip(corner, mask.shape, strict=True))
+        for corner in np.ndindex(bits.shape)
+    ]
+    codes = sum(mask[corner] * bit for corner, bit in zip(corners, bits.flat, strict=True))
+    on_border = np.nonzero((codes != 0) & (codes != len(area_of_code) - 1))
+    known = np.mean([labelled[corner][on_border] for corner in corners], axis=0)
+    return np.transpose(on_border) * spacing, area_of_code[codes[on_border]] * known
+
+
+@lru_cache(maxsize=16)
+def _area_table(spacing: tuple[float, ...]) -> tuple[np.ndarray, np.ndarray]:
+    """The area for each pattern of the voxels around a corner, and the bit that each voxel sets in it."""
+    areas, bits = get_code_to_measure_table(spacing)
+    return areas.numpy().astype(float), bits[0, 0].numpy().astype(np.uint8)
 
 
 def _joint_boxes(first: np.ndarray, second: np.ndarray, structures: int) -> Iterator[tuple[int, Box]]:
+    """Each structure's box in both maps, with a margin of one voxel."""
     boxes = zip(*(ndimage.find_objects(labels, structures) for labels in (first, second)), strict=True)
     for place, pair in enumerate(boxes, start=1):
         if found := list(filter(None, pair)):
-            axes = zip(*found, strict=True)
-            yield place, tuple(slice(min(p.start for p in axis), max(p.stop for p in axis)) for axis in axes)
+            ends = [
+                (min(p.start for p in axis), max(p.stop for p in axis)) for axis in zip(*found, strict=True)
+            ]
+            yield place, tuple(slice(max(start - 1, 0), stop + 1) for start, stop in ends)
 
 
 def keep_largest_pieces(labels: np.ndarray, places: Sequence[int]) -> np.ndarray:

@@ -8,7 +8,7 @@ from matplotlib.ticker import MaxNLocator
 from sklearn.metrics import confusion_matrix, precision_recall_curve, roc_curve
 
 from afpe_monai.analysis.canvas import BLUE, GREY, ORANGE, PAGE_WIDTH, new_panels, plain
-from afpe_monai.analysis.metrics import known_truth, scorable_outputs, score
+from afpe_monai.analysis.metrics import known_truth, score
 from afpe_monai.analysis.predictions import Predictions
 
 
@@ -36,11 +36,10 @@ def learning_curves(history: Sequence[Mapping[str, float]]) -> Figure:
     return figure
 
 
-def class_curves(predictions: Predictions, roc: bool) -> Figure:
-    """A panel for each class that can be scored: its ROC curve, or its precision-recall curve."""
+def class_curves(predictions: Predictions, roc: bool, outputs: Sequence[int]) -> Figure:
+    """A panel for each of these classes: its ROC curve, or its precision-recall curve."""
     metric = "auroc" if roc else "auprc"
     scores, truth = score(predictions), known_truth(predictions)
-    outputs = np.flatnonzero(scorable_outputs(predictions))
 
     figure, panels = new_panels(len(outputs), columns=5, size=(2.0, 2.25) if len(outputs) > 3 else (3.0, 3.2))
     for panel, output in zip(panels, outputs, strict=True):
@@ -82,12 +81,16 @@ def confusion(predictions: Predictions) -> Figure:
     return figure
 
 
-def predicted_against_true(predictions: Predictions) -> Figure:
-    """A scatter plot for each output of a regression, with the line of equality."""
-    names = predictions.task.outputs
+def predicted_against_true(predictions: Predictions, outputs: Sequence[int]) -> Figure:
+    """A scatter plot for each of these outputs, with the line of equality."""
+    names = [predictions.task.outputs[output] for output in outputs]
     figure, panels = new_panels(len(names), columns=3, size=(min(4.2, PAGE_WIDTH / min(len(names), 3)), 4.0))
     for panel, name, predicted, true in zip(
-        panels, names, predictions.predicted.T, known_truth(predictions).T, strict=True
+        panels,
+        names,
+        predictions.predicted[:, outputs].T,
+        known_truth(predictions)[:, outputs].T,
+        strict=True,
     ):
         panel.scatter(true, predicted, s=12, color=BLUE, alpha=0.45, linewidths=0, rasterized=True)
         bounds = (*panel.get_xlim(), *panel.get_ylim())

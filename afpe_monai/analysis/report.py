@@ -7,7 +7,7 @@ import re
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import jinja2
@@ -153,6 +153,8 @@ def _describe(fact: Any) -> str:
         return ", ".join(f"{name} {_describe_inner(value)}" for name, value in fact.items())
     if isinstance(fact, list | tuple):
         return ", ".join(map(_describe_inner, fact))
+    if isinstance(fact, str | Path) and PureWindowsPath(fact).root:  # Folders are often named for patients.
+        return PureWindowsPath(fact).name
     return f"{fact:.4g}" if isinstance(fact, float) else str(fact)
 
 

@@ -22,7 +22,7 @@ def test_the_spread_of_a_mean_is_its_standard_error():
     assert mae.std == pytest.approx(standard_error, rel=0.05)
     assert mae.mean == pytest.approx(errors.mean(), abs=0.1 * standard_error)
     expected = errors.mean() + np.array([-1.96, 1.96]) * standard_error
-    assert mae.ci95 == pytest.approx(expected, abs=0.15 * standard_error)
+    assert mae.ci95 == pytest.approx(expected, abs=0.2 * standard_error)
 
 
 def test_copies_of_a_patient_add_no_certainty():

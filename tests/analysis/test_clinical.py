@@ -66,10 +66,23 @@ def test_thresholds_lie_between_two_cases():
     assert found == pytest.approx([0.6, 0.75, 0.2])
 
 
-def test_the_margin_is_the_conformal_rank_and_needs_nine_cases():
-    assert conformal_margin(-np.arange(1.0, 20)) == 18
-    assert conformal_margin(np.arange(1.0, 10)) == 9
-    assert conformal_margin(np.arange(1.0, 9)) is None
+def test_the_margin_is_the_conformal_rank_and_needs_nine_patients():
+    assert conformal_margin(-np.arange(1.0, 20), np.arange(19)) == 18
+    assert conformal_margin(np.arange(1.0, 10), np.arange(9)) == 9
+    assert conformal_margin(np.arange(1.0, 9), np.arange(8)) is None
+    val = cases(Regression(("y",)), np.ones((12, 1)), np.c_[0.0:12], groups=list("abc") * 4)
+    assert Decisions.choose(val).margins == [None]
+
+
+@pytest.mark.parametrize("patients", [9, 12, 25])
+def test_a_prediction_interval_holds_a_new_patients_case(patients):
+    """The errors are standard normal, so a margin's coverage has a closed form."""
+    random, margins = np.random.default_rng(0), []
+    for _ in range(500):
+        patient = np.repeat(np.arange(patients), random.integers(1, 7, patients))
+        errors = 0.96 * random.normal(size=patients)[patient] + 0.28 * random.normal(size=len(patient))
+        margins.append(conformal_margin(errors, patient))
+    assert 0.9 <= np.mean(2 * stats.norm.cdf(margins) - 1) < 0.95
 
 
 @pytest.mark.parametrize("task", [CLASSES, FINDINGS])
@@ -86,7 +99,9 @@ def test_brier_scores_and_operating_points_agree_with_scikit_learn(task, tmp_pat
         assert record["calibration"][stage]["brier"]["value"] == pytest.approx(
             metrics.brier_score_loss(*pair)
         )
-    assert record["calibration"]["after"]["ece"]["value"] < record["calibration"]["before"]["ece"]["ci95"][0]
+    assert (
+        record["calibration"]["after"]["ece"]["value"] < record["calibration"]["before"]["ece"]["value"] / 2
+    )
     pair = test.true[:, 0], test.predicted[:, 0] >= 0.3
     assert values(record["operating_points"]["a"]) == pytest.approx(
         {
@@ -137,6 +152,13 @@ def test_subgroups_join_spellings_and_cut_numbers_into_quarters():
     assert {name: len(rows) for name, rows in ages.items()} == dict.fromkeys(
         ["20 to 24", "25 to 29", "30 to 34", "35 to 39"], 5
     )
+
+
+def test_a_spreadsheets_error_is_a_missing_number_and_is_named():
+    found = find_subgroups("bmi", [*map(str, range(20, 40)), "#DIV/0!", ""])
+    assert list(found) == ["20 to 24", "25 to 29", "30 to 34", "35 to 39", "(unknown, or #DIV/0!)"]
+    assert found["(unknown, or #DIV/0!)"] == [20, 21]
+    assert list(find_subgroups("stage", ["2", "#REF!", "2b"])) == ["2", "2b", "(unknown, or #REF!)"]
 
 
 def test_each_subgroup_has_its_own_score_and_a_small_one_is_marked(tmp_path):

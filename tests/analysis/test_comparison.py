@@ -45,6 +45,17 @@ def test_comparison_file_and_summary(tmp_path):
     assert (record["format_version"], record["metric"], record["synthetic"]) == (1, "mae", False)
 
 
+@pytest.mark.parametrize("facts", [{}, {"fold": list("01234") * 24}])
+def test_the_verdict_has_the_interval_of_the_table(tmp_path, facts):
+    runs = {
+        name: example("regression", noise=1 + seed, seed=seed, facts=facts) for seed, name in enumerate("ab")
+    }
+    _, record = run_compare(tmp_path, runs, "r2", resamples=50)
+    low, high = record["pairs"][0]["ci95"]
+    assert f"(95% interval {low:.3g} to {high:.3g})" in record["verdict"]["sentence"]
+    assert record["over"] == ("folds" if facts else "cases")
+
+
 def test_cases_and_outputs_are_matched_by_name(tmp_path):
     run = example("multiclass", groups=GROUPS)
     turned = Predictions(
@@ -52,7 +63,7 @@ def test_cases_and_outputs_are_matched_by_name(tmp_path):
     )
     _, record = run_compare(tmp_path, {"turned": turned, "plain": run})
     assert record["runs"]["turned"]["value"] == pytest.approx(roc_auc_score(run.true, run.predicted))
-    assert (record["pairs"][0]["ci95"], record["pairs"][0]["p"], record["groups"]) == ([0, 0], 1, 40)
+    assert (record["pairs"][0]["ci95"], record["pairs"][0]["p"], record["groups"]) == ([None, None], 1, 40)
 
 
 def test_one_file_gives_the_numbers_of_its_evaluation(tmp_path):

@@ -10,14 +10,14 @@ from tests.analysis.examples import example
 
 def test_curves_enclose_the_scores_in_their_titles():
     run = example("multiclass")
-    panel = plots.class_curves(run, roc=True).axes[1]
+    panel = plots.class_curves(run, True, [0, 1]).axes[1]
     area = roc_auc_score(run.true[:, 1], run.predicted[:, 1])
     assert auc(*panel.lines[0].get_data()) == pytest.approx(area)
     assert panel.get_title() == f"b\nAUROC {area:.3f}"
 
     run = example("multilabel")
     run.true[:, 0], run.true[:9, 1] = 0, np.nan
-    recall, precision = plots.class_curves(run, roc=False).axes[0].lines[0].get_data()
+    recall, precision = plots.class_curves(run, False, [1]).axes[0].lines[0].get_data()
     area = average_precision_score(run.true[9:, 1], run.predicted[9:, 1])
     assert -np.diff(recall) @ precision[:-1] == pytest.approx(area)
 
@@ -32,7 +32,7 @@ def test_the_confusion_matrix_has_the_truth_in_its_rows():
 
 def test_the_truth_runs_across_a_scatter_plot():
     run = example("regression")
-    points = plots.predicted_against_true(run).axes[2].collections[0].get_offsets()
+    points = plots.predicted_against_true(run, range(3)).axes[2].collections[0].get_offsets()
     np.testing.assert_array_equal(points, np.c_[run.true[:, 2], run.predicted[:, 2]])
 
 

@@ -6,9 +6,10 @@ import pytest
 from scipy import stats
 from scipy.special import expit
 
+from afpe_monai.analysis import significance
 from afpe_monai.analysis.bootstrap import bootstrap
 from afpe_monai.analysis.predictions import Predictions
-from afpe_monai.analysis.significance import compare_pairs, holm
+from afpe_monai.analysis.significance import by_cases, holm
 from afpe_monai.tasks import build_task
 from tests.analysis.examples import example
 
@@ -17,15 +18,22 @@ def estimate(runs, metric, resamples):
     return {str(i): bootstrap(run, resamples=resamples)[metric] for i, run in enumerate(runs)}
 
 
+def compare_pairs(runs, units, test="paired"):
+    _, differences = by_cases({name: [run] for name, run in runs.items()}, units, "r2")
+    return significance.compare_pairs(differences, runs if test == "paper" else None)
+
+
 def test_holm():
     assert holm([0.01, 0.04, 0.03, 0.005]) == pytest.approx([0.03, 0.06, 0.06, 0.02])
     assert holm([0.7, np.nan, 0.01]) == pytest.approx([1, np.nan, 0.03], nan_ok=True)
     assert holm([]) == []
 
 
-def test_on_a_mean_the_default_is_students_paired_test_over_cases():
+def test_on_a_mean_the_default_is_students_paired_test_with_a_third_of_its_freedom():
     runs = [example("regression", 25, ["y"], noise=noise, seed=seed) for seed, noise in enumerate([1, 1.6])]
-    expected = stats.ttest_rel(*(np.abs(run.predicted - run.true)[:, 0] for run in runs)).pvalue
+    expected = 2 * stats.t.sf(
+        abs(stats.ttest_rel(*(np.abs(run.predicted - run.true)[:, 0] for run in runs)).statistic), 24 / 3
+    )
     (pair,) = compare_pairs(estimate(runs, "mae", 50_000), 25)
     assert pair.p == pytest.approx(expected, rel=0.05)
 

@@ -5,8 +5,8 @@ import pytest
 from scipy import stats
 
 from afpe_monai.analysis.bootstrap import Estimate
-from afpe_monai.analysis.significance import ALPHA
-from afpe_monai.analysis.verdict import judge_folds, judge_runs, over_folds
+from afpe_monai.analysis.significance import ALPHA, over_folds
+from afpe_monai.analysis.verdict import judge_folds, judge_runs
 
 TRIALS, FOLDS, CASES, FEATURES = 600, 5, 100, 8
 
