@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import stat
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -20,8 +21,12 @@ def atomic_path(path: Path) -> Iterator[Path]:
     scratch = path.with_name(f".{uuid.uuid4().hex[:12]}.partial{path.suffix}")
     try:
         with writing(path):
+            if is_private := path.is_relative_to(_cache_path()):
+                _make_private(path.parent)
             path.parent.mkdir(parents=True, exist_ok=True)
             yield scratch
+            if is_private:
+                scratch.chmod(0o600)
             scratch.replace(path)
     finally:
         with suppress(OSError):
@@ -88,7 +93,23 @@ def file_sha256(path: Path) -> str:
 
 
 def cache_root() -> Path:
-    """The folder for everything that can be computed again."""
+    """The folder for everything that can be computed again. It holds scans, so only its owner may enter."""
+    root = _cache_path()
+    with suppress(OSError):  # Writing reports it. Below another's folder, ours are private still.
+        _make_private(root)
+        if (mode := root.stat().st_mode) & 0o077 and not mode & stat.S_ISVTX:  # not one like /tmp
+            root.chmod(0o700)
+    return root
+
+
+def _make_private(folder: Path) -> None:
+    """Make `folder`, and those above it within the cache, for their owner alone."""
+    if folder != _cache_path():
+        _make_private(folder.parent)
+    folder.mkdir(0o700, parents=True, exist_ok=True)
+
+
+def _cache_path() -> Path:
     if folder := os.environ.get("AFPE_MONAI_CACHE"):
         return Path(folder)
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "afpe_monai"

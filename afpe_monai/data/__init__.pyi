@@ -7,9 +7,9 @@ from .dataset import ReadableCases as ReadableCases
 from .features import cached_features as cached_features
 from .feret import feret_diameters as feret_diameters
 from .inputs import find_cases as find_cases
-from .intensity import choose_intensity as choose_intensity
+from .preprocessing import choose_intensity as choose_intensity
+from .preprocessing import choose_pixel_size as choose_pixel_size
 from .preprocessing import fit_preprocessing as fit_preprocessing
-from .resolution import choose_pixel_size as choose_pixel_size
 from .scan import Scan as Scan
 from .sources.label_maps import load_label_maps as load_label_maps
 from .sources.medmnist import edge_length as edge_length

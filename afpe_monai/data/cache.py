@@ -25,7 +25,7 @@ from afpe_monai.version import __version__
 
 logger = logging.getLogger(__name__)
 
-CACHE_FORMAT = 3  # Raise it whenever a reader or a transform changes its result.
+CACHE_FORMAT = 4  # Raise it whenever a reader or a transform changes its result.
 KEPT = ("label", "label_indices", "source")  # What `reading` may leave beside the image.
 AFFINES = ("affine", "original_affine")
 
@@ -43,7 +43,9 @@ def folder_for(reading: Sequence[Callable]) -> Path:
 
 def fingerprint(case: Case) -> str:
     stamps = [_stamp(source) for source in (case.scan, case.mask, case.segmentation, *case.channels)]
-    return hashlib.sha256(repr((case.label, case.spacing, stamps)).encode()).hexdigest()[:32]
+    return hashlib.sha256(repr((case.label, case.spacing, case.acquisition, stamps)).encode()).hexdigest()[
+        :32
+    ]
 
 
 def write_entry(sample: Mapping[str, Any], path: Path | None) -> Entry:

@@ -53,6 +53,7 @@ class Preprocessor:
             channels=case.channels, spacing=case.spacing, group=case.patient, label_map=case.label_map
         )
         sample.update(path=case.scan if isinstance(case.scan, Path) else None)
+        sample.update(acquisition=case.acquisition)
         sample.update(segmentation=case.segmentation, opened=self._opened, warnings=[])
         try:
             return self.transform(sample)
@@ -253,4 +254,4 @@ def _odd_channel_counts(datasets: Sequence[CachedCases]) -> list[str]:
 
 def _scan_key(case: Case) -> Hashable:
     image = id(case.scan) if isinstance(case.scan, np.ndarray) else case.scan
-    return image, tuple(case.channels), repr(case.spacing)
+    return image, tuple(case.channels), repr(case.spacing), case.acquisition

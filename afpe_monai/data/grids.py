@@ -16,17 +16,22 @@ MOST_TILT = np.radians(35)
 
 
 class Grid(NamedTuple):
-    """`is_placed` says that the affine comes from the file, and is not made up from a spacing."""
+    """`is_placed` says that the affine comes from the file, and is not made up from a spacing.
+
+    `stored_axes` says how the file's own axes lie to those of the grid.
+    """
 
     name: str
     shape: tuple[int, ...]
     affine: np.ndarray
     is_placed: bool
+    stored_axes: np.ndarray
 
     @classmethod
     def of(cls, image: MetaTensor, name: str) -> "Grid":
         is_placed = image.meta.get("has_spacing", True) and not image.meta.get("spacing_was_given")
-        return cls(name, tuple(image.shape[1:]), image.affine.numpy(), bool(is_placed))
+        axes = source_indices(image)[:3, :3].round() if "original_affine" in image.meta else np.eye(3)
+        return cls(name, tuple(image.shape[1:]), image.affine.numpy(), bool(is_placed), axes)
 
     def indices_in(self, other: "Grid") -> np.ndarray:
         """The matrix that takes an index of this grid to the same place in `other`."""
@@ -43,6 +48,14 @@ class Grid(NamedTuple):
         return np.abs(apply_affine(self.indices_in(other), points) - points).max(axis=1)
 
 
+def source_indices(image: MetaTensor) -> np.ndarray:
+    """The 4 × 4 matrix that takes a voxel's index to its index in the array that the file stores.
+
+    That array has the shape `meta["spatial_shape"]`. A 2D image's third index is 0.
+    """
+    return np.linalg.inv(np.asarray(image.meta["original_affine"])) @ image.affine.numpy()
+
+
 def same_voxels(scan: Grid, other: Grid) -> bool:
     """Whether `other` goes with `scan` voxel for voxel. If not, its affine can place it."""
     if unplaced := [grid.name for grid in (other, scan) if not grid.is_placed]:
@@ -52,10 +65,32 @@ def same_voxels(scan: Grid, other: Grid) -> bool:
                 f"({format_shape(scan.shape)}), and {unplaced[0]} states no geometry to place it by. "
                 "Save both on one grid, or both as NIfTI."
             )
+        if not np.array_equal(scan.stored_axes, other.stored_axes):
+            raise InputError(
+                f"{other.name} and {scan.name} are stored in different axis orders, and {unplaced[0]} states "
+                "no geometry to match them by. Save both as NIfTI, with one header."
+            )
         return True
     return scan.shape == other.shape and (
         scan.corner_distances(other).max() < SAME_PLACE or _lost_tilt(scan, other) or _lost_tilt(other, scan)
     )
+
+
+def is_crop_or_resampling(first: Grid, second: Grid) -> bool:
+    """Whether one grid holds the other's very voxels, or both span one field of view, axis by axis."""
+    matrix = first.indices_in(second)
+    steps, start = matrix.diagonal()[:3], matrix[:3, 3]
+    if np.abs((matrix[:3, :3] - np.diag(steps)) * first.shape).max() > SAME_PLACE:
+        return False
+    # How far the faces of `first` lie inside those of `second`, in the latter's voxels.
+    insets = np.array(
+        [start - steps / 2 + 0.5, second.shape - (start + steps * first.shape - steps / 2 + 0.5)]
+    )
+    drift = np.abs(steps - 1) * np.subtract(first.shape, 1)
+    is_cropped = np.maximum(drift, np.abs(start - start.round())) < SAME_PLACE
+    is_resampled = (drift >= SAME_PLACE) & (np.abs(insets) <= np.maximum(steps, 1) + SAME_PLACE).all(axis=0)
+    cuts = insets[:, is_cropped & (np.array(first.shape) > 1)].round()
+    return bool((is_cropped | is_resampled).all() and ((cuts >= 0).all() or (cuts <= 0).all()))
 
 
 def inside(indices: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:

@@ -8,9 +8,9 @@ from pathlib import Path
 from afpe_monai.data.cases import Case
 from afpe_monai.data.label_map import LabelMap, PackedLabelMap
 from afpe_monai.data.masks import note_empty_masks
-from afpe_monai.data.readers import find_inputs
+from afpe_monai.data.readers import count_acquisitions, find_inputs
 from afpe_monai.data.readers.search import Paths, as_paths
-from afpe_monai.data.scans import ScanType, scan_type
+from afpe_monai.data.scans import VOLUME, ScanType, scan_type
 from afpe_monai.data.sources.medmnist import data_set_names, holds_splits, read_split
 from afpe_monai.errors import InputError
 
@@ -23,6 +23,7 @@ def find_cases(
     mask: Path | str | None = None,
     labels: Sequence[int] | None = None,
     trained_on: str = "",
+    num_channels: int | None = None,
 ) -> list[Case]:
     """One case for each input, for each label of a label map, and for each test row of a MedMNIST file.
 
@@ -32,6 +33,7 @@ def find_cases(
         mask: A label map that belongs to the one volume in `paths`, or a folder with one for each object.
         labels: The labels to predict, instead of all that a label map holds.
         trained_on: Data set names. Of several MedMNIST files in a folder, only these are used, if present.
+        num_channels: How many the model takes. With 1, each acquisition of a DICOM series is a case.
     """
     if not paths:
         return []  # MONAI builds a config's data set just to check that it has one
@@ -43,13 +45,28 @@ def find_cases(
         if not scan.takes_mask or len(files) > 1:
             raise InputError(f"A mask belongs to one volume, but the input is {len(files)} {kind}(s).")
         whole = Case(files[0].absolute(), id=str(files[0]), mask=Path(mask).absolute())
-        return _cases_of_mask(whole, Path(mask), labels)
+        return _by_acquisition(_cases_of_mask(whole, Path(mask), labels), scan, num_channels)
     if labels and not scan.is_label_map:
         raise InputError("--labels chooses among the labels of a mask. Give --mask too.")
     if scan.from_array:
         files = _without_other_data_sets(files, set(named), data_set_names(trained_on))
     found = {file: _cases_in(file, scan, labels, may_be_empty=file not in named) for file in files}
-    return _skipping_empty(found)
+    return _skipping_empty(
+        {file: _by_acquisition(cases, scan, num_channels) for file, cases in found.items()}
+    )
+
+
+def _by_acquisition(cases: list[Case], scan: ScanType, num_channels: int | None) -> list[Case]:
+    """The `cases` of one file, for each of its acquisitions."""
+    if num_channels != 1 or scan is not VOLUME or not (cases and isinstance(cases[0].scan, Path)):
+        return cases
+    if (count := count_acquisitions(cases[0].scan)) == 1:
+        return cases
+    return [
+        replace(case, id=f"{case.id}#acquisition{index + 1}", acquisition=index)
+        for index in range(count)
+        for case in cases
+    ]
 
 
 def _cases_in(file: Path, scan: ScanType, labels: Sequence[int] | None, may_be_empty: bool) -> list[Case]:

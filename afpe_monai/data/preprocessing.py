@@ -1,30 +1,272 @@
 """Fitting a model's preprocessing, once, to its training cases."""
 
-from collections.abc import Mapping
-from typing import Any
+import logging
+import random
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
 
-from afpe_monai.data.cases import Cohort
-from afpe_monai.data.intensity import choose_intensity
-from afpe_monai.data.resolution import choose_pixel_size
+import numpy as np
+from monai.data import MetaTensor
+from scipy import ndimage
 
-HU_WINDOW = [-160, 240]
+from afpe_monai.data.cases import Case, Cohort
+from afpe_monai.data.dataset import Preprocessor
+from afpe_monai.data.masks import bounding_box
+from afpe_monai.data.scan import Scan
+from afpe_monai.data.scans import scan_type
+from afpe_monai.data.source_grid import Source, stack_order, thick_axis
+from afpe_monai.data.transforms.base import Sample, once
+from afpe_monai.data.transforms.cropping import CropToMaskd
+from afpe_monai.data.transforms.loading import ACQUIRED, AS_STORED, LoadScand
+from afpe_monai.data.transforms.scaling import MEANINGS, WINDOWED, channels_of
+from afpe_monai.data.transforms.stacks import read_class_indices
+from afpe_monai.data.values import BY_MODALITY, RANGES, SAMPLED_VOXELS, SMALL, Values, thinned
+from afpe_monai.errors import InputError
+from afpe_monai.tasks.segmentation import UNLABELLED, Segmentation
+
+logger = logging.getLogger(__name__)
+
+SAMPLED_SCANS = 16
+WIDEST_SLICE = 256
+SOFT_TISSUE_WINDOW = (-160, 240)
+TISSUE = (-1024, 2000)  # HU. Below lies padding, and above metal.
+SURROUNDINGS = 3  # Voxels around a structure.
+NARROWEST_WINDOW = 100  # HU
+LEAST_CHROMA = 16  # Grey levels. Compression tints grey pictures by fewer.
+FITTED = ("intensity", "window", "pixel_size", "colour", "slice_axis")
+
+
+class _Channel(NamedTuple):
+    """What one channel of one training scan says. `needed` are the values that a window must hold."""
+
+    case: str
+    guess: str
+    may_be_hu: bool
+    is_stretched: bool
+    bulk: tuple[float, float]
+    needed: tuple[float, float] | None = None
 
 
 def fit_preprocessing(kind: str, cohort: Cohort, settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Decide each preprocessing setting that says "auto".
+    """Decide each preprocessing setting that says "auto", from a sample of the training split.
 
     Args:
         kind: What the bundle reads, as for `LoadScand`.
-        cohort: Only its training split is looked at.
-        settings: The config's top-level settings.
+        cohort: The labelled cases.
+        settings: The config's top-level settings. Those that it lacks are left out.
 
     Returns:
-        Plain JSON values, to be stored in place of those settings.
+        Plain JSON values for `intensity`, `window`, `pixel_size`, `colour` and `slice_axis`, and for
+        `value_range` and `axes` where these are `None`. They are stored in place of those settings.
     """
-    fitted = {"window": HU_WINDOW, "colour": False, "slice_axis": None}
-    chosen: dict[str, Any] = {name: value for name, value in fitted.items() if settings.get(name) == "auto"}
-    if "auto" in str(settings.get("intensity")):
-        chosen["intensity"] = choose_intensity(settings["intensity"], cohort) if kind == "volume" else "as_is"
-    if settings.get("pixel_size") == "auto":
-        chosen["pixel_size"] = choose_pixel_size("auto", cohort, settings.get("spacing"))
-    return chosen
+    wanted = [name for name in FITTED if "auto" in np.ravel(settings.get(name)).tolist()]
+    wanted += [name for name in ("value_range", "axes") if settings.get(name, "") in (None, "auto")]
+    cases, axes = cohort.splits["train"], None if "axes" in wanted else settings.get("axes")
+    load = LoadScand(kind, settings.get("spacing"), axes=axes or "LPS")
+    fitted: dict[str, Any] = dict.fromkeys(wanted) | {"window": list(SOFT_TISSUE_WINDOW), "colour": False}
+    if kind != "volume":
+        fitted |= {"intensity": "as_is", "colour": "colour" in wanted and _has_colour(cases, load)}
+    elif all(isinstance(case.scan, np.ndarray) for case in cases):  # MedMNIST and phantoms are windowed.
+        fitted["intensity"] = "by_file"
+    elif set(wanted) - {"pixel_size", "colour"}:
+        fitted |= _fit_volumes(cohort, load, settings.get("intensity", "auto"), "window" in wanted)
+    if "pixel_size" in wanted and cohort.task.options["unit"] != "px":
+        fitted["pixel_size"] = decide_pixel_size(measure_stacks(cases, load))[0]
+    fitted = {name: fitted[name] for name in wanted}
+    if shown := [f"{name} {fitted[name]}" for name in FITTED if fitted.get(name)]:
+        logger.info("Fitted to the training scans: %s.", ", ".join(shown))
+    return fitted
+
+
+def choose_intensity(intensity: str | Sequence[str], cohort: Cohort) -> str | Sequence[str]:
+    """`intensity` as stated, with `auto` replaced by what suits a sample of the training split."""
+    if "auto" not in np.ravel(intensity).tolist():
+        return intensity
+    return fit_preprocessing("volume", cohort, {"intensity": intensity})["intensity"]
+
+
+def choose_pixel_size(
+    pixel_size: float | str | None, cohort: Cohort, spacing: float | Sequence[float] | None = None
+) -> float | None:
+    """`pixel_size` as stated, with `auto` replaced by what suits a sample of the training split."""
+    settings = {"pixel_size": pixel_size, "spacing": spacing}
+    return fit_preprocessing("volume", cohort, settings).get("pixel_size", pixel_size)
+
+
+def decide_intensity(cases: Sequence[Case]) -> tuple[str | list[str], str]:
+    """The scaling for all channels or for each, and the reason."""
+    if all(isinstance(case.scan, np.ndarray) for case in cases):
+        return "by_file", "the volumes are windowed to 8 bits already"
+    channels = _by_channel([_examine(sample) for sample in _read_some(cases, LoadScand("volume"))])
+    choices = [_choose_intensity(channel) for channel in channels]
+    reason = "; ".join(dict.fromkeys(why for _, why in choices)) or "none of the sampled scans can be read"
+    return _one_or_each([choice for choice, _ in choices] or ["percentile"]), reason
+
+
+def measure_stacks(
+    cases: Sequence[Case], spacing: float | Sequence[float] | LoadScand | None
+) -> list[Source]:
+    """The geometry of a sample of the cases, read with `spacing`, or by that loader."""
+    load = spacing if isinstance(spacing, LoadScand) else LoadScand("volume", spacing)
+    images = (sample["image"] for sample in _read_some(cases, replace(load, needs_spacing=True)))
+    return [Source.of(image, stack_order(image), in_mm=True) for image in images]
+
+
+def decide_pixel_size(sources: Sequence[Source]) -> tuple[float, str]:
+    """The millimetres per pixel at which a segmentation network sees its slices, and the reason."""
+    if not sources:
+        return 1.0, "since none of the sampled scans can be read"
+    typical = np.median([min(source.spacing[:2]) for source in sources])
+    extent = np.median([np.multiply(source.shape, source.spacing)[:2].max() for source in sources])
+    if extent / typical <= WIDEST_SLICE:
+        return float(f"{typical:.3g}"), f"the median of {len(sources)} sampled training scan(s)"
+    return float(f"{extent / WIDEST_SLICE:.3g}"), f"which makes a typical slice {WIDEST_SLICE} pixels wide"
+
+
+def _read_some(cases: Sequence[Case], load: LoadScand) -> Iterator[Sample]:
+    """The loaded cases of some scans. What cannot be read is reported when all cases are."""
+    scans = defaultdict(list)
+    for case in cases:
+        scans[id(case.scan) if isinstance(case.scan, np.ndarray) else case.scan, case.channels].append(case)
+    preprocess = Preprocessor(load)
+    for chosen in random.Random(0).sample(list(scans.values()), min(len(scans), SAMPLED_SCANS)):
+        for case in chosen:
+            with suppress(InputError):
+                yield preprocess(case)
+
+
+def _has_colour(cases: Sequence[Case], load: LoadScand) -> bool:
+    if scan_type(load.kind).has_time:  # Video files are read as grey.
+        cases = [case for case in cases if isinstance(case.scan, Scan)]
+    images = (sample["image"].as_tensor().numpy() for sample in _read_some(cases, replace(load, colour=True)))
+    return any(len(image) == 3 and np.mean(np.ptp(image, axis=0) > LEAST_CHROMA) > 1e-3 for image in images)
+
+
+def _fit_volumes(cohort: Cohort, load: LoadScand, intensity: Any, fits_window: bool) -> dict[str, Any]:
+    task = cohort.task if isinstance(cohort.task, Segmentation) else None
+    examined, planes = [], set()
+    for sample in _read_some(cohort.splits["train"], load):
+        with suppress(InputError):
+            examined.append(_examine(sample, _needed_values(sample, task) if fits_window else ()))
+        planes.add(thick_axis(sample["image"]))
+    channels, planes = _by_channel(examined), planes - {None}
+    given, scales = np.ravel(intensity).tolist(), []
+    # Another count of channels is reported when the cases are read.
+    for index in range(len(given) if len(given) > 1 else max(len(channels), 1)):
+        scale = given[index % len(given)]
+        if scale == "auto" and index < len(channels):
+            scale = _choose_intensity(channels[index], *cohort.modalities[index : index + 1])[0]
+        scales.append("percentile" if scale == "auto" else scale)
+    fitted = {
+        "intensity": _one_or_each(scales),
+        "window": _fit_window(list(zip(scales, channels, strict=False)), margin=0.1 if task else 0),
+        "value_range": [_summarise(channel) for channel in channels] or None,
+    }
+    if all(_is_numpy_file(case.scan) for case in cohort.splits["train"]):
+        fitted["axes"] = AS_STORED
+    if task is None:  # A segmentation always stacks the acquired slices.
+        fitted["slice_axis"] = ACQUIRED if len(planes) > 1 else "xyz"[next(iter(planes), 2) or 0]
+    return fitted
+
+
+def _is_numpy_file(scan: object) -> bool:
+    path = scan.path if isinstance(scan, Scan) else scan
+    return isinstance(path, Path) and path.suffix.lower() in (".npy", ".npz")
+
+
+def _examine(sample: Sample, needed: Sequence[tuple[float, float]] = ()) -> list[_Channel]:
+    def of_scan() -> list[_Channel]:
+        channels = channels_of(sample["image"])
+        if all(values.is_constant for values in channels):
+            return []
+        return [_Channel(sample["id"], v.guess(), v.may_be_hu, _is_stretched(v), v.bulk) for v in channels]
+
+    found = once(sample, "examined", of_scan, of=sample["image"])
+    return [each._replace(needed=ends) for each, ends in zip(found, needed, strict=False)] or found
+
+
+def _by_channel(scans: Sequence[Sequence[_Channel]]) -> list[Sequence[_Channel]]:
+    """Of the scans with the usual number of channels."""
+    usual = Counter(len(scan) for scan in scans if scan).most_common(1)
+    return list(zip(*(scan for scan in scans if usual and len(scan) == usual[0][0]), strict=True))
+
+
+def _one_or_each(scales: list[str]) -> str | list[str]:
+    return scales[0] if len(set(scales)) == 1 else scales
+
+
+def _is_stretched(values: Values) -> bool:
+    """Whether the scan just reaches white, as when it was scaled by its own values and not by a window."""
+    if (guess := values.guess()) not in RANGES:
+        return False
+    (least, greatest), top = values.extremes, RANGES[guess][1]
+    clipped = float(np.mean(values.sample >= greatest))
+    return least <= 0.2 * top and greatest >= 0.98 * top and clipped < 0.02
+
+
+def _choose_intensity(scans: Sequence[_Channel], modality: str = "") -> tuple[str, str]:
+    is_normalised = all(np.abs(scan.bulk).max() <= SMALL for scan in scans)
+    if modality in BY_MODALITY and not is_normalised:
+        return BY_MODALITY[modality], f"the data set says that they are {modality}"
+    examples = {scan.guess: scan.case for scan in scans}
+    reason = f"the sampled training scans hold {' or '.join(MEANINGS[guess] for guess in examples)}"
+    if "hu" in examples:
+        if odd := next((scan for scan in scans if not scan.may_be_hu), None):
+            raise InputError(
+                f"The training scans are on different scales: {examples['hu']} holds {MEANINGS['hu']}, and "
+                f"{odd.case} {MEANINGS[odd.guess]}. Convert them to one scale, or state --intensity: hu if "
+                "all are in HU, or percentile to scale each by its own values."
+            )
+        return "hu", f"the sampled training scans hold {MEANINGS['hu']}"
+    if len(examples) == 1 and np.mean([scan.is_stretched for scan in scans]) >= 0.75:
+        # Nothing is lost by stretching them again, and the model then takes a scanner's own values too.
+        return "percentile", f"{reason}, stretched to fill that range"
+    return scans[0].guess if len(examples) == 1 else "percentile", reason
+
+
+def _summarise(scans: Sequence[_Channel]) -> dict[str, Any]:
+    """One channel's `value_range`, for `Values.resembles`."""
+    lows, highs = zip(*(scan.bulk for scan in scans), strict=True)
+    return {"scales": sorted({scan.guess for scan in scans}), "low": min(lows), "high": max(highs)}
+
+
+def _needed_values(sample: Sample, task: Segmentation | None) -> list[tuple[float, float]]:
+    """For each channel, the range of all that a classifier sees, or of the structures and what is around."""
+    image: MetaTensor = sample["image"]
+    if task is None:
+        seen = CropToMaskd()(sample)["image"].as_tensor().numpy()
+        return [tuple(np.percentile(thinned(values, SAMPLED_VOXELS), [0.01, 99.99])) for values in seen]
+    classes = read_class_indices(image, Source.of(image, [0, 1, 2], in_mm=True), task, sample)
+    if not (inside := (classes > 0) & (classes != UNLABELLED)).any():
+        return []
+    box = tuple(
+        slice(max(ends.start - SURROUNDINGS, 0), ends.stop + SURROUNDINGS) for ends in bounding_box(inside)
+    )
+    classes, inside = classes[box], inside[box]
+    around = ndimage.maximum_filter(inside, 2 * SURROUNDINGS + 1) & (classes == 0)
+    needed, structures = [], classes[inside]
+    for channel in image.as_tensor().numpy():
+        values = channel[box][inside]
+        ends = [np.percentile(values[structures == index], [0.5, 99.5]) for index in np.unique(structures)]
+        # Not the rare neighbours, such as the lung beside a liver, which would flatten the rest.
+        ends += [np.percentile(channel[box][around], [10, 90])] if around.any() else []
+        needed.append((np.min(ends), np.max(ends)))
+    return needed
+
+
+def _fit_window(channels: Sequence[tuple[str, Sequence[_Channel]]], margin: float) -> list[int]:
+    ends = [
+        np.clip(np.subtract(scan.needed, WINDOWED[scale]), *(TISSUE if scan.may_be_hu else (-np.inf, np.inf)))
+        for scale, scans in channels
+        for scan in scans
+        if scale in WINDOWED and scan.needed
+    ]
+    if not ends:
+        return list(SOFT_TISSUE_WINDOW)
+    low, high = np.min(ends), np.max(ends)
+    room = max(margin * (high - low), (NARROWEST_WINDOW - (high - low)) / 2)
+    return [int(np.floor(low - room)), int(np.ceil(high + room))]

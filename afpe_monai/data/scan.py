@@ -100,7 +100,7 @@ class Scan:
         voxels = values[None] if values.ndim == count else np.moveaxis(values, -1, 0)
         if affine is not None:
             return cls(voxels, np.array(affine, dtype=float), modality.upper())
-        meta = {"has_spacing": spacing is not None, "spacing_was_given": True}
+        meta = {"has_spacing": spacing is not None, "spacing_was_given": True, "identity_header": False}
         steps = spacing_steps(
             1 if spacing is None else spacing, count - (frame_rate is not None), "The array"
         )

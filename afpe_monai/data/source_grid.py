@@ -11,7 +11,7 @@ from nibabel import orientations
 from nibabel.affines import apply_affine, voxel_sizes
 from torch import Tensor
 
-from afpe_monai.data.transforms.base import source_indices
+from afpe_monai.data.grids import source_indices
 
 # Slices that are this much thicker than the pixels are wide are what the scanner acquired.
 THICK = 1.2
@@ -91,6 +91,11 @@ def stack_order(image: MetaTensor) -> list[int]:
     """The axes of `image` with that of its slices or frames last: the thickest, or else that to the head."""
     if "timestamps" in image.meta:
         return [1, 2, 0]
-    spacing = voxel_sizes(image.affine.numpy())
-    across = int(spacing.argmax()) if image.dim() == 4 and spacing.max() > THICK * np.median(spacing) else 2
+    across = 2 if (thick := thick_axis(image)) is None else thick
     return [*(axis for axis in range(3) if axis != across), across]
+
+
+def thick_axis(image: MetaTensor, ratio: float = THICK) -> int | None:
+    """The axis across a volume's acquired slices, or `None` if its voxels do not tell."""
+    spacing = voxel_sizes(image.affine.numpy())
+    return int(spacing.argmax()) if image.dim() == 4 and spacing.max() > ratio * np.median(spacing) else None

@@ -1,7 +1,9 @@
 """What a scan's values say about their unit."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -10,6 +12,7 @@ RANGES = {"as_is": (0, 255), "unit": (0, 1)}
 BY_MODALITY = {"CT": "hu", "MR": "percentile", "PT": "percentile", "NM": "percentile"}
 SAMPLED_VOXELS = 2**20
 OVERSHOOT = 0.03  # How far resampling takes values past their range, as a part of that range.
+SMALL = 32  # Z-scores and uptake values lie below it.
 BRIGHTEST_SOFT_TISSUE = 500  # HU, with contrast.
 
 
@@ -38,19 +41,43 @@ class Values:
         return np.array_equal(self.sample, self.sample.round())
 
     @property
-    def are_small_fractions(self) -> bool:
-        """As in PET or z-scores. They lie within 0–255, but are no grey values."""
-        return self.extremes[1] <= 32 and not self.is_whole
+    def is_constant(self) -> bool:
+        return self.extremes[0] == self.extremes[1]
 
     @property
+    def are_small_fractions(self) -> bool:
+        """As in PET or z-scores. They lie within 0–255, but are no grey values."""
+        return self.bulk[0] >= -SMALL and self.bulk[1] <= SMALL and not self.is_whole
+
+    @cached_property
     def has_offset(self) -> bool:
-        """Whether soft tissue lies where it does in CT that is stored with 1024 added."""
-        return np.mean(abs(self.sample - 1050) < 150) > 0.4 * np.mean(self.sample > 200)
+        """Whether it looks like CT with 1024 added: much tissue near 1050, and no fat or lung below 0."""
+        values = self.sample
+        if np.mean((values > -900) & (values < -100)) > 1e-3:
+            return False
+        return np.mean(abs(values - 1050) < 150) > max(
+            0.4 * np.mean(values > 200), 0.05 * np.mean(values > -1100)
+        )
+
+    @property
+    def may_be_hu(self) -> bool:
+        """Whether it is evidently in HU, or could be a cut-out of soft tissue, which 8 bits put near 128."""
+        if (guess := self.guess()) != "as_is" or self.modality in BY_MODALITY:
+            return guess == "hu"
+        return self.extremes[0] != 0 and self.extremes[1] < 250 and float(np.median(self.sample)) < 100
+
+    def resembles(self, trained: Mapping[str, Any]) -> bool:
+        """Whether it is of a kind that the training scans were, and if that is not HU, in their range."""
+        room = (trained["high"] - trained["low"]) / 2
+        is_near = trained["low"] - room <= self.bulk[0] and self.bulk[1] <= trained["high"] + room
+        return self.guess() in trained["scales"] and (is_near or self.guess() == "hu")
 
     def guess(self) -> str:
         """The `intensity` that suits these values."""
-        if self.modality in BY_MODALITY:
-            return BY_MODALITY[self.modality]
+        if BY_MODALITY.get(self.modality, "hu") != "hu" or self.has_offset:
+            return "percentile"
+        if self.modality == "CT" and not self.are_small_fractions and self.extremes != (0, 255):
+            return "hu"
         least, greatest = self.extremes
         if least >= 0 and greatest <= 1:
             return "unit"
@@ -61,7 +88,7 @@ class Values:
         if least >= 0 and greatest <= 255:
             return "percentile" if self.are_small_fractions else "as_is"
         overshoots = least < 0 and greatest <= (255 if self.is_whole else 300)
-        return "as_is" if overshoots and self.fits("as_is") and self.bulk[1] > 32 else "percentile"
+        return "as_is" if overshoots and self.fits("as_is") and self.bulk[1] > SMALL else "percentile"
 
     def fits(self, intensity: str) -> bool:
         """Whether the values lie in the range that `as_is` or `unit` expects."""
@@ -76,7 +103,7 @@ class Values:
         if low < -OVERSHOOT * high:  # Air or fat, unless these are z-scores with a stray voxel.
             return high - low > 10
         if high > BRIGHTEST_SOFT_TISSUE:
-            return least <= -1000 and self.has_offset
+            return False
         # A cut-out of soft tissue has few negative values, but not MR's noise near zero.
         if high <= 10 or least < -0.2 * high:
             return high > 10

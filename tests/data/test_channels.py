@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -7,7 +9,7 @@ from PIL import Image
 from scipy.spatial.transform import Rotation
 
 from afpe_monai import InputError
-from afpe_monai.data import CachedCases, choose_intensity
+from afpe_monai.data import CachedCases, choose_intensity, find_cases
 from afpe_monai.data import transforms as t
 from afpe_monai.data.cases import Case, Cohort
 from afpe_monai.data.dataset import Preprocessor, check_cases
@@ -55,7 +57,7 @@ def test_the_fill_around_a_small_field_of_view_leaves_its_percentiles_alone(firs
 def test_each_channel_goes_by_its_own_modality(tmp_path):
     values = np.linspace(20, 80, 120).astype(np.int16).reshape(6, 5, 4)
     ct, mr = (write.write_series(tmp_path / kind, values, modality=kind) for kind in ("CT", "MR"))
-    scaled = load(ct, mr, then=[t.WindowVolumed((-160, 240))]).flatten(1)
+    scaled = load(ct, mr, then=[t.WindowVolumed((-160, 240), ["hu", "percentile"])]).flatten(1)
     np.testing.assert_allclose(scaled[:, [0, -1]], [[114.75, 153], [0, 255]], atol=1e-3)
     cohort = Cohort("own", None, {"train": [Case(ct, id="a", channels=(mr,))]})
     assert choose_intensity("auto", cohort) == ["hu", "percentile"]
@@ -68,7 +70,7 @@ def test_channels_that_cannot_be_placed_are_refused_by_name(first, tmp_path):
         load(first, far)
     np.save(bare := tmp_path / "bare.npy", field((12, 10, 7), GRID))
     with pytest.raises(InputError, match=r"bare\.npy states no geometry"):
-        load(first, bare, spacing=1)
+        load(first, bare)
 
 
 def test_pictures_are_stacked_only_at_one_size(tmp_path):
@@ -121,3 +123,15 @@ def test_a_4d_file_and_a_further_file_give_their_channels_in_order(tmp_path):
     both = write.write_nifti(tmp_path / "both.nii", np.stack([values, -values], axis=-1), affine=GRID)
     third = write_field(tmp_path / "third.nii", (14, 12, 10))
     np.testing.assert_allclose(load(both, third, num_channels=3), [values, -values, values], atol=1e-3)
+
+
+def test_a_model_of_one_channel_gets_a_case_for_each_acquisition(tmp_path):
+    values = write.numbered_volume((6, 5, 3))
+    write.write_series(tmp_path, values, AcquisitionNumber=1)
+    write.write_series(tmp_path, -values, names="abc", AcquisitionNumber=2)
+    assert len(find_cases(tmp_path, "volume", num_channels=2)) == 1
+    cases = find_cases(tmp_path, "volume", num_channels=1)
+    assert [case.id for case in cases] == [f"{tmp_path}#acquisition{number}" for number in (1, 2)]
+    cached = CachedCases([replace(case, target=(1.0,)) for case in cases], [t.LoadScand("volume")], [])
+    assert cached.find_problems() == []
+    np.testing.assert_array_equal([cached.cached_image(row)[0] for row in (0, 1)], [values, -values])

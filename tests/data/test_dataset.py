@@ -9,7 +9,7 @@ from PIL import Image
 from afpe_monai import InputError
 from afpe_monai.data import CachedCases, ReadableCases, cache
 from afpe_monai.data.cases import Case
-from afpe_monai.data.transforms import FitSized, LoadScand, WindowVolumed
+from afpe_monai.data.transforms import FitSized, LoadScand, SelectShaped
 from tests.data.counting import count_reads
 from tests.data.readers.builders import numbered_volume, write_nifti, write_series
 
@@ -106,14 +106,14 @@ def test_entries_of_another_format_are_not_used(file, reads, monkeypatch):
 
 
 def test_a_cached_case_repeats_its_warnings_once_in_each_run(tmp_path, monkeypatch, caplog):
-    reads = count_reads(monkeypatch, "volume")
-    case = Case(write_nifti(tmp_path / "mr.nii", numbered_volume() * 9 + 450), (1.0,), id="mr")
+    reads = count_reads(monkeypatch, "mask")
+    case = Case(write_nifti(tmp_path / "two.nii", np.uint8([[[1, 0, 1]]])), (1.0,), id="two")
     for _ in range(2):
         caplog.clear()
-        cases = CachedCases([case], [LoadScand("volume"), WindowVolumed((-160, 240), "as_is")], [])
+        cases = CachedCases([case], [LoadScand("mask"), SelectShaped()], [])
         assert cases.find_problems() == []
-        assert cases[0]["image"].max() == 255
-        assert caplog.text.count("mr has values from 0 to 1071, but intensity as_is expects") == 1
+        assert cases[0]["image"].sum() == 2
+        assert caplog.text.count("two has 2 separate parts") == 1
     assert len(reads) == 1
 
 
@@ -139,3 +139,13 @@ def test_a_bug_is_not_blamed_on_the_input(file):
     cases = ReadableCases([Case(file, id="a")], lambda sample: torch.ones(2) + torch.ones(3))
     with pytest.raises(RuntimeError, match="must match"):
         list(cases)
+
+
+@pytest.mark.parametrize("exists", [False, True])
+def test_only_its_owner_can_read_the_cache(file, tmp_path, monkeypatch, exists):
+    monkeypatch.setenv("AFPE_MONAI_CACHE", str(root := tmp_path / "private"))
+    if exists:
+        root.mkdir(0o755)
+    assert cached(file).find_problems() == []
+    assert list(root.rglob("*.pt"))
+    assert not [path for path in [root, *root.rglob("*")] if path.stat().st_mode & 0o077]

@@ -13,7 +13,9 @@ from scipy.spatial.transform import Rotation
 from afpe_monai import InputError
 from afpe_monai.data import CachedCases, ReadableCases, find_cases
 from afpe_monai.data import transforms as t
+from afpe_monai.data.cases import Case
 from afpe_monai.data.dataset import Preprocessor
+from afpe_monai.tasks import Segmentation
 from afpe_monai.zoo import feret
 from afpe_monai.zoo.feret import measure_feret
 from tests.data.counting import count_reads
@@ -86,8 +88,8 @@ def test_a_mask_that_lost_the_gantrys_tilt_is_taken_voxel_for_voxel(tmp_path, al
     ("labels", "affine", "message"),
     [
         (LABELS[1:], regrid(start=(40, 0, 0)), "is not on the grid of"),
-        (LABELS, np.eye(4), "is not on the grid of"),
-        (LABELS, np.diag([-1, -1, 1, 1]), "is not on the grid of"),
+        (LABELS, regrid(start=(1, 0, 0)), "places it elsewhere"),
+        (LABELS, np.diag([-1, -1, 1, 1]), "places it elsewhere"),
         (np.pad(LABELS, [(14, 0), (0, 0), (0, 0)]), GRID, "lies outside the scan"),
         (np.pad(np.ones((1, 1, 1), np.uint8), 2), regrid(0.25, [2] * 3), "thinner than the scan's voxels"),
     ],
@@ -97,21 +99,27 @@ def test_a_mask_that_does_not_lie_on_its_scan_is_refused_by_name(scan, labels, a
         crops(scan, write_nifti(tmp_path / "other.nii", labels, affine=affine))
 
 
-def test_doubtful_placements_are_named(scan, tmp_path, caplog):
-    shifted = write_nifti(tmp_path / "shifted.nii", LABELS, affine=regrid(start=(1, 0, 0)))
-    assert crops(scan, shifted)[0] == VALUES[3:7, 4:8, 2:4].tolist()
-    assert "lies up to 1.0 voxel(s) away" in caplog.text
+def test_the_part_of_a_mask_within_the_scan_is_used(scan, tmp_path):
     beyond = write_nifti(tmp_path / "beyond.nii", LABELS[:10], affine=regrid(start=(3, 0, 0)))
     assert crops(scan, beyond)[1] == VALUES[9:, 4:10, 4:8].tolist()
-    assert "25% of what" in caplog.text
 
 
-def test_a_mask_without_geometry_needs_the_scans_size(scan, tmp_path, caplog):
+def test_what_is_no_single_organ_is_unfit(scan, tmp_path):
+    sample = t.LoadScand("volume")({"image": scan})
+    with pytest.raises(t.UnfitInput, match="12 mm wide"):
+        t.CropToMaskd(widest_mm=10)(sample)
+    mask = write_nifti(tmp_path / "mask.nii", np.pad(np.ones((2, 2, 2), np.uint8), 5), affine=GRID)
+    with pytest.raises(t.UnfitInput, match="only 8 voxel"):
+        t.CropToMaskd()({**sample, "mask": mask})
+    with pytest.raises(InputError, match="has no label 2"):
+        t.CropToMaskd()({**sample, "mask": mask, "mask_label": 2})
+
+
+def test_a_mask_without_geometry_needs_the_scans_size(scan, tmp_path):
     np.save(bare := tmp_path / "bare.npy", LABELS)
     assert crops(scan, bare) == EXPECTED
-    assert "Only one of" not in caplog.text
-    crops(write_nifti(tmp_path / "ras.nii", VALUES, affine=np.eye(4)), bare)
-    assert "Only one of" in caplog.text
+    with pytest.raises(InputError, match="different axis orders"):
+        crops(write_nifti(tmp_path / "ras.nii", VALUES, affine=np.eye(4)), bare)
     np.save(bare, LABELS[1:])
     with pytest.raises(InputError, match=r"bare\.npy states no geometry"):
         crops(scan, bare)
@@ -203,10 +211,44 @@ def test_the_labels_of_a_scan_share_one_reading_and_one_search(command, scan, tm
     assert len(scans) == scale.call_count == (command in ("organ", "training"))
 
 
-def test_blankness_is_judged_on_the_crop(scan, tmp_path, caplog):
+def test_blankness_is_judged_on_the_crop(scan, tmp_path):
     mask = write_nifti(tmp_path / "mask.nii", LABELS, affine=GRID)
     steps = Compose([t.LoadScand("volume"), t.WindowVolumed((-600, 0)), t.CropToMaskd()])
-    assert len(list(iter(ReadableCases(find_cases(scan, "volume", mask), steps)))) == 2
-    (message,) = caplog.messages
-    assert message.startswith(f"Scaling left {scan}#5 blank")
-    assert "--window" in message
+    cases = ReadableCases(find_cases(scan, "volume", mask), steps)
+    assert len(list(iter(cases))) == 1
+    (problem,) = cases.problems
+    assert problem.startswith(f"{scan}#5: The scan is blank")
+
+
+def labels_on(scan, path):
+    steps = Compose([t.LoadScand("volume"), t.ToStackd(None, [12, 12], Segmentation(("a", "b"), (1, 5)))])
+    return Preprocessor(steps)(Case(scan, segmentation=path))["label"][0].numpy()
+
+
+@pytest.mark.parametrize(
+    ("labels", "affine", "fits"),
+    [
+        pytest.param(LABELS[2:11, 3:, 1:8], regrid(start=(2, 3, 1)), True, id="cropped"),
+        pytest.param(np.pad(LABELS, 2), regrid(start=[-2] * 3), True, id="padded"),
+        pytest.param(LABELS[::2, ::2], regrid([2, 2, 1], (0.5, 0.5, 0)), True, id="resampled"),
+        pytest.param(LABELS[:, :, :10], regrid([1.3, 1.3, 1]), False, id="other pixels"),
+        pytest.param(
+            np.pad(LABELS[:10], [(0, 0), (0, 3), (0, 0)]), GRID, False, id="neither holds the other"
+        ),
+        pytest.param(LABELS[:10], regrid(start=(0.4, 0, 0)), False, id="between the voxels"),
+    ],
+)
+def test_a_label_map_must_be_a_crop_or_a_resampling(scan, labels, affine, fits, tmp_path):
+    path = write_nifti(tmp_path / "labels.nii", labels, affine=affine)
+    if fits:
+        assert np.array_equal(labels_on(scan, path), np.searchsorted([0, 1, 5], LABELS))
+    else:
+        with pytest.raises(InputError, match="neither a crop nor a resampling"):
+            labels_on(scan, path)
+
+
+def test_the_next_patients_label_maps_are_refused(real_data):
+    images, labels = (sorted((real_data / "acdc" / part).iterdir())[:22:2] for part in ("images", "labels"))
+    for image, other in zip(images, labels[1:], strict=False):
+        with pytest.raises(InputError, match=other.name):
+            labels_on(image, other)

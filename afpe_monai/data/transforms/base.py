@@ -9,8 +9,10 @@ import numpy as np
 import torch
 from monai.data import MetaTensor
 from monai.transforms import Transform
+from nibabel import orientations
 from torch import Tensor
 
+from afpe_monai.data.grids import source_indices as source_indices
 from afpe_monai.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -21,6 +23,9 @@ Result = TypeVar("Result")
 
 class UnfitInput(InputError):
     """A readable scan that is unlike what the model takes. The message is the reason, with no path."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(reason)
 
 
 class ImageTransform(Transform):
@@ -67,14 +72,6 @@ def _is_same(first: object, second: object) -> bool:
     return first is second or (isinstance(first, Path) and first == second)
 
 
-def source_indices(image: MetaTensor) -> np.ndarray:
-    """The 4 × 4 matrix that takes a voxel's index to its index in the array that the file stores.
-
-    That array has the shape `meta["spatial_shape"]`. A 2D image's third index is 0.
-    """
-    return np.linalg.inv(np.asarray(image.meta["original_affine"])) @ image.affine.numpy()
-
-
 def with_pixels(image: MetaTensor, pixels: Tensor, **meta: Any) -> MetaTensor:
     """`pixels` with the metadata of `image`. The constructor's deep copies cost more than most transforms."""
     result = pixels.as_subclass(MetaTensor).copy_meta_from(image, copy_attr=False)
@@ -96,6 +93,27 @@ def take(image: MetaTensor, region: Sequence[slice]) -> MetaTensor:
     """`image[:, *region]`, with an affine that follows. Indexing a `MetaTensor` would leave it stale."""
     pixels = image.as_tensor()[(slice(None), *region)]
     return regridded(image, pixels, [part.start or 0 for part in region], [part.step or 1 for part in region])
+
+
+def reoriented(image: MetaTensor, like: np.ndarray) -> MetaTensor:
+    """A volume with its axes permuted and flipped to point as those of the affine `like` do."""
+    affine, shape = image.affine.numpy(), image.shape[1:]
+    change = orientations.ornt_transform(*map(orientations.io_orientation, (affine, like)))
+    if np.array_equal(change, [[0, 1], [1, 1], [2, 1]]):
+        return image
+    flipped = image.as_tensor().flip([axis + 1 for axis in range(3) if change[axis, 1] < 0])
+    pixels = flipped.permute(0, *(change[:, 0].argsort() + 1)).contiguous()
+    return with_pixels(
+        image, pixels, affine=torch.from_numpy(affine @ orientations.inv_ornt_aff(change, shape))
+    )
+
+
+def aligned(other: MetaTensor, scan: MetaTensor) -> MetaTensor:
+    """A mask or a channel in the axis order of its `scan`. Two NumPy files are stored in one order."""
+    if other.meta.get("from_array") and scan.meta.get("from_array"):
+        affine = scan.meta["original_affine"]
+        other = with_pixels(other, other.as_tensor(), affine=affine, original_affine=affine)
+    return reoriented(other, scan.affine.numpy())
 
 
 def centred(image: MetaTensor) -> MetaTensor:

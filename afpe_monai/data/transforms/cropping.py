@@ -5,31 +5,31 @@ from dataclasses import dataclass
 
 import numpy as np
 from monai.data import MetaTensor
-from nibabel.affines import apply_affine
+from nibabel.affines import apply_affine, voxel_sizes
 from scipy import ndimage
 
-from afpe_monai.data.grids import Grid, corners, inside, same_voxels
+from afpe_monai.data.grids import Grid, corners, inside, is_crop_or_resampling, same_voxels
 from afpe_monai.data.label_map import LabelMap
 from afpe_monai.data.masks import Region, bounding_box
+from afpe_monai.data.readers.guards import format_shape
 from afpe_monai.data.transforms.base import (
     ImageTransform,
     Sample,
+    UnfitInput,
+    aligned,
     name_of,
     once,
     scan_name_of,
-    source_indices,
     take,
-    warn,
 )
 from afpe_monai.data.transforms.loading import read_label_map
-from afpe_monai.data.transforms.scaling import warn_if_blank
+from afpe_monai.data.transforms.scaling import check_contrast
 from afpe_monai.errors import InputError
 
 logger = logging.getLogger(__name__)
 
 FEW_VOXELS = 27
 LEAST_OVERLAP = 0.5
-LEAST_OVERLAP_AT_ONE_SIZE = 0.75
 NEARLY_ALL = 0.95
 TIE = 1e-4  # Voxels. Keeps rounding in a header from deciding between two equally near ones.
 
@@ -39,17 +39,18 @@ class CropToMaskd(ImageTransform):
     """Cut out the bounding box of "mask_label" (by default of every label) in the file "mask", if any.
 
     Args:
-        widest_mm: Warn when a volume without a mask is wider than this, and so is no single object.
+        widest_mm: A volume without a mask that is wider than this is unfit, since it is no single object.
     """
 
     widest_mm: float | None = None
 
     def apply(self, image: MetaTensor, sample: Sample) -> MetaTensor:
         if sample.get("mask") is None:
-            self._warn_if_wide(image, sample)
+            self._check_width(image)
             return image
         path = sample["mask"]
         mask = once(sample, "mask", lambda: read_label_map(path, sample), of=path)
+        mask = once(sample, "aligned", lambda: _aligned(mask, image), of=mask)
         scan = Grid.of(image, scan_name_of(sample))
         key = ("placement", scan.shape, scan.affine.tobytes())
         grid = once(sample, key, lambda: _other_grid(mask, image, sample), of=mask)
@@ -57,32 +58,34 @@ class CropToMaskd(ImageTransform):
         if grid is not None:
             region = _place(region, grid, scan, sample)
         if (count := np.count_nonzero(region.marked)) < FEW_VOXELS:
-            warn(sample, f"{name_of(sample)} has only {count} voxel(s), too few to tell anything by.")
+            raise UnfitInput(f"Its mask marks only {count} voxel(s), too few to tell anything by.")
         crop = take(image, region.box)
         crop.meta["cut_out"] = True
-        warn_if_blank(crop, sample)
+        check_contrast(crop)
         return crop
 
-    def _warn_if_wide(self, image: MetaTensor, sample: Sample) -> None:
-        width = image.shape[1] * float(image.affine[:3, 0].norm())
+    def _check_width(self, image: MetaTensor) -> None:
+        affine = image.affine.numpy()
+        width = image.shape[1 + (axis := int(np.abs(affine[0, :3]).argmax()))] * np.linalg.norm(
+            affine[:3, axis]
+        )
         if self.widest_mm and image.meta["has_spacing"] and width > self.widest_mm:
-            warn(
-                sample,
-                f"{name_of(sample)} is {width:.0f} mm wide, but the network knows single organs. "
-                "Give --mask to cut them out.",
+            raise UnfitInput(
+                f"The scan is {width:.0f} mm wide, but the network knows single organs. "
+                "Give --mask to cut them out."
             )
 
 
 def place_labels(label_map: LabelMap, image: MetaTensor, sample: Sample) -> np.ndarray:
     """The values of a label map with one layer, on the grid of `image`."""
-    scan, own = Grid.of(image, scan_name_of(sample)), Grid.of(label_map.image, label_map.name)
-    if scan.shape == own.shape and not same_voxels(scan, own) and scan.corner_distances(own).max() >= 0.5:
-        raise InputError(
-            f"{own.name} has the size of {scan.name}, but its header places it elsewhere. "
-            "If it was drawn on this scan, copy the scan's header."
-        )
+    scan = Grid.of(image, scan_name_of(sample))
     if (grid := _other_grid(label_map, image, sample)) is None:
         return label_map.layers[0]
+    if not is_crop_or_resampling(grid, scan):
+        raise InputError(
+            f"{grid.name} ({_describe(grid)}) is neither a crop nor a resampling of {scan.name} "
+            f"({_describe(scan)}). Check that it is this scan's label map, and save it on the scan's grid."
+        )
     placed = np.zeros(scan.shape, label_map.layers.dtype)
     if label_map.boxes:
         box = _place(label_map.region(None), grid, scan, sample).box
@@ -95,34 +98,29 @@ def _other_grid(mask: LabelMap, image: MetaTensor, sample: Sample) -> Grid | Non
     """The mask's grid, or `None` if it goes with `image` voxel for voxel."""
     scan, grid = Grid.of(image, scan_name_of(sample)), Grid.of(mask.image, mask.name)
     if same_voxels(scan, grid):
-        if not (scan.is_placed and grid.is_placed) and _was_turned(image) != _was_turned(mask.image):
-            warn(
-                sample,
-                f"Only one of {scan.name} and {grid.name} states its orientation, so the other's axes are "
-                "taken as left, back, head (LPS). If both were saved in one order, save both as NIfTI.",
-            )
         return None
-    shares = scan.share_in(grid), grid.share_in(scan)
     # Cropping and resampling change the size. With the scan's size, the header is more likely wrong.
-    has_scans_size = scan.shape == grid.shape
-    if min(shares) < LEAST_OVERLAP_AT_ONE_SIZE if has_scans_size else max(shares) < LEAST_OVERLAP:
+    if scan.shape == grid.shape and scan.corner_distances(grid).max() >= 0.5:
+        raise InputError(
+            f"{grid.name} has the size of {scan.name}, but its header places it elsewhere. "
+            "If it was drawn on this scan, copy the scan's header."
+        )
+    if max(scan.share_in(grid), grid.share_in(scan)) < LEAST_OVERLAP:
         raise InputError(
             f"{grid.name} is not on the grid of {scan.name}, and its header places it elsewhere. "
             "Give this scan's mask, saved with its geometry."
         )
-    if not has_scans_size:
-        logger.info("%s is placed on %s by its affine.", grid.name, scan.name)
-    elif (distance := scan.corner_distances(grid).max()) >= 0.5:
-        warn(
-            sample,
-            f"{grid.name} has the size of {scan.name}, but lies up to {distance:.1f} voxel(s) away. "
-            "It is placed by its affine; if it was drawn on this scan, copy the scan's header.",
-        )
+    logger.info("%s is placed on %s by its affine.", grid.name, scan.name)
     return grid
 
 
-def _was_turned(image: MetaTensor) -> bool:
-    return "original_affine" in image.meta and not np.allclose(source_indices(image)[:3, :3], np.eye(3))
+def _aligned(mask: LabelMap, scan: MetaTensor) -> LabelMap:
+    return mask if (image := aligned(mask.image, scan)) is mask.image else LabelMap(image, mask.name)
+
+
+def _describe(grid: Grid) -> str:
+    sizes = " x ".join(f"{size:.3g}" for size in voxel_sizes(grid.affine))
+    return f"{format_shape(grid.shape)} voxels of {sizes} mm"
 
 
 def _place(region: Region, grid: Grid, scan: Grid, sample: Sample) -> Region:
@@ -136,7 +134,7 @@ def _place(region: Region, grid: Grid, scan: Grid, sample: Sample) -> Region:
         if share < LEAST_OVERLAP:
             raise InputError(f"{outside} Give this scan's mask.")
         if share < NEARLY_ALL:
-            warn(sample, f"{outside} The rest is used.")
+            logger.info("%s The rest is used.", outside)
     start = np.floor(reach.min(axis=0)).astype(int).clip(0)
     stop = (np.ceil(reach.max(axis=0)).astype(int) + 1).clip(max=scan.shape)
     to_mask = _shift([TIE] * 3) @ scan.indices_in(grid) @ _shift(start.tolist())

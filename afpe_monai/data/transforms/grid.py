@@ -18,7 +18,7 @@ PLANES_AT_ONCE = 32
 
 @dataclass
 class FitSized(ImageTransform):
-    """Resize an image of values in 0–255, round it to bytes for the cache, and put the origin at its centre.
+    """Resize an image of values in 0–255, make it compact for the cache, and put the origin at its centre.
 
     Args:
         size: Voxels along all axes or along each; `None` leaves an axis as it is.
@@ -38,10 +38,9 @@ class FitSized(ImageTransform):
         pixels = resize_planes(image.as_tensor(), new[-2:])
         if new[0] != pixels.shape[1]:
             pixels = resize_planes(pixels.transpose(1, 2), [new[0], new[2]]).transpose(1, 2)
-        pixels = pixels.round() if pixels.is_floating_point() else pixels
         step = [before / after for before, after in zip(old, new, strict=True)]
         start = [(width - 1) / 2 for width in step]  # The outer faces stay, so the first centre moves.
-        return centred(regridded(image, pixels.to(torch.uint8), start, step))
+        return centred(regridded(image, compact(pixels, image), start, step))
 
 
 @dataclass
@@ -78,6 +77,13 @@ class RandCropd(ImageTransform, Randomizable):
             start = self.R.randint(max(count - (size or count), 0) + 1)
             region.append(slice(start, start + (size or count)))
         return take(image, region)
+
+
+def compact(pixels: Tensor, source: Tensor) -> Tensor:
+    """Values of 0–255 as bytes, unless their `source` is float16, as after a wide window."""
+    if source.dtype == torch.float16:
+        return pixels.half()
+    return (pixels.round() if pixels.is_floating_point() else pixels).to(torch.uint8)
 
 
 def _per_axis(value: Any, axes: int, name: str) -> Sequence[Any]:

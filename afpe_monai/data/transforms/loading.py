@@ -8,14 +8,34 @@ from typing import Any
 import numpy as np
 import torch
 from monai.data import MetaTensor
+from nibabel.affines import voxel_sizes
 
 from afpe_monai.data.channels import join_pictures, join_volumes
 from afpe_monai.data.label_map import LabelMap
-from afpe_monai.data.scan import Scan
-from afpe_monai.data.scans import VIDEO, ScanType, scan_type
+from afpe_monai.data.readers import read_volume
+from afpe_monai.data.scan import Scan, axes_affine
+from afpe_monai.data.scans import VIDEO, VOLUME, ScanType, scan_type
+from afpe_monai.data.source_grid import thick_axis
 from afpe_monai.data.spacing import with_spacing
-from afpe_monai.data.transforms.base import ImageTransform, Sample, name_of, once, scan_name_of, with_pixels
-from afpe_monai.errors import InputError
+from afpe_monai.data.transforms.base import (
+    ImageTransform,
+    Sample,
+    UnfitInput,
+    aligned,
+    name_of,
+    once,
+    reoriented,
+    scan_name_of,
+    with_pixels,
+)
+from afpe_monai.errors import InputError, unknown_name
+
+AS_STORED = "as_stored"
+ACQUIRED = "acquired"
+# A backbone sees the first axis across and the second downward, so these show slices as radiologists do.
+PLANES = {"x": ("sagittal", "PIL"), "y": ("coronal", "LIP"), "z": ("axial", "LPS")}
+TOO_THICK = 2  # Times the pixels' width, past which a stack gives no fair slices of another plane.
+SPACING_TOLERANCE = 0.02  # People round what they type.
 
 
 @dataclass
@@ -26,10 +46,16 @@ class LoadScand(ImageTransform):
 
     Args:
         kind: Which reader to use.
-        spacing: mm per voxel, for all spatial axes or for each, of scans whose file and case state none.
+        spacing: mm per voxel, for all spatial axes or for each, of scans whose case states none, and whose
+            header states none or is the identity.
         needs_spacing: Refuse a scan that is left without a spacing.
         num_channels: Refuse a case with another number of channels.
         colour: Give a picture's red, green and blue. Any other scan's grey values serve for all three.
+        axes: Where the axes of NumPy files point, such as "LPS" or "SPL". With `None` such files are unfit.
+            With "as_stored" they alone are fit, as for a model that was trained on them in an unknown order.
+        slice_axis: The axis of a volume to put last: "x" (sagittal slices), "y" (coronal) or "z" (axial),
+            for which a stack of another plane is unfit; or "acquired", that of each scan's own slices.
+        check_spacing: Refuse a header that contradicts `spacing`. Otherwise the header wins.
     """
 
     kind: str
@@ -37,13 +63,24 @@ class LoadScand(ImageTransform):
     needs_spacing: bool = False
     num_channels: int | None = None
     colour: bool = False
+    axes: str | None = "LPS"
+    slice_axis: str | None = None
+    check_spacing: bool = True
+
+    def __post_init__(self) -> None:
+        if self.axes not in (None, AS_STORED):
+            axes_affine(self.axes)
+        if self.slice_axis not in (None, *PLANES, ACQUIRED):
+            raise unknown_name("slice_axis", self.slice_axis, [*PLANES, ACQUIRED])
 
     def apply(self, image: Any, sample: Sample) -> MetaTensor:
         return once(sample, repr(self), lambda: self._load(image, sample), of=image)
 
     def _load(self, image: Any, sample: Sample) -> MetaTensor:
         kind = scan_type(self.kind)
-        scan = _read(kind, image, sample, self.colour)
+        scan = self._with_spacing(_read(kind, image, sample, self.colour), kind, sample)
+        if kind is VOLUME and not scan.meta.get("in_memory"):
+            scan = self._with_axes(scan)
         if self.colour:
             scan = _in_colour(scan, sample)
         if further := sample.get("channels"):
@@ -51,8 +88,9 @@ class LoadScand(ImageTransform):
                 raise InputError(
                     f"{name_of(sample)} lists channels, but a label map has none. Leave them out."
                 )
+            images = [kind.load(each) for each in further]
+            images = [scan, *(aligned(each, scan) if kind.has_slices else each for each in images)]
             join = join_volumes if kind.has_slices else join_pictures
-            images = [scan, *(kind.load(each) for each in further)]
             pixels, meta = join(images, [scan_name_of(sample), *map(str, further)])
             scan = with_pixels(scan, pixels, **meta)
         if self.num_channels not in (None, len(scan)) and not kind.is_label_map:
@@ -60,19 +98,56 @@ class LoadScand(ImageTransform):
                 f"{scan_name_of(sample)} has {len(scan)} channel(s), but the bundle takes "
                 f"{self.num_channels}. {_channel_mend(kind, self.num_channels)}"
             )
-        if not scan.meta["has_spacing"]:
-            self._set_spacing(scan, (VIDEO if "timestamps" in scan.meta else kind).spatial_axes, sample)
+        return self._slices_last(scan) if kind is VOLUME and self.slice_axis else scan
+
+    def _with_spacing(self, scan: MetaTensor, kind: ScanType, sample: Sample) -> MetaTensor:
+        spacing, name = sample.get("spacing") or self.spacing, scan_name_of(sample)
+        axes, affine = (VIDEO if "timestamps" in scan.meta else kind).spatial_axes, scan.affine.numpy()
+        if spacing is None and (scan.meta["has_spacing"] or not self.needs_spacing):
+            return scan
+        scaled, original = with_spacing(affine, axes, spacing, name), np.asarray(scan.meta["original_affine"])
+        if not scan.meta["has_spacing"] or scan.meta.get("identity_header"):
+            affines = {"affine": scaled, "original_affine": scaled @ np.linalg.solve(affine, original)}
+            meta = {key: torch.from_numpy(matrix) for key, matrix in affines.items()}
+            stated = {"has_spacing": True, "spacing_was_given": True, "identity_header": False}
+            return with_pixels(scan, scan.as_tensor(), **meta, **stated)
+        given, *own = (voxel_sizes(matrix)[axes] for matrix in (scaled, affine, original))
+        agrees = any(np.allclose(given, sizes, rtol=SPACING_TOLERANCE) for sizes in own)
+        if not agrees and (self.check_spacing or sample.get("spacing")):
+            header = " x ".join(f"{size:.4g}" for size in own[1])
+            raise InputError(
+                f"{name} states a spacing of {header} mm, but {spacing} is given. "
+                "Leave that out, or correct the header."
+            )
         return scan
 
-    def _set_spacing(self, scan: MetaTensor, axes: list[int], sample: Sample) -> None:
-        spacing, name = sample.get("spacing") or self.spacing, scan_name_of(sample)
-        if spacing is None and not self.needs_spacing:
-            return
-        affine = torch.from_numpy(with_spacing(scan.affine.numpy(), axes, spacing, name))
-        if "original_affine" in scan.meta:
-            original = torch.as_tensor(scan.meta["original_affine"], dtype=affine.dtype)
-            scan.meta["original_affine"] = affine @ scan.affine.inverse() @ original
-        scan.meta.update(affine=affine, has_spacing=True, spacing_was_given=True)
+    def _with_axes(self, scan: MetaTensor) -> MetaTensor:
+        if not scan.meta.get("from_array"):
+            if self.axes == AS_STORED and not scan.meta.get("spacing_was_given"):
+                raise UnfitInput(
+                    "The model was trained on NumPy files whose axis order was not stated. If it was x, y, z "
+                    "toward left, back and head, give --axes LPS. Otherwise train it again with --axes."
+                )
+            return scan
+        if self.axes is None:
+            raise UnfitInput(
+                "A NumPy file does not say where its axes point. Give --axes: LPS for x, y, z toward left, "
+                "back and head, RAS as in most NIfTI files, or SPL for SimpleITK's z, y, x."
+            )
+        directions = axes_affine("LPS" if self.axes == AS_STORED else self.axes)
+        affine = torch.from_numpy(directions * [*voxel_sizes(scan.affine.numpy()), 1])
+        stated = with_pixels(scan, scan.as_tensor(), affine=affine, original_affine=affine)
+        return reoriented(stated, axes_affine("LPS"))
+
+    def _slices_last(self, scan: MetaTensor) -> MetaTensor:
+        own = None if (axis := thick_axis(scan)) is None else "xyz"[axis]
+        last = (own or "z") if self.slice_axis == ACQUIRED else str(self.slice_axis)
+        if own != last and thick_axis(scan, TOO_THICK) is not None:
+            raise UnfitInput(
+                f"The scan's slices are {PLANES[str(own)][0]}, but the model takes {PLANES[last][0]} ones. "
+                f"To train on several planes, give --slice_axis {ACQUIRED}."
+            )
+        return reoriented(scan, axes_affine(PLANES[last][1]))
 
 
 @dataclass
@@ -107,6 +182,8 @@ def _read(kind: ScanType, image: Any, sample: Sample, colour: bool) -> MetaTenso
     if kind.is_label_map:
         label_map = read_label_map(image, sample)
         return once(sample, "label_map", lambda: label_map, of=label_map.image).image
+    if sample.get("acquisition") is not None:
+        return read_volume(image, sample["acquisition"])
     return kind.load(image, name_of(sample), colour)
 
 

@@ -1,8 +1,8 @@
 """From a volume's values to the grey values 0–255."""
 
-import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,62 +11,63 @@ from monai.data import MetaTensor
 from afpe_monai.data.transforms.base import (
     ImageTransform,
     Sample,
-    name_of,
+    UnfitInput,
     once,
     scan_name_of,
-    warn,
     with_pixels,
 )
-from afpe_monai.data.values import (
-    BRIGHTEST_SOFT_TISSUE,
-    BY_MODALITY,
-    RANGES,
-    Values,
-    percentile_range,
-    thinned,
-)
+from afpe_monai.data.values import BY_MODALITY, RANGES, Values, percentile_range, thinned
 from afpe_monai.errors import InputError, unknown_name
-
-logger = logging.getLogger(__name__)
 
 MEANINGS = {
     "hu": "CT in Hounsfield units",
+    "hu+1024": "CT with 1024 added",
     "percentile": "values without a fixed unit",
     "as_is": "values of 0–255",
     "unit": "values of 0–1",
 }
 INTENSITIES = (*MEANINGS, "by_file")
+WINDOWED = {"hu": 0, "hu+1024": 1024}  # What is added to the window's ends.
+MEDMNIST_SHAPES = ((28, 28, 28), (64, 64, 64))
+WIDEST_BYTE_WINDOW = 512  # HU. Bytes would merge more than 2 HU of a wider one.
 FEWEST_GREYS = 8
-MOST_BLACK = 0.99
+NEARLY_ALL = 0.99
 MOST_WHITE = 2 / 3
 JUDGED_VOXELS = 2**18
 
 
 @dataclass(frozen=True)
 class Scaling:
-    """How one channel was scaled, and the setting to try if that hides it."""
+    """How one channel was scaled, and whether the range was checked against training scans."""
 
     intensity: str
     low: float
     high: float
-    mend: str
+    is_fitted: bool
 
 
 @dataclass
 class WindowVolumed(ImageTransform):
-    """Bring each channel of a volume to 0–255.
+    """Bring each channel of a volume to 0–255, and raise `UnfitInput` for one on another scale.
 
     Args:
         window: The Hounsfield units that become black and white.
-        intensity: For all channels or for each: `hu` (the window), `percentile` (the scan's own 0.5th to
-            99.5th), `as_is` (0–255 already), `unit` (0–1), or `by_file`, which guesses for each file.
+        intensity: The model's scale, for all channels or for each: `hu` (the window), `hu+1024`,
+            `percentile` (the scan's own 0.5th to 99.5th), `as_is` (0–255 already), `unit` (0–1), or
+            `by_file`, which takes CT in HU and MedMNIST's arrays.
+        value_range: What `fit_preprocessing` found in each channel of the training scans. Scans like those
+            always pass. With it, a window wider than 512 HU gives float16, which is not rounded to bytes.
+        stated: The scale that the user says the input is on. It replaces `intensity`, and is believed
+            unless the values rule it out.
     """
 
     window: Sequence[float]
     intensity: str | Sequence[str] = "by_file"
+    value_range: Sequence[Mapping[str, Any]] | None = None
+    stated: str | Sequence[str] | None = None
 
     def __post_init__(self) -> None:
-        for intensity in self.intensity if isinstance(self.intensity, list | tuple) else [self.intensity]:
+        for intensity in np.ravel(self.stated or self.intensity).tolist():
             if intensity not in INTENSITIES:
                 raise unknown_name("intensity", intensity, INTENSITIES)
         if np.shape(self.window) != (2,) or not self.window[0] < self.window[1]:
@@ -75,68 +76,74 @@ class WindowVolumed(ImageTransform):
     def apply(self, image: MetaTensor, sample: Sample) -> MetaTensor:
         scaled = once(sample, repr(self), lambda: self._scale(image, sample), of=image)
         if sample.get("mask") is None or image.meta.get("cut_out"):  # Otherwise the crop is judged.
-            warn_if_blank(scaled, sample)
+            check_contrast(scaled)
         return scaled
 
     def _scale(self, image: MetaTensor, sample: Sample) -> MetaTensor:
         channels, name = channels_of(image), scan_name_of(sample)
-        if all(values.extremes[0] == values.extremes[1] for values in channels):
+        if all(values.is_constant for values in channels):
             raise InputError(f"{name} is blank: every voxel is {channels[0].extremes[0]:g}. Export it again.")
-        stated = [self.intensity] * len(channels) if isinstance(self.intensity, str) else self.intensity
-        if len(stated) != len(channels):
+        scales = self.stated or self.intensity
+        scales = [scales] * len(channels) if isinstance(scales, str) else scales
+        if len(scales) != len(channels):
             raise InputError(
-                f"{name} has {len(channels)} channel(s), but intensity lists {len(stated)}. "
+                f"{name} has {len(channels)} channel(s), but intensity lists {len(scales)}. "
                 "Give one value, or one for each channel."
             )
         pixels, scalings = image.as_tensor().to(torch.float32, copy=True), []
-        for index, (values, intensity) in enumerate(zip(channels, stated, strict=True)):
-            channel = _channel_name(name, index, len(channels))
-            if intensity == "by_file":
-                intensity = values.guess()
-                if not image.meta.get("in_memory"):
-                    _report_guess(channel, values, intensity, sample)
-            elif self._contradicts(values, intensity):
-                warn(
-                    sample,
-                    f"{channel} has {_describe(values)}, but intensity {intensity} expects "
-                    f"{MEANINGS[intensity]}. {self._mend(values, intensity)}",
+        for index, (values, scale) in enumerate(zip(channels, scales, strict=True)):
+            trained = self.value_range[min(index, len(self.value_range) - 1)] if self.value_range else None
+            if scale == "by_file":
+                is_medmnist = image.meta.get("in_memory") or values.voxels.shape in MEDMNIST_SHAPES
+                scale = "as_is" if is_medmnist and values.guess() == "as_is" else "hu"
+            if not self._accepts(values, scale, trained):
+                raise UnfitInput(
+                    f"{_subject(index, len(channels))} has {_describe(values)}, but {self._wanted(scale)}"
+                    f"{self._hint(values, scale)}"
                 )
-            low, high = self._range(values, intensity)
+            low, high = self._range(values, scale)
             pixels[index].sub_(low).mul_(255 / max(high - low, 1e-12)).clamp_(0, 255)
-            scalings.append(Scaling(intensity, low, high, self._mend(values, intensity)))
-        return with_pixels(image, pixels, scalings=scalings, before_placing={})
+            scalings.append(Scaling(scale, low, high, trained is not None))
+        is_wide = self.value_range and np.ptp(self.window) > WIDEST_BYTE_WINDOW
+        return with_pixels(image, pixels.half() if is_wide else pixels, scalings=scalings, before_placing={})
 
-    def _range(self, values: Values, intensity: str) -> Sequence[float]:
-        if intensity == "percentile":
+    def _range(self, values: Values, scale: str) -> Sequence[float]:
+        if scale == "percentile":
             return percentile_range(values.voxels)
-        return self.window if intensity == "hu" else RANGES[intensity]
+        return [end + WINDOWED[scale] for end in self.window] if scale in WINDOWED else RANGES[scale]
 
-    def _contradicts(self, values: Values, intensity: str) -> bool:
-        if intensity in RANGES:
-            is_too_dark = intensity == "as_is" and values.are_small_fractions
-            return not values.fits(intensity) or is_too_dark or values.modality == "CT"
-        if intensity != "hu":
+    def _accepts(self, values: Values, scale: str, trained: Mapping[str, Any] | None) -> bool:
+        if scale in RANGES:
+            is_too_dark = scale == "as_is" and values.are_small_fractions
+            return values.fits(scale) and not is_too_dark and (values.modality != "CT" or bool(self.stated))
+        if scale == "percentile":
+            return values.modality != "CT" or bool(self.stated) or not trained or "hu" in trained["scales"]
+        if BY_MODALITY.get(values.modality, "hu") != "hu" or values.are_small_fractions:
             return False
-        if values.modality in BY_MODALITY:
-            return values.modality != "CT"
-        if self.window[0] > 0 or values.guess() == "hu":  # Such a window is meant for shifted values.
-            return False
-        least, greatest = values.extremes
-        return values.bulk[1] > BRIGHTEST_SOFT_TISSUE or (least == 0 and 250 <= greatest <= 255)
+        if self.stated or (trained and values.resembles(trained)):
+            return True
+        if scale == "hu+1024" or (self.window[0] > 0 and not trained):  # Such a window is a shifted one.
+            return values.guess() != "hu"
+        return values.may_be_hu and (not trained or "hu" in trained["scales"])
 
-    def _mend(self, values: Values, intensity: str) -> str:
-        guess = values.guess()
-        may_be_ct = BY_MODALITY.get(values.modality, "hu") == "hu"
-        if intensity == "hu" and may_be_ct and self.window[0] < 0 and values.has_offset:
-            low, high = (edge + 1024 for edge in self.window)
+    def _wanted(self, scale: str) -> str:
+        return f"{'--intensity states' if self.stated else 'the model takes'} {MEANINGS[scale]}"
+
+    def _hint(self, values: Values, scale: str) -> str:
+        if scale == "percentile":
+            return ", and was trained on no CT."
+        if BY_MODALITY.get(values.modality, "hu") != "hu" and scale in WINDOWED:
+            return "."
+        found = "hu+1024" if values.has_offset else values.guess()
+        if scale in WINDOWED and found in RANGES:
+            low, high = self.window
             return (
-                f"If it is CT with 1024 added, give --intensity hu --window {low:g},{high:g}; "
-                "otherwise --intensity percentile."
+                f". Give it in HU. If it is windowed from {low:g} to {high:g} HU, give --intensity {found}"
+                + ("." if values.are_small_fractions else "; if it is in HU, give --intensity hu.")
             )
-        if guess != intensity:
-            return f"Try --intensity {guess}."
-        other = "" if intensity == "percentile" else ", or --intensity percentile"
-        return f"Try --intensity hu with a --window LOW,HIGH that holds its values{other}."
+        if scale in WINDOWED and found == "percentile":
+            return ". Give the scan in HU, or state its scale: --intensity hu or hu+1024."
+        return f". If it holds {MEANINGS[found]}, give --intensity {found}."
 
 
 def channels_of(image: MetaTensor) -> list[Values]:
@@ -146,43 +153,34 @@ def channels_of(image: MetaTensor) -> list[Values]:
     return [Values(own.get(index, pixels[index]), modality) for index, modality in enumerate(modalities)]
 
 
-def warn_if_blank(image: MetaTensor, sample: Sample) -> None:
-    """Name each channel in which `WindowVolumed` left little to see."""
+def check_contrast(image: MetaTensor) -> None:
+    """Raise `UnfitInput` if `WindowVolumed` left little to see in a channel."""
     scalings = image.meta.get("scalings", ())
     for index, (grey, scaling) in enumerate(zip(image.as_tensor().numpy(), scalings, strict=False)):
         if flaw := _flaw(grey, scaling):
-            warn(
-                sample,
-                f"Scaling left {_channel_name(name_of(sample), index, len(scalings))} {flaw} (intensity "
-                f"{scaling.intensity}, from {scaling.low:.4g} to {scaling.high:.4g}). {scaling.mend}",
+            raise UnfitInput(
+                f"{_subject(index, len(scalings))} is {flaw} once it is scaled from {scaling.low:.4g} to "
+                f"{scaling.high:.4g} (intensity {scaling.intensity}). Check it, --intensity and --window."
             )
 
 
 def _flaw(grey: np.ndarray, scaling: Scaling) -> str | None:
-    some = thinned(grey, JUDGED_VOXELS)
-    if np.ptp(some) < FEWEST_GREYS and np.ptp(grey) < FEWEST_GREYS:
+    # A fitted window may be wide, or leave all but the structures black or white.
+    some, fewest = thinned(grey, JUDGED_VOXELS), 1 if scaling.is_fitted else FEWEST_GREYS
+    if np.ptp(some) < fewest and np.ptp(grey) < fewest:
         return "blank"
-    if scaling.intensity in RANGES:  # Black and white are then the file's own.
+    if scaling.intensity in RANGES or scaling.is_fitted:
         return None
     if (white := np.mean(some == 255)) > MOST_WHITE:
-        return f"{'blank' if white > MOST_BLACK else 'saturated'}, {white:.0%} white"
+        return f"{white:.0%} white"
     black = np.mean(some == 0)
-    return f"blank, {black:.0%} black" if black > MOST_BLACK and scaling.intensity == "hu" else None
-
-
-def _report_guess(name: str, values: Values, intensity: str, sample: Sample) -> None:
-    message = f"{name} has {_describe(values)}, so it is scaled as {MEANINGS[intensity]} ({intensity})."
-    if intensity == "percentile":  # Weights that guess were trained on a fixed scale.
-        warn(sample, f"{message} If that is wrong, give --intensity.")
-    else:
-        logger.info("%s", message)
+    return f"{black:.0%} black" if black > NEARLY_ALL and scaling.intensity in WINDOWED else None
 
 
 def _describe(values: Values) -> str:
-    if values.modality in BY_MODALITY:
-        return f"the modality {values.modality}"
-    return "values from {:.4g} to {:.4g}".format(*values.extremes)
+    modality = f"the modality {values.modality} and " * (values.modality in BY_MODALITY)
+    return "{}values from {:.4g} to {:.4g}".format(modality, *values.extremes)
 
 
-def _channel_name(name: str, index: int, count: int) -> str:
-    return f"{name} (channel {index + 1})" if count > 1 else name
+def _subject(index: int, count: int) -> str:
+    return f"Channel {index + 1}" if count > 1 else "The scan"

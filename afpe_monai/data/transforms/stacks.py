@@ -16,14 +16,14 @@ from torch.nn import functional
 from afpe_monai.data.label_map import LabelMap
 from afpe_monai.data.masks import bounding_box
 from afpe_monai.data.readers.guards import MAX_VOXELS, format_shape
-from afpe_monai.data.readers.planes import read_label_picture
+from afpe_monai.data.readers.planes import is_picture, read_label_picture
 from afpe_monai.data.scan import Scan
 from afpe_monai.data.scans import MASK
 from afpe_monai.data.source_grid import Source, stack_order
 from afpe_monai.data.structures import place_values
-from afpe_monai.data.transforms.base import ImageTransform, Sample, name_of, take, warn, with_pixels
+from afpe_monai.data.transforms.base import ImageTransform, Sample, aligned, name_of, take, with_pixels
 from afpe_monai.data.transforms.cropping import place_labels
-from afpe_monai.data.transforms.grid import resize_planes
+from afpe_monai.data.transforms.grid import compact, resize_planes
 from afpe_monai.errors import InputError
 from afpe_monai.tasks.segmentation import UNLABELLED, Segmentation
 
@@ -31,6 +31,7 @@ from afpe_monai.tasks.segmentation import UNLABELLED, Segmentation
 NOMINAL_WIDTH = 200.0
 MAX_SIDE = 2048
 INDICES_PER_CLASS = 2000
+BLACK = 16  # Video codecs leave black up to this grey.
 LEAST_MOTION = 0.1  # Of that of the liveliest pixels.
 
 
@@ -57,8 +58,7 @@ class ToStackd(Transform):
         source = Source.of(image, order, in_mm=self.task.unit != "px")
         plane = self._plane(source, data)
         slices = image.as_tensor().unsqueeze(1) if is_still else image.as_tensor().movedim(order[2] + 1, 1)
-        resized = resize_planes(slices, plane)
-        pixels = (resized.round() if resized.is_floating_point() else resized).to(torch.uint8).movedim(1, -1)
+        pixels = compact(resize_planes(slices, plane), image).movedim(1, -1)
         spacing = np.multiply(source.spacing, [*np.divide(source.shape[:2], plane), 1])
         if self.task.unit == "px":
             spacing[:2] = NOMINAL_WIDTH / max(plane)
@@ -67,7 +67,7 @@ class ToStackd(Transform):
             "image": MetaTensor(_finish(pixels, is_still), affine=torch.tensor([*spacing, 1]).diag()),
         }
         if data.get("segmentation") is not None:
-            reference = self._read_labels(image, order, source, data)
+            reference = read_class_indices(image, source, self.task, data, order)
             source = source.with_reference(reference)
             label = _finish(_resize_labels(reference, plane), is_still)
             sample |= {"label": label, "label_indices": _class_indices(label, len(self.task.channels))}
@@ -85,26 +85,6 @@ class ToStackd(Transform):
             )
         return plane.astype(int).tolist()
 
-    def _read_labels(self, image: MetaTensor, order: list[int], source: Source, sample: Sample) -> np.ndarray:
-        path = sample["segmentation"]
-        if source.timestamps is not None:
-            raise InputError(f"{name_of(sample)} is a video. To train, save its labelled frames as pictures.")
-        if source.is_volume:
-            label_map = LabelMap(MASK.load(path), str(path))
-            values, names = place_labels(label_map, image, sample).transpose(order), label_map.label_names
-        else:
-            values, names = _read_picture(path, source, sample), {}
-        labels = np.zeros(source.shape, np.uint8)
-        places = place_values(self.task, names)
-        known = np.array(sorted(places))
-        channels = np.array([places[value] for value in known], np.uint8)
-        for row, target in zip(values, labels, strict=True):  # A whole CT's indices would take gigabytes.
-            nearest = known.searchsorted(row).clip(max=len(known) - 1)
-            target[:] = np.where(known[nearest] == row, channels[nearest], 0)
-        if (labels == UNLABELLED).all():
-            raise InputError(f"{path} has no labelled voxel. Label some, or remove the row.")
-        return labels
-
 
 @dataclass
 class CropToMotiond(ImageTransform):
@@ -115,7 +95,10 @@ class CropToMotiond(ImageTransform):
             return image
         frames = image.as_tensor()[0, :: image.shape[1] // 32 + 1].float()
         change = functional.avg_pool2d(frames.std(dim=0)[None], 5, stride=1, padding=2)[0].numpy()
-        regions, count = ndimage.label(change > LEAST_MOTION * np.percentile(change, 95))
+        if not (lit := frames.amax(dim=0).numpy() > BLACK).any():
+            return image
+        # Without a black border, whose size must not move the threshold.
+        regions, count = ndimage.label(change > LEAST_MOTION * np.percentile(change[bounding_box(lit)], 95))
         if not count:
             return image
         # Dark chambers may split the sector, whereas a clock or an ECG trace is small.
@@ -134,6 +117,30 @@ class SplitPhasesd(Transform):
         return [{**data, "image": with_pixels(image, phase)} for phase in image.as_tensor().split(1)]
 
 
+def read_class_indices(
+    image: MetaTensor, source: Source, task: Segmentation, sample: Sample, order: Sequence[int] = (0, 1, 2)
+) -> np.ndarray:
+    """The sample's label map as the task's class indices, on the grid of `image` with its axes in `order`."""
+    path = sample["segmentation"]
+    if source.timestamps is not None:
+        raise InputError(f"{name_of(sample)} is a video. To train, save its labelled frames as pictures.")
+    if source.is_volume:
+        label_map = LabelMap(aligned(MASK.load(path), image), str(path))
+        values, names = place_labels(label_map, image, sample).transpose(order), label_map.label_names
+    else:
+        values, names = _read_picture(path, source, sample), {}
+    labels = np.zeros(source.shape, np.uint8)
+    places = place_values(task, names)
+    known = np.array(sorted(places))
+    channels = np.array([places[value] for value in known], np.uint8)
+    for row, target in zip(values, labels, strict=True):  # A whole CT's indices would take gigabytes.
+        nearest = known.searchsorted(row).clip(max=len(known) - 1)
+        target[:] = np.where(known[nearest] == row, channels[nearest], 0)
+    if (labels == UNLABELLED).all():
+        raise InputError(f"{path} has no labelled voxel. Label some, or remove the row.")
+    return labels
+
+
 def _read_picture(path: Path | Scan, source: Source, sample: Sample) -> np.ndarray:
     values = path.voxels[0] if isinstance(path, Scan) else read_label_picture(Path(path))
     if list(values.shape) != source.stored_shape:
@@ -141,8 +148,12 @@ def _read_picture(path: Path | Scan, source: Source, sample: Sample) -> np.ndarr
             f"{path} ({format_shape(values.shape)}) does not fit {name_of(sample)} "
             f"({format_shape(source.stored_shape)}). Give this image's label map, at its size."
         )
-    if not np.allclose(source.to_stored, np.eye(4)):
-        warn(sample, f"{name_of(sample)} is shown turned. {path} is taken to match its pixels as stored.")
+    fits_upright = not np.allclose(source.to_stored, np.eye(4)) and source.shape[:2] == source.stored_shape
+    if fits_upright and is_picture(Path(source.path)):  # Labelling tools differ on EXIF, but not on DICOM.
+        raise InputError(
+            f"{name_of(sample)} is rotated by its EXIF tag, and {path} fits it both as stored and as shown. "
+            "Save the image without that tag, the way up that its label map is."
+        )
     return source.stack_in(values)
 
 

@@ -8,10 +8,8 @@ from monai.transforms import CenterSpatialCropd, RandSpatialCropd
 from scipy.spatial.distance import pdist
 from torch.nn.functional import affine_grid, grid_sample
 
-from afpe_monai import InputError
 from afpe_monai.data import collate
 from afpe_monai.data import transforms as t
-from tests.data.readers.builders import write_nifti
 
 
 def volume(values, spacing=(1, 1, 1), **meta):
@@ -101,28 +99,6 @@ def test_all_frames_of_a_clip_move_alike():
     moved = t.RandBatchAffined(30, 0.2, 0.2, video=True)({"image": clips})["image"]
     assert torch.equal(moved[:, :, 0], moved[:, :, 2])
     assert not torch.allclose(moved, clips)
-
-
-@pytest.mark.parametrize(
-    ("values", "expected"),
-    [([-1000, 40, 900], [0, 127.5, 255]), ([0, 0.5, 1], [0, 127.5, 255]), ([3, 9, 99],) * 2],
-)
-def test_volumes_are_windowed_by_their_kind_of_values(values, expected):
-    windowed = t.WindowVolumed((-160, 240))(volume(torch.tensor([[values]], dtype=torch.float32)))
-    assert windowed["image"].flatten().tolist() == pytest.approx(expected)
-
-
-def test_a_mask_must_lie_on_the_grid_of_its_volume(tmp_path, caplog):
-    labels = np.zeros((6, 6, 6), np.uint8)
-    labels[1:3, 2:5, 3] = 2
-    scan = t.LoadScand("volume")({"image": write_nifti(tmp_path / "scan.nii", labels * 50)})
-    mask = write_nifti(tmp_path / "mask.nii", labels)
-    assert t.CropToMaskd()({**scan, "mask": mask, "mask_label": 2})["image"].tolist() == [[[[100]] * 3] * 2]
-    assert "only 6 voxel(s)" in caplog.text
-    with pytest.raises(InputError, match="has no label 1"):
-        t.CropToMaskd()({**scan, "mask": mask, "mask_label": 1})
-    with pytest.raises(InputError, match="not on the grid"):
-        t.CropToMaskd()({**scan, "mask": write_nifti(tmp_path / "other.nii", labels, (2, 2, 2))})
 
 
 def counting_video(times):

@@ -1,16 +1,13 @@
-import logging
-
+import nibabel
 import numpy as np
 import pytest
 import torch
 from monai.data import MetaTensor
 
 from afpe_monai import InputError
-from afpe_monai.data import choose_intensity
-from afpe_monai.data.cases import Case, Cohort
-from afpe_monai.data.transforms import WindowVolumed
-from afpe_monai.tasks import Regression
-from tests.data.readers.builders import write_nifti
+from afpe_monai.data.readers import read_volume
+from afpe_monai.data.transforms import UnfitInput, WindowVolumed
+from afpe_monai.data.values import Values
 
 WINDOW = (-160, 240)
 
@@ -34,9 +31,9 @@ def sparse(value):
     return values
 
 
-def scale(*channels, intensity="by_file", window=WINDOW, **meta):
+def scale(*channels, intensity="by_file", window=WINDOW, stated=None, **meta):
     image = MetaTensor(torch.from_numpy(np.stack(channels)), meta={"affine": torch.eye(4), **meta})
-    return WindowVolumed(window, intensity)({"id": "scan", "image": image})["image"].numpy()
+    return WindowVolumed(window, intensity, stated=stated)({"id": "scan", "image": image})["image"].numpy()
 
 
 def expected(values, intensity):
@@ -69,25 +66,16 @@ def expected(values, intensity):
         pytest.param(ramp(20, 80), "CT", "hu", id="CT by its header"),
     ],
 )
-def test_the_guess_is_robust_and_printed(values, modality, intensity, caplog):
-    caplog.set_level(logging.INFO, "afpe_monai")
-    np.testing.assert_allclose(scale(values, modality=modality)[0], expected(values, intensity), atol=1e-3)
-    assert len(caplog.messages) == 1
-    assert f"({intensity})" in caplog.text
+def test_values_tell_their_scale(values, modality, intensity):
+    assert Values(values, modality).guess() == intensity
+    scaled = scale(values, intensity=intensity, modality=modality)[0]
+    np.testing.assert_allclose(scaled, expected(values, intensity), atol=1e-3)
 
 
-def test_no_guess_is_printed_for_an_array(caplog):
-    caplog.set_level(logging.INFO, "afpe_monai")
-    assert scale(ramp(0, 255), in_memory=True).max() == 255
-    assert not caplog.messages
-
-
-def test_each_channel_is_scaled_as_stated_without_a_guess(caplog):
-    caplog.set_level(logging.INFO, "afpe_monai")
-    stated = {"hu": ramp(20, 80), "percentile": ramp(-500, 900), "as_is": ramp(0, 20)}
-    scaled = scale(*stated.values(), intensity=list(stated))
-    np.testing.assert_allclose(scaled, [expected(values, way) for way, values in stated.items()], atol=1e-3)
-    assert not caplog.messages
+def test_each_channel_has_its_own_scale():
+    scales = {"hu": ramp(20, 80), "percentile": ramp(-500, 900), "as_is": ramp(0, 20)}
+    scaled = scale(*scales.values(), intensity=list(scales))
+    np.testing.assert_allclose(scaled, [expected(values, way) for way, values in scales.items()], atol=1e-3)
 
 
 def test_percentiles_of_a_sparse_scan_keep_its_greys():
@@ -96,35 +84,90 @@ def test_percentiles_of_a_sparse_scan_keep_its_greys():
     )
 
 
-def test_the_window_that_is_offered_for_shifted_ct_mends_it(caplog):
-    shifted = ramp(950, 1150, first=-2000)
-    scale(shifted)
-    assert "Scaling left scan blank" in caplog.text
-    assert "--intensity hu --window 864,1264" in caplog.text
-    caplog.clear()
-    mended = scale(shifted, intensity="hu", window=(864, 1264))[0]
-    np.testing.assert_allclose(mended, expected(shifted - 1024, "hu"), atol=1e-3)
-    assert not caplog.messages
+def body():
+    values = np.full((12, 12, 12), -1000, np.float32)
+    values[2:10, 2:10], values[4:7, 4:7, 4:7] = ramp(-100, 100)[2:10, 2:10], 200
+    return values
 
 
+OTHER_SCALES = {
+    "8 bits": (lambda hu: expected(hu, "hu").round(), "as_is"),
+    "window as 0 to 1": (lambda hu: expected(hu, "hu") / 255, "unit"),
+    "1024 added": (lambda hu: hu + 1024, "hu+1024"),
+    "1024 added, padded": (lambda hu: np.where(np.indices(hu.shape)[0] == 0, -2000, hu + 1024), "hu+1024"),
+    "z-scores": (lambda hu: (hu - hu.mean()) / hu.std(), None),
+    "own range as 0 to 1": (lambda hu: (hu - hu.min()) / np.ptp(hu), None),
+    "own range as 8 bits": (lambda hu: ((hu - hu.min()) / np.ptp(hu) * 255).round(), None),
+}
+
+
+@pytest.mark.parametrize("intensity", ["hu", "by_file"])
+@pytest.mark.parametrize("name", OTHER_SCALES)
+def test_a_model_of_hu_takes_another_scale_only_once_it_is_stated(name, intensity):
+    change, stated = OTHER_SCALES[name]
+    values = change(body()).astype(np.float32)
+    with pytest.raises(UnfitInput, match=r"^The scan has values from .* takes CT in Hounsfield") as refusal:
+        scale(values, intensity=intensity)
+    if stated:
+        assert f"--intensity {stated}" in str(refusal.value)
+        scaled = scale(values, intensity=intensity, stated=stated)[0]
+        np.testing.assert_allclose(scaled, expected(body(), "hu"), atol=0.51)
+
+
+def test_real_ct_and_its_organs_pass_but_not_on_another_scale(real_data):
+    ct, organs = (
+        nibabel.load(real_data / "nifti" / f"ct_abdomen{end}.nii.gz").get_fdata() for end in ("", "_organs")
+    )
+    for label in 1, 2, 3, 5, 7:
+        assert Values(
+            ct[tuple(slice(axis.min(), axis.max()) for axis in np.where(organs == label))]
+        ).may_be_hu
+    for change, _ in OTHER_SCALES.values():
+        with pytest.raises(UnfitInput):
+            scale(change(ct).astype(np.float32))
+    for name in "mr_abdomen.nii.gz", "values/mr_series":
+        assert (
+            np.ptp(
+                WindowVolumed(WINDOW, "percentile")({"image": read_volume(real_data / "forms" / name)})[
+                    "image"
+                ].numpy()
+            )
+            == 255
+        )
+
+
+def test_a_shifted_window_still_takes_shifted_ct():
+    for stated in None, "hu":
+        scaled = scale(body() + 1024, intensity="hu", window=(864, 1264), stated=stated)[0]
+        np.testing.assert_allclose(scaled, expected(body(), "hu"), atol=1e-3)
+    with pytest.raises(UnfitInput):
+        scale(body(), intensity="hu", window=(864, 1264))
+
+
+def test_by_file_takes_medmnists_arrays():
+    cube = np.resize(ramp(0, 255), (28, 28, 28))
+    assert np.array_equal(scale(cube)[0], cube)
+    assert np.array_equal(scale(ramp(0, 255), in_memory=True)[0], ramp(0, 255))
+
+
+@pytest.mark.parametrize("is_stated", [False, True])
 @pytest.mark.parametrize(
-    ("values", "modality", "intensity", "mend"),
+    ("values", "modality", "intensity", "reason"),
     [
         (ramp(0, 1500), "", "as_is", "--intensity percentile"),
         (ramp(-1000, 200), "", "as_is", "--intensity hu"),
         (ramp(0, 1, whole=False), "", "as_is", "--intensity unit"),
         (ramp(-3, 12, whole=False), "", "as_is", "--intensity percentile"),
+        (ramp(-3, 3, whole=False), "CT", "hu", "Give the scan in HU"),
         (ramp(0, 255), "", "unit", "--intensity as_is"),
-        (ramp(0, 255), "", "hu", "--intensity as_is"),
-        (ringing_mr(), "", "hu", "--intensity percentile"),
-        (ramp(0, 200), "MR", "hu", "--intensity percentile"),
-        (ramp(-1000, -500), "CT", "hu", "--window"),
+        (ramp(0, 200), "MR", "hu", "the modality MR"),
+        (ramp(-1000, -500), "CT", "hu", "is blank"),
+        (ramp(100, 1500), "CT", "hu", "is 90% white"),
     ],
 )
-def test_a_scan_that_does_not_suit_the_setting_is_named(values, modality, intensity, mend, caplog):
-    scale(values, intensity=intensity, modality=modality)
-    assert caplog.messages
-    assert all("scan" in message and mend in message for message in caplog.messages)
+def test_a_scan_that_contradicts_the_scale_is_unfit(values, modality, intensity, reason, is_stated):
+    with pytest.raises(UnfitInput, match=reason):
+        scale(values, intensity=intensity, modality=modality, stated=intensity if is_stated else None)
 
 
 @pytest.mark.parametrize(
@@ -139,49 +182,3 @@ def test_a_scan_that_does_not_suit_the_setting_is_named(values, modality, intens
 def test_refusals(values, options, message):
     with pytest.raises(InputError, match=message):
         scale(values, **options)
-
-
-def cohort(cases):
-    return Cohort("own", Regression(("y",)), {"train": cases, "val": [], "test": []})
-
-
-def cohort_of(folder, *scans):
-    files = [write_nifti(folder / f"{index}.nii", values) for index, values in enumerate(scans)]
-    return cohort([Case(file, id=file.name) for file in files])
-
-
-@pytest.mark.parametrize(
-    ("scans", "choice"),
-    [
-        ([ramp(-1000, 900), ramp(-200, 300)], "hu"),
-        ([ramp(0, 1500), ringing_mr()], "percentile"),
-        ([ramp(0, 254), ramp(30, 255)], "percentile"),
-        ([ramp(-50, 300).clip(0, 255)] * 2, "as_is"),
-        ([ramp(0, 90), ramp(100, 255)], "as_is"),
-        ([ramp(0, 0.4, whole=False), ramp(0, 1, whole=False)], "unit"),
-    ],
-)
-def test_auto_decides_in_one_line_and_passes_over_unusable_files(scans, choice, tmp_path, caplog):
-    caplog.set_level(logging.INFO, "afpe_monai")
-    data = cohort_of(tmp_path, *scans, ramp(0, 0))
-    data.splits["train"].append(Case(tmp_path / "missing.nii", id="missing"))
-    assert choose_intensity("auto", data) == choice
-    (record,) = caplog.records
-    assert record.levelname == "INFO"
-    assert record.message.startswith(f"Intensity: {choice}, since the 2 sampled")
-
-
-def test_auto_names_mixed_kinds(tmp_path, caplog):
-    assert choose_intensity("auto", cohort_of(tmp_path, *[ramp(-1000, 900)] * 2, ramp(0, 1500))) == "hu"
-    assert "mixed kinds" in caplog.text
-    assert "such as 2.nii" in caplog.text
-
-
-def test_nothing_is_read_for_a_stated_value_or_for_arrays():
-    assert choose_intensity(["hu", "unit"], None) == ["hu", "unit"]
-    assert choose_intensity("auto", cohort([Case(ramp(-1000, 900), id="0")])) == "by_file"
-
-
-def test_a_model_of_8_bit_cardiac_mr_takes_a_scanners_values(real_data):
-    files = sorted((real_data / "acdc" / "images").iterdir())
-    assert choose_intensity("auto", cohort([Case(file, id=file.name) for file in files])) == "percentile"
