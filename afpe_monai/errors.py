@@ -8,7 +8,7 @@ MAX_LISTED_PROBLEMS = 20
 
 
 class InputError(ValueError):
-    """A file or setting cannot be used. The message names the cause and the mend, and needs no traceback."""
+    """A file or setting cannot be used. The message names the cause and the way out."""
 
 
 def find_input_error(error: BaseException | None) -> InputError | None:
@@ -31,16 +31,10 @@ def unwrapped() -> Iterator[None]:
 
 def is_out_of_memory(error: BaseException | None) -> bool:
     """Torch reports it on the CPU as a plain `RuntimeError`, and `Compose` wraps that in another."""
-    if error is None:
-        return False
-    return (
-        isinstance(error, MemoryError)
-        or any(
-            words in str(error)
-            for words in ("can't allocate memory", "not enough memory", "out of memory", "bad_alloc")
-        )
-        or is_out_of_memory(error.__cause__)
-    )
+    if not isinstance(error, RuntimeError):
+        return isinstance(error, MemoryError)
+    signs = ("can't allocate memory", "not enough memory", "out of memory", "bad_alloc")
+    return any(sign in str(error) for sign in signs) or is_out_of_memory(error.__cause__)
 
 
 def out_of_memory(name: object) -> InputError:
@@ -51,8 +45,8 @@ def unknown_name(what: str, name: object, options: Iterable[str]) -> InputError:
     """An error for a name that is not among `options`, with the nearest one or else all of them."""
     options = list(options)
     nearest = difflib.get_close_matches(str(name).lower(), options, n=1)
-    mend = f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(options)}."
-    return InputError(f"Unknown {what} {name!r}. {mend}")
+    hint = f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(options)}."
+    return InputError(f"Unknown {what} {name!r}. {hint}")
 
 
 def list_problems(heading: str, problems: Sequence[str]) -> str:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -15,7 +16,7 @@ from typing import Any
 from fire.parser import DefaultParseValue
 from tabulate import tabulate
 
-from afpe_monai.errors import find_input_error
+from afpe_monai.errors import InputError, find_input_error
 
 PRINTED_ROWS = 40
 # For libraries with a log of their own, and for the processes that this one starts.
@@ -58,12 +59,30 @@ def typed_text(setting: str) -> str | None:
     return None if following is None or following.startswith("--") else following
 
 
+def words(text: str) -> list[str]:
+    """The items of `a,b` or `[a,b]`."""
+    return [word for part in text.strip("[]").split(",") if (word := part.strip(" '\""))]
+
+
 def typed_names(text: str) -> Any:
-    """Column names as Fire reads them, except that a `#` starts no comment."""
-    if "#" not in text or any(quote in text for quote in "'\""):
+    """One column's name, or those of `a,b`, as text. A name with a comma needs Python's `['a, left']`."""
+    if text == "None" or re.match(r"[\[(]?\s*['\"]", text):
         return DefaultParseValue(text)
-    names = [name.strip() for name in text.strip("[]").split(",")]
-    return names if len(names) > 1 else names[0]
+    names = [name.strip() for name in (text[1:-1] if re.fullmatch(r"\[.*\]", text) else text).split(",")]
+    return names[0] if names == [text] else list(filter(None, names))
+
+
+def typed_structures(text: str) -> Any:
+    """`rv=600,lv=500` as a dictionary, `rv,lv` as a list, or either as Python writes it."""
+    if text == "None" or text.startswith(("{", "[")):
+        return DefaultParseValue(text)
+    if "=" not in text:
+        return words(text)
+    pairs = [part.partition("=") for part in re.split(r",(?![^\[]*\])", text)]  # not within [2,3]
+    values = {name.strip(): DefaultParseValue(value.strip()) for name, _, value in pairs if value}
+    if len(values) < len(pairs):
+        raise InputError(f"structures takes each name once, with its value, as in rv=1,lv=2; got {text!r}.")
+    return values
 
 
 def bundle_command(workflow: str, configs: Sequence[Path], *options: str) -> str:

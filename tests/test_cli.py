@@ -1,83 +1,119 @@
+"""What each command hands to the function that does its work, which a recorder stands in for."""
+
+import shlex
+import sys
 from pathlib import Path
+from unittest.mock import Mock, call
 
 import pytest
 
 from afpe_monai import __version__
-from afpe_monai.cli import arguments
 from afpe_monai.cli.arguments import COMMANDS
 from tests.zoo.commands import refusal, run
 
+OUT = Path("out")
+
 
 @pytest.fixture
-def calls(monkeypatch):
-    calls = []
-
-    def copy(name: str, *files: Path, output: Path = Path("out"), count: int = 1, force: bool = False):
-        """Copy files.
-
-        Args:
-            name: A name.
-            files: The files.
-            output: Where to.
-            count: How often.
-            force: Replace them.
-        """
-        calls.append((name, files, output, count, force))
-
-    def train(name: str, *, top_k: int = 1, **settings: str):
-        """Train.
-
-        Args:
-            name: A name.
-            top_k: A number.
-            settings: Any setting.
-        """
-        calls.append((name, top_k, settings))
-
-    monkeypatch.setattr(arguments, "COMMANDS", {"copy": copy, "train": train})
-    return calls
+def work(monkeypatch):
+    work = Mock()
+    for module in ("experiments.train", "workflow.evaluation", "zoo.feret"):
+        monkeypatch.setitem(sys.modules, f"afpe_monai.{module}", work)
+    return work
 
 
 @pytest.mark.parametrize(
     ("line", "expected"),
     [
-        ("copy 1e3", ("1e3", (), Path("out"), 1, False)),
-        ("copy a 1,2 --output 007 --count=-3", ("a", (Path("1,2"),), Path("007"), -3, False)),
-        ("copy a --force b --count 2 c", ("a", (Path("b"), Path("c")), Path("out"), 2, True)),
-        ("copy --force False a", ("a", (), Path("out"), 1, False)),
-        ("train --epochs 3 a --top-k 2 --net#size=[1,2]", ("a", 2, {"epochs": "3", "net#size": "[1,2]"})),
-        ("train a --learn_scales --seed 1 --seed -2", ("a", 1, {"learn_scales": "True", "seed": "-2"})),
+        ("train --manifest 1e3 --output out", call.train(None, OUT, [], {"manifest": "1e3"})),
+        (
+            "train --epochs 3 1e3 --overlay a,b --output=007 --net#size=[1,2]",
+            call.train("1e3", Path("007"), ["a", "b"], {"epochs": 3, "net#size": [1, 2]}),
+        ),
+        (
+            "train --learn-scales --seed 1 --seed -2 --output out",
+            call.train(None, OUT, [], {"learn_scales": True, "seed": -2}),
+        ),
+        (
+            "evaluate run --output out --split test --manifest a#b.csv",
+            call.evaluate_bundle("run", OUT, {"split": "test", "manifest": "a#b.csv"}),
+        ),
+        ("evaluate --label-maps 1,2 --output out", call.evaluate_label_maps(Path("1,2"), OUT, {})),
+        ("evaluate --label_maps a --output out", call.evaluate_label_maps(Path("a"), OUT, {})),
+        (
+            "feret a --edges b --spacing 1,2,3 --output out -- --c",
+            call.measure_feret([Path("a"), Path("b"), Path("--c")], OUT, True, (1, 2, 3)),
+        ),
+        ("feret --edges False a --output out", call.measure_feret([Path("a")], OUT, False, None)),
+        ("feret --edges True --output out", call.measure_feret([], OUT, True, None)),
     ],
 )
-def test_arguments_arrive_as_typed(calls, line, expected):
+def test_arguments_arrive_as_typed(work, line, expected):
     run(*line.split())
-    assert calls == [expected]
+    assert work.mock_calls == [expected]
+
+
+@pytest.mark.parametrize(
+    ("line", "value"),
+    [
+        ("--targets a,b", ["a", "b"]),
+        ("--targets 'lesion size, T1-w,2020'", ["lesion size", "T1-w", "2020"]),
+        ("--targets \"['a, left']\"", ["a, left"]),
+        ("--targets 2020", "2020"),
+        ("--structures rv=600,lv=500", {"rv": 600, "lv": 500}),
+        ("--structures \"{'rv':600,'lv':500}\"", {"rv": 600, "lv": 500}),
+        ("--structures 'left atrium = 1,heart=[2,3]'", {"left atrium": 1, "heart": [2, 3]}),
+        ("--structures 'left atrium,aorta'", ["left atrium", "aorta"]),
+        ("--structures liver", ["liver"]),
+        ("--structures None", None),
+    ],
+)
+def test_lists_and_structures_need_no_python(work, line, value):
+    name, text = shlex.split(line)
+    run("train", "--output", OUT, name, text)
+    assert work.train.call_args.args[-1] == {name.removeprefix("--"): value}
+
+
+def test_predict_passes_on_only_the_settings_that_were_typed(monkeypatch):
+    monkeypatch.setattr("afpe_monai.zoo.predict.predict", predict := Mock())
+    run("predict", "run", "a")
+    run("predict", "run", "--overwrite", "a", "--axes", "SPL")
+    plain, typed = predict.mock_calls
+    assert not {"axes", "overwrite", "spacing", "device"} & plain.kwargs.keys()
+    assert typed == call(*plain.args, **plain.kwargs, axes="SPL", overwrite=True)
 
 
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("cop a", "Did you mean 'copy'"),
-        ("copy", "required: NAME"),
-        ("copy a --outpt b", "Did you mean 'output'"),
-        ("copy a -o b", "Unrecognized arguments: -o"),
-        ("copy a --output", "--output: expected one argument"),
-        ("copy a --force false", "force must be True or False"),
-        ("train a b", "Unrecognized arguments: b"),
+        ("tran", "Did you mean 'train'"),
+        ("train a", "Missing option '--output'"),
+        ("train a b --output out", "unexpected extra argument"),
+        ("train --output out --structures rv=1,lv", "as in rv=1,lv=2"),
+        ("train --output out --structures rv=1,rv=2", "each name once"),
+        ("evaluate --output out", "either a bundle or --label-maps"),
+        ("evaluate a --label-maps b --output out", "either a bundle or --label-maps"),
+        ("feret a --outpt b", "Did you mean 'output'"),
+        ("feret a -o b", "No such option: -o"),
+        ("feret a --output", "requires an argument"),
+        ("feret a --edges false", "edges must be True or False"),
+        ("crossval --jobs 0", "jobs must be"),
+        ("crossval --jobs many", "'--jobs'"),
     ],
 )
-def test_a_faulty_command_is_not_run(calls, line, message):
-    assert message in refusal(*line.split())
-    assert not calls
+def test_a_faulty_command_gets_one_line_and_is_not_run(work, line, message):
+    [error] = refusal(*line.split()).splitlines()
+    assert message in error
+    assert not work.mock_calls
 
 
-@pytest.mark.parametrize("name", COMMANDS)
-def test_help_succeeds_wherever_it_is_asked_for(name, capsys):
-    with pytest.raises(SystemExit, match="0"):
-        run(name, "something", "--help")
-    assert f"usage: afpe-monai {name}" in capsys.readouterr().out
+def test_help_succeeds_wherever_it_is_asked_for(capsys):
     run()
-    assert f"\n  {name} " in capsys.readouterr().out
+    overview = capsys.readouterr().out
+    for name in COMMANDS:
+        run(name, "something", "--help")
+        assert f"Usage: afpe-monai {name}" in capsys.readouterr().out
+        assert f"\n  {name} " in overview
 
 
 def test_the_version_is_printed(capsys):

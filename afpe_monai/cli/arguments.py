@@ -1,112 +1,107 @@
-"""Turning a function's signature and docstring into a command's arguments and help."""
+"""What the commands need beyond Typer: `--SETTING VALUE`, and errors of one line."""
 
-import argparse
-import inspect
-from collections.abc import Callable, Iterator, Sequence
-from inspect import Parameter
-from itertools import pairwise
-from pathlib import Path
-from typing import Any, NoReturn, get_args
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
 
-from fire import docstrings
+import typer
 from fire.parser import DefaultParseValue
+from typer.core import TyperCommand
 
 from afpe_monai.errors import InputError, unknown_name
+from afpe_monai.terminal import typed_names, typed_structures, words
 
-Command = Callable[..., None]
-COMMANDS: dict[str, Command] = {}
-
-
-def command(name: str) -> Callable[[Command], Command]:
-    """Register a command. Arguments of type `str` or `Path` stay as typed, so that a file may be called 1e3.
-
-    The others are read as `python -m monai.bundle` reads its settings. `**settings` takes any other option.
-    """
-    return lambda function: COMMANDS.setdefault(name, function)
+COMMANDS: dict[str, Callable[..., None]] = {}
+_ANY_SETTING = "Any setting of the bundle may follow as --SETTING VALUE, such as --manifest or --epochs."
+_TEXT_SETTINGS = ("finetune_from", "backbone", "key_metric", "data_licence", "axes")
 
 
-def summary(function: Command) -> str:
-    return docstrings.parse(function.__doc__).summary
+def command(function: Callable[..., None]) -> Callable[..., None]:
+    """Register a command. One whose first parameter is a `context` also takes any setting."""
+    return COMMANDS.setdefault(function.__name__.strip("_").replace("_", "-"), function)
 
 
-def run_command(name: str, words: Sequence[str]) -> None:
-    if name not in COMMANDS:
-        raise unknown_name("command", name, COMMANDS)
-    parser = _Parser(name, COMMANDS[name])
-    parser.call(words)
+def run_command(arguments: list[str]) -> None:
+    app = typer.Typer(
+        help="Train, evaluate, apply and publish models of medical scans. --version prints the version.",
+        add_completion=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+    )
+    for name, function in COMMANDS.items():
+        epilog = _ANY_SETTING if "context" in function.__annotations__ else None
+        app.command(name, cls=_Command, short_help=function.__doc__, epilog=epilog)(function)
+    group = typer.main.get_command(app)
+    try:  # Typer's own main would drop the notes of an interrupt, which say how to go on.
+        with suppress(typer.Exit), group.make_context("afpe-monai", arguments) as context:
+            group.invoke(context)
+    except typer.TyperException as error:
+        raise InputError(f"{error.format_message()} See --help.") from error
+
+
+class _Command(TyperCommand):
+    """Sets the settings aside before Typer parses, which would take their values for arguments."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        options = {each.name: each for each in self.get_params(ctx) if each.param_type_name == "option"}
+        kept, ctx.meta["settings"] = [], {}
+        while args and args[0] != "--":
+            word = args.pop(0)
+            name, equals, value = word.removeprefix("--").partition("=")
+            option: Any = options.get(name := name.replace("-", "_"))
+            if not word.startswith("--") or name == "help":
+                kept.append(word)
+            elif option is None:
+                if not self.epilog:
+                    raise unknown_name("option", name, options)
+                is_bare = not args or args[0].startswith("--")
+                ctx.meta["settings"][name] = value if equals else "True" if is_bare else args.pop(0)
+            elif not option.is_flag:
+                kept.append(f"{option.opts[0]}{equals}{value}")
+            else:  # As in `python -m monai.bundle`, a flag may have a value.
+                value = args.pop(0) if not equals and args and args[0].lower() in ("true", "false") else value
+                if value not in ("", "True", "False"):
+                    raise InputError(f"{name} must be True or False, with a capital; got {value!r}.")
+                kept += option.opts[:1] * (value != "False")
+        return super().parse_args(ctx, kept + args)
+
+
+def settings_of(context: typer.Context) -> dict[str, Any]:
+    """Read values as `python -m monai.bundle` does, but leave paths and names as they were typed."""
+    from afpe_monai.bundle.settings import COLUMNS, PATHS
+
+    readers: dict[str, Any] = dict.fromkeys((*PATHS, *_TEXT_SETTINGS), str)
+    readers |= dict.fromkeys(COLUMNS, typed_names) | {"structures": typed_structures}
+    return {
+        name: readers.get(name, DefaultParseValue)(text) for name, text in context.meta["settings"].items()
+    }
+
+
+def option(meaning: str, *names: str, **more: Any) -> Any:
+    return typer.Option(*names, help=meaning, **more)
+
+
+def literal(meaning: str) -> Any:
+    """An option that takes a number, a list or a word, as a setting does."""
+    return option(meaning, parser=DefaultParseValue, metavar="VALUE")
+
+
+def argument(meaning: str) -> Any:
+    return typer.Argument(help=meaning, readable=False)  # An unreadable input must not stop the others.
+
+
+def count(meaning: str) -> Any:
+    def check(parameter: typer.CallbackParam, value: int | None) -> int | None:
+        if value is not None and value < 1:
+            raise InputError(f"{parameter.name} must be a whole number above 0; got {value}.")
+        return value
+
+    return option(meaning, callback=check)
 
 
 def given(**settings: Any) -> dict[str, Any]:
     return {name: value for name, value in settings.items() if value is not None}
 
 
-def words(text: str) -> list[str]:
-    """The items of `a,b` or `[a,b]`."""
-    return [word for part in text.strip("[]").split(",") if (word := part.strip(" '\""))]
-
-
-class _Parser(argparse.ArgumentParser):
-    def __init__(self, name: str, function: Command) -> None:
-        super().__init__(f"afpe-monai {name}", description=summary(function), allow_abbrev=False)
-        self.function = function
-        self.positionals: list[Parameter] = []
-        self.options: dict[str, Parameter] = {}
-        meanings = {each.name: each.description for each in docstrings.parse(function.__doc__).args or ()}
-        for parameter in inspect.signature(function).parameters.values():
-            self._add(parameter, meanings[parameter.name])
-
-    def error(self, message: str) -> NoReturn:
-        raise InputError(f"{message[0].upper()}{message[1:]}. See `{self.prog} --help`.")
-
-    def call(self, words: Sequence[str]) -> None:
-        values = vars(self.parse_intermixed_args(list(self._spell_out(words))))
-        from afpe_monai.bundle.settings import check_as  # only now, since help and typing errors need none
-
-        positional: list[Any] = []
-        for parameter in self.positionals:
-            value = values.pop(parameter.name)
-            positional += value if parameter.kind is Parameter.VAR_POSITIONAL else [value]
-        check_as("flag", **{name: values[name] for name in values if self._is_flag(name)})
-        self.function(*positional, **values)
-
-    def _add(self, parameter: Parameter, meaning: str) -> None:
-        name, required = parameter.name, parameter.default is Parameter.empty
-        shown = "" if required or parameter.default in (None, "", False) else f" Default: {parameter.default}"
-        usual: dict[str, Any] = {"type": _reader(parameter), "help": (meaning + shown).replace("%", "%%")}
-        if parameter.kind is Parameter.VAR_KEYWORD:
-            self.epilog = meaning
-        elif parameter.kind is Parameter.KEYWORD_ONLY:
-            self.options[name] = parameter
-            shape = {"nargs": "?", "metavar": "True"} if self._is_flag(name) else {}
-            self.add_argument(f"--{name}", required=required, default=argparse.SUPPRESS, **shape, **usual)
-        else:
-            self.positionals.append(parameter)
-            count = "*" if parameter.kind is Parameter.VAR_POSITIONAL else None if required else "?"
-            default: list | None = [] if count == "*" else None
-            self.add_argument(name, nargs=count, default=default, metavar=name.upper(), **usual)
-
-    def _is_flag(self, name: str) -> bool:
-        return name in self.options and self.options[name].annotation is bool
-
-    def _spell_out(self, words: Sequence[str]) -> Iterator[str]:
-        """Keep a bare flag from taking the next file as its value, and add the settings that are named."""
-        settings = set()
-        for word, following in pairwise([*words, ""]):
-            if not word.startswith("--") or word in ("--", "--help"):
-                yield word
-                continue
-            name, equals, value = word.removeprefix("--").partition("=")
-            name = name.replace("-", "_")
-            if name not in self.options and name not in settings:
-                if self.epilog is None:
-                    raise unknown_name("option", name, self.options)
-                settings.add(name)
-                self.add_argument(f"--{name}", nargs="?", const="True", help=argparse.SUPPRESS)
-            if self._is_flag(name) and not equals and following.lower() not in ("true", "false"):
-                equals, value = "=", "True"
-            yield f"--{name}{equals}{value}"
-
-
-def _reader(parameter: Parameter) -> Callable[[str], Any]:
-    kind = next(iter(get_args(parameter.annotation)), parameter.annotation)
-    return kind if kind in (str, Path) else DefaultParseValue
+def numbers(text: str) -> list[Any]:
+    return [DefaultParseValue(word) for word in words(text)]

@@ -317,7 +317,7 @@ def test_the_command_refuses_to_start_in_one_message(tmp_path, capsys, monkeypat
         ([good, wrong], "it lacks head.weight"),
         ([good, twin], "Two bundles would be served as run"),
         ([good, "--studies", tmp_path / "missing"], "is not a folder"),
-        ([good, "--port", "http"], "port must be"),
+        ([good, "--port", "http"], "'--port'"),
         ([good, "--host", "0.0.0.0"], "it needs a token"),
         ([good, "--origins", "*"], "An origin is written like"),
         ([], "Name the bundles"),
