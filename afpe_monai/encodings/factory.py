@@ -2,11 +2,9 @@
 
 from collections.abc import Sequence
 
-from afpe_monai.encodings.base import NoEncoding, PositionEncoding
-from afpe_monai.encodings.fourier import AFPE, IFPE, LFPE
-from afpe_monai.encodings.learnable import LearnableEncoding
+from afpe_monai.encodings.base import LearnableEncoding, NoEncoding, PositionEncoding
+from afpe_monai.encodings.fourier import AFPE, IFPE, LFPE, SPE
 from afpe_monai.encodings.scales import check_scales
-from afpe_monai.encodings.sinusoidal import SPE
 from afpe_monai.errors import InputError
 from afpe_monai.plugins import find_class
 

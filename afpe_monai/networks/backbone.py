@@ -1,4 +1,4 @@
-"""A pretrained 2D ViT, which turns each picture into a small grid of features."""
+"""A pretrained 2D ViT, which turns each 2D image into a small grid of features."""
 
 import hashlib
 import math
@@ -18,11 +18,11 @@ PATCHES_AT_ONCE = {"cpu": 1024, "other": 32768}
 
 
 class Backbone(nn.Module):
-    """The blocks of a ViT for pictures of one size. `hub.load_backbone` gives it its weights.
+    """The blocks of a ViT for 2D images of one size. `hub.load_backbone` gives it its weights.
 
     Args:
         config: What `hub.describe_backbone` returns.
-        size: Rows and columns that pictures are resized to, rounded up to whole patches.
+        size: Rows and columns that images are resized to, rounded up to whole patches.
         cells: The most cells on each side of the grid. A cell is the mean of two patches or more on a side.
         depths: Where features are read, as shares of the blocks. Later blocks are left out.
         train_blocks: How many of the last blocks learn.
@@ -70,14 +70,14 @@ class Backbone(nn.Module):
             self.register_buffer(name, torch.tensor(config[name]).view(-1, 1, 1), persistent=False)
         self.register_buffer("pooling", torch.kron(*map(_area_means, patches, self.grid)), persistent=False)
 
-    def forward(self, pictures: Tensor) -> Tensor:
-        """`(pictures, out_channels, *grid)` for grey or RGB `pictures` of any size, with values of 0 to 1."""
+    def forward(self, images: Tensor) -> Tensor:
+        """`(images, out_channels, *grid)` for grey or RGB `images` of any size, with values of 0 to 1."""
         if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only a branch with this one test)
             if not torch.compiler.is_compiling():
-                patches = PATCHES_AT_ONCE["cpu" if pictures.is_cpu else "other"]
-                parts = pictures.split(max(patches // self.pooling.shape[1], 1))
+                patches = PATCHES_AT_ONCE["cpu" if images.is_cpu else "other"]
+                parts = images.split(max(patches // self.pooling.shape[1], 1))
                 return torch.cat([self._features(part) for part in parts])
-        return self._features(pictures)
+        return self._features(images)
 
     def hidden_states(self, pixels: Tensor) -> list[Tensor]:
         """After each block that is read, the class token, the register tokens and then the patches."""
@@ -102,8 +102,8 @@ class Backbone(nn.Module):
                 digest.update(tensor.cpu().contiguous().numpy().data)
         return digest.hexdigest()[:32]
 
-    def _features(self, pictures: Tensor) -> Tensor:
-        pixels = functional.interpolate(pictures, self.size, mode="bilinear")
+    def _features(self, images: Tensor) -> Tensor:
+        pixels = functional.interpolate(images, self.size, mode="bilinear")
         cells: list[Tensor] = []
         for tokens in self.hidden_states((pixels - self.mean) / self.std):
             patches = tokens[:, self.special_tokens.shape[0] :]

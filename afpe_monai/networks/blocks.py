@@ -1,12 +1,19 @@
-"""The transformer block, with a short cut for a last block of which only the class token is read."""
+"""The transformer block, with faster attention and linear layers for CPUs.
+
+docs/speed.md says where each one pays.
+"""
+
+from collections.abc import Iterator
+from functools import cache
+from itertools import product
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from afpe_monai.networks.attention import attend
-from afpe_monai.networks.dropout import Dropout
-from afpe_monai.networks.linear import Linear
+LEAST_WIDTH = 256
+SCORES_AT_ONCE = 2**22
 
 
 class SelfAttention(nn.Module):
@@ -33,9 +40,7 @@ class SelfAttention(nn.Module):
         With one query, no key or value is needed per token: the key weights fold into the query, and the
         value weights apply after pooling. The key bias shifts all scores alike, so softmax removes it.
         """
-        to_query, to_key, to_value = self.qkv.weight.unflatten(0, (3, self.num_heads, self.dim_head)).unbind(
-            0
-        )
+        to_query, to_key, to_value = self.qkv.weight.view(3, self.num_heads, self.dim_head, -1).unbind(0)
         bias = self.qkv.bias
         query = torch.einsum("bc,hdc->bhd", tokens[:, 0], to_query)
         if bias is not None:
@@ -71,7 +76,7 @@ class TransformerBlock(nn.Module):
         self.norm2 = nn.LayerNorm(hidden_size)
         self.linear1 = Linear(hidden_size, mlp_dim)
         self.linear2 = Linear(mlp_dim, hidden_size)
-        self.dropout = Dropout(dropout_rate)
+        self.dropout = nn.Dropout(dropout_rate)
 
     def forward(self, tokens: Tensor, valid: Tensor | None = None) -> Tensor:
         return self._finish(tokens, self.attn(tokens if self.post_norm else self.norm1(tokens), valid))
@@ -90,3 +95,103 @@ class TransformerBlock(nn.Module):
 
     def _mlp(self, tokens: Tensor) -> Tensor:
         return self.dropout(self.linear2(self.dropout(functional.gelu(self.linear1(tokens)))))
+
+
+class Linear(nn.Linear):
+    """`nn.Linear`. Without gradients, a wide one runs through oneDNN where MKL leaves AVX-512 unused."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only a branch with this one test)
+            if _suits_onednn(input, self.weight):
+                return torch.ops.mkldnn._linear_pointwise(input, self.weight, self.bias, "none", [], "")
+        return functional.linear(input, self.weight, self.bias)
+
+
+def _suits_onednn(input: Tensor, weight: Tensor) -> bool:
+    if torch.is_grad_enabled() or not _is_eager_on_cpu(input) or torch.is_autocast_enabled("cpu"):
+        return False
+    is_plain = type(input) is Tensor and input.dtype == weight.dtype == torch.float32
+    return is_plain and min(weight.shape) >= LEAST_WIDTH and mkl_is_slow()
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, valid: Tensor | None) -> Tensor:
+    """Self-attention over `(batch, heads, tokens, features)`, to those that are `valid` `(batch, tokens)`."""
+    mask = None if valid is None else valid[:, None, None]
+    if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only a branch with this one test)
+        if _suits_blocks(query):
+            return _BlockwiseGradient.apply(query, key, value, mask)
+    return functional.scaled_dot_product_attention(query, key, value, mask)
+
+
+def _suits_blocks(query: Tensor) -> bool:
+    return (
+        query.requires_grad and query.dtype == torch.bfloat16 and _is_eager_on_cpu(query) and has_bfloat16()
+    )
+
+
+def _is_eager_on_cpu(values: Tensor) -> bool:
+    return not (torch.compiler.is_compiling() or torch.jit.is_tracing()) and values.is_cpu
+
+
+def mkl_is_slow() -> bool:
+    """Whether the CPU has AVX-512 that MKL leaves unused, as it does on AMD's."""
+    has_both = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
+    return has_both and "AMD" in _cpu().get("cpu_name", "") and bool(_cpu().get("avx512_f"))
+
+
+def has_bfloat16() -> bool:
+    """Whether the CPU has native bfloat16. PyTorch's gradient of attention gains little from it."""
+    return bool(_cpu().get("amx_bf16") or _cpu().get("avx512_bf16"))
+
+
+@cache
+def _cpu() -> dict[str, Any]:
+    return getattr(torch.cpu, "get_capabilities", dict)()  # from torch 2.11
+
+
+class _BlockwiseGradient(torch.autograd.Function):
+    """The fused kernel forward. Backward, the weights are computed again, a block at a time."""
+
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+        ctx.save_for_backward(query, key, value, mask)
+        return functional.scaled_dot_product_attention(query, key, value, mask)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
+        *inputs, mask = ctx.saved_tensors
+        shape, scale = gradient.shape, gradient.shape[-1] ** -0.5
+        query, key, value, gradient = (part.flatten(0, 1).contiguous() for part in (*inputs, gradient))
+        query = query * scale
+        padding = None if mask is None else ~mask[:, 0].repeat_interleave(shape[1], dim=0)
+        # A multiplication copies a transposed factor, so only the narrow ones are ever transposed.
+        key_columns, value_columns = key.mT.contiguous(), value.mT.contiguous()
+        to_query = torch.empty_like(query)
+        # Sums over several blocks of queries would lose digits in bfloat16.
+        sums = key.dtype if shape[2] ** 2 <= SCORES_AT_ONCE else torch.float32
+        to_key, to_value = (torch.zeros_like(key_columns, dtype=sums) for _ in range(2))
+        # Fresh memory for each block would cost more in page faults than the blocks save.
+        count, tokens = query.shape[:2]
+        scratch = query.new_empty(3, min(count * tokens**2, max(tokens, SCORES_AT_ONCE)))
+        for heads, rows in _blocks(count, tokens):
+            size = torch.Size([*query[heads, rows].shape[:2], tokens])
+            scores, weights, to_scores = scratch[:, : size.numel()].unflatten(1, size)
+            torch.bmm(query[heads, rows], key_columns[heads], out=scores)
+            if padding is not None:
+                scores.masked_fill_(padding[heads], -torch.inf)
+            torch.softmax(scores, dim=-1, out=weights)
+            to_weights = torch.bmm(gradient[heads, rows], value_columns[heads], out=scores)
+            torch._softmax_backward_data(to_weights, weights, -1, weights.dtype, grad_input=to_scores)
+            to_query[heads, rows] = to_scores @ key[heads]
+            to_key[heads] += query[heads, rows].mT.contiguous() @ to_scores
+            to_value[heads] += gradient[heads, rows].mT.contiguous() @ weights
+        return (to_query * scale).view(shape), to_key.mT.view(shape), to_value.mT.view(shape), None
+
+
+def _blocks(heads: int, tokens: int) -> Iterator[tuple[slice, slice]]:
+    """Heads and queries that have at most `SCORES_AT_ONCE` scores."""
+    rows = max(1, min(tokens, SCORES_AT_ONCE // tokens))
+    group = max(1, SCORES_AT_ONCE // (rows * tokens))
+    for head, row in product(range(0, heads, group), range(0, tokens, rows)):
+        yield slice(head, head + group), slice(row, row + rows)

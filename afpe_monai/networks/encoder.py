@@ -6,7 +6,6 @@ from torch import Tensor, nn
 from afpe_monai.errors import InputError
 from afpe_monai.networks.base import Network, Output, Tokens
 from afpe_monai.networks.blocks import TransformerBlock
-from afpe_monai.networks.dropout import Dropout
 from afpe_monai.networks.positions import Positions
 
 
@@ -38,7 +37,7 @@ class Encoder(Network):
         self.patch_embedding = patch_embedding
         self.positions = positions
         self.cls_token = nn.Parameter(0.02 * torch.randn(1, 1, hidden_size))
-        self.dropout = Dropout(dropout_rate)
+        self.dropout = nn.Dropout(dropout_rate)
         dim_head = dim_head or hidden_size // num_heads
         *blocks, last_block = (
             TransformerBlock(hidden_size, mlp_dim, num_heads, dim_head, dropout_rate, qkv_bias, post_norm)

@@ -92,14 +92,12 @@ class FeretMLP(Network):
         if not self.rescale:
             features = self.forward_features(points)
             return self.forward_head(features), features
-        places, lengths = points[..., : self.spatial_dims], points[..., self.spatial_dims :]
-        low, high = places.amin(dim=1, keepdim=True), places.amax(dim=1, keepdim=True)
+        xyz, lengths = points[..., : self.spatial_dims], points[..., self.spatial_dims :]
+        low, high = xyz.amin(dim=1, keepdim=True), xyz.amax(dim=1, keepdim=True)
         zoom = (high - low).amax(dim=2, keepdim=True) / self.extent
         divisor = zoom.clamp(min=1e-9)
-        places = (places - (low + high) / 2) / divisor + self.extent / 2
-        points = (
-            torch.cat([places, lengths / divisor], dim=2) if self.in_channels > self.spatial_dims else places
-        )
+        xyz = (xyz - (low + high) / 2) / divisor + self.extent / 2
+        points = torch.cat([xyz, lengths / divisor], dim=2) if self.in_channels > self.spatial_dims else xyz
         features = self.forward_features(points)
         return self.forward_head(features) * zoom[:, 0], features
 

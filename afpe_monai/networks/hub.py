@@ -83,7 +83,7 @@ def load_backbone(target: Backbone, backbone: str | Path | None) -> None:
     model = _read_model(folder, backbone or name)
     pixels = torch.randn(1, len(target.config["mean"]), *target.size, generator=torch.Generator())
     any_size = {"interpolate_pos_encoding": True} if model.config.model_type == "vit" else {}
-    # What a blank picture embeds to: the class and register tokens, and each patch's position and bias.
+    # What a blank image embeds to: the class and register tokens, and each patch's position and bias.
     blank = model.embeddings(torch.zeros_like(pixels), **any_size)[0]
     target.special_tokens.copy_(blank[: len(target.special_tokens)])
     target.offsets.copy_(blank[len(target.special_tokens) :].view_as(target.offsets))
@@ -103,14 +103,14 @@ def _fetch(backbone: str | Path | None, revision: str | None = None) -> tuple[Pa
         raise missing_extra("transformers", "pretrained")
     if not backbone:
         raise InputError("Name the pretrained model: give --backbone a hub name or a folder.")
-    mend = f"Put its {', '.join(FILES[:2])} and {FILES[2]} into a folder, and give --backbone FOLDER."
+    hint = f"Put its {', '.join(FILES[:2])} and {FILES[2]} into a folder, and give --backbone FOLDER."
     if (folder := Path(str(backbone).replace("::", "#")).expanduser()).is_dir():
         if missing := [name for name in FILES if not (folder / name).is_file()]:
-            raise InputError(f"The backbone {folder} has no {missing[0]}. Pickles are not read. {mend}")
+            raise InputError(f"The backbone {folder} has no {missing[0]}. Pickles are not read. {hint}")
         return folder, None
     repository, _, stated = str(backbone).partition("@")
     if folder.is_absolute() or repository.startswith(".") or len(Path(repository).parts) > 2:
-        raise InputError(f"The backbone {backbone} is no folder. {mend}")
+        raise InputError(f"The backbone {backbone} is no folder. {hint}")
     from huggingface_hub import hf_hub_download
 
     revision = revision or stated or PINNED.get(repository)
@@ -120,7 +120,7 @@ def _fetch(backbone: str | Path | None, revision: str | None = None) -> tuple[Pa
             revision = folder.name
     except Exception as error:  # the client and its transport raise many kinds
         raise InputError(
-            f"Cannot fetch {name} of the backbone {backbone} ({type(error).__name__}). {mend}"
+            f"Cannot fetch {name} of the backbone {backbone} ({type(error).__name__}). {hint}"
         ) from error
     return folder, revision
 

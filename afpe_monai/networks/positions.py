@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from afpe_monai.encodings import build_encoding
-from afpe_monai.encodings.coordinates import centred_origin, normalized_coordinates, physical_coordinates
+from afpe_monai.encodings.base import centred_origin, normalized_coordinates, physical_coordinates
 from afpe_monai.encodings.factory import SCALED_ENCODINGS
 from afpe_monai.encodings.scales import Scales, scales_from_lengths, states_lengths
 from afpe_monai.errors import InputError, unknown_name

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from afpe_monai.encodings.coordinates import grid_indices
+from afpe_monai.encodings.base import grid_indices
 from afpe_monai.encodings.scales import Scales
 from afpe_monai.errors import InputError
 from afpe_monai.networks.backbone import Backbone
@@ -30,7 +30,7 @@ class AFPESliceViT(Encoder):
         train_blocks: How many of the backbone's last blocks learn.
         depths: Where in the backbone features are read, as shares of its blocks.
         cells: The most tokens along each side of a slice.
-        colour: Each three channels are one RGB picture. Otherwise each channel is a grey one.
+        colour: Each three channels are one RGB image. Otherwise each channel is a grey one.
         grey_levels: The mean and deviation, in grey levels of 0 to 255, that the images were standardised by.
         train_share: While training, keep only this share of each image's tokens, at random.
         feature_dropout: While training, the chance that a feature is dropped from all tokens of an image.
@@ -125,8 +125,8 @@ class AFPESliceViT(Encoder):
                 f"got the shape {list(image.shape)}."
             )
         stacks = image.permute(self.to_pictures)
-        pictures = stacks.reshape(-1, self.picture_channels, stacks.shape[-2], stacks.shape[-1])
-        features = self.backbone((pictures * self.grey_levels[1] + self.grey_levels[0]) / 255)
+        images = stacks.reshape(-1, self.picture_channels, stacks.shape[-2], stacks.shape[-1])
+        features = self.backbone((images * self.grey_levels[1] + self.grey_levels[0]) / 255)
         shape = list(stacks.shape[:-3]) + [self.feature_channels] + self.backbone.grid  # noqa: RUF005 (TorchScript)
         return features.reshape(shape).permute(self.from_pictures)
 

@@ -10,7 +10,7 @@ from monai.inferers import sliding_window_inference
 from monai.networks.blocks import PatchEmbeddingBlock
 from torch import Tensor, nn
 
-from afpe_monai.encodings.coordinates import grid_indices
+from afpe_monai.encodings.base import grid_indices
 from afpe_monai.encodings.scales import Scales
 from afpe_monai.errors import InputError
 from afpe_monai.networks.patches import pad_to_patches, patch_grid

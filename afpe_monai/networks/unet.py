@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from afpe_monai.encodings import DistanceAFPE, RotaryAFPE
-from afpe_monai.encodings.coordinates import centred_origin, grid_indices
+from afpe_monai.encodings.base import centred_origin, grid_indices
 from afpe_monai.encodings.scales import Scales, check_scales, scales_from_lengths, states_lengths
 from afpe_monai.errors import InputError
 from afpe_monai.networks.base import Network

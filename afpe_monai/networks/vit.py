@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from afpe_monai.encodings.coordinates import grid_indices
+from afpe_monai.encodings.base import grid_indices
 from afpe_monai.encodings.scales import Scales
 from afpe_monai.errors import InputError
 from afpe_monai.networks.base import Tokens

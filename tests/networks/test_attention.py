@@ -2,15 +2,15 @@ import pytest
 import torch
 from torch.profiler import profile
 
-from afpe_monai.networks import attention
-from afpe_monai.networks.attention import attend
+from afpe_monai.networks import blocks
+from afpe_monai.networks.blocks import attend
 
 BATCH, HEADS, TOKENS, FEATURES = 2, 3, 13, 8
 
 
 @pytest.fixture(autouse=True)
-def amx(monkeypatch):
-    monkeypatch.setattr(attention, "has_amx", lambda: True)
+def native(monkeypatch):
+    monkeypatch.setattr(blocks, "has_bfloat16", lambda: True)
     torch.manual_seed(0)
 
 
@@ -34,7 +34,7 @@ def takes_blocks(inputs):
 )
 @pytest.mark.parametrize("scores_at_once", [1, 5 * TOKENS, 4 * TOKENS**2, 2**22])
 def test_gradients_in_blocks_are_those_of_the_definition(monkeypatch, scores_at_once, valid):
-    monkeypatch.setattr(attention, "SCORES_AT_ONCE", scores_at_once)
+    monkeypatch.setattr(blocks, "SCORES_AT_ONCE", scores_at_once)
     inputs, direction = heads(torch.bfloat16), heads(torch.bfloat16)[0].detach()
     exact = inputs.detach().double().requires_grad_()
     attend(*inputs, valid).backward(direction)
@@ -44,8 +44,8 @@ def test_gradients_in_blocks_are_those_of_the_definition(monkeypatch, scores_at_
         assert not found[expected == 0].any()
 
 
-def test_only_bfloat16_with_amx_takes_blocks(monkeypatch):
+def test_only_native_bfloat16_takes_blocks(monkeypatch):
     assert takes_blocks(heads(torch.bfloat16))
     assert not takes_blocks(heads(torch.float32))
-    monkeypatch.setattr(attention, "has_amx", lambda: False)
+    monkeypatch.setattr(blocks, "has_bfloat16", lambda: False)
     assert not takes_blocks(heads(torch.bfloat16))

@@ -2,15 +2,15 @@ import pytest
 import torch
 from torch.profiler import profile
 
-from afpe_monai.networks import linear
-from afpe_monai.networks.linear import Linear
+from afpe_monai.networks import blocks
+from afpe_monai.networks.blocks import Linear
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 
 
 @pytest.fixture(autouse=True)
 def slow_mkl(monkeypatch):
-    monkeypatch.setattr(linear, "mkl_is_slow", lambda: True)
+    monkeypatch.setattr(blocks, "mkl_is_slow", lambda: True)
 
 
 @pytest.mark.parametrize("bias", [True, False])
