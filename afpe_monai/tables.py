@@ -31,6 +31,8 @@ _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}([., '\u2019\xa0\u202f])\d{3}(?:\1\d{3}
 # An apostrophe guards text from being run as a formula, and its outer spaces from being trimmed.
 _UNSAFE_START = re.compile(r"'*[\s=+\-@]")
 _UNSAFE_END = re.compile(r"\s'*\Z")
+# A hyphen between words, or a full stop after the last.
+_PUNCTUATION = re.compile(r"(?<=[^\W\d]{2})(?:-(?=[^\W\d]{2})|\.\Z)")
 
 # How surely a row's cells are the header, going by their names; larger is better.
 _HeaderScore = Callable[[Sequence[str]], tuple[bool, ...]]
@@ -40,6 +42,14 @@ def name_key(name: str) -> str:
     """What is left of a name when case, spaces and underscores do not count."""
     # MONAI's parser writes each # of a config as ::.
     return re.sub(r"[\s_]+", "", unicodedata.normalize("NFKC", name)).casefold().replace("::", "#")
+
+
+def class_key(text: str) -> str:
+    """What the spellings of one class have in common."""
+    number = parse_number(text)
+    if number is not None and number.is_integer():
+        return str(int(number))
+    return name_key(_PUNCTUATION.sub("", text))
 
 
 def is_missing(text: str) -> bool:

@@ -2,23 +2,28 @@
 
 import logging
 import math
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from afpe_monai.data.cases import Case, Cohort
 from afpe_monai.data.folds import hold_out
+from afpe_monai.data.phantoms.structures import STRUCTURES
 from afpe_monai.data.scans import ScanType, scan_type
-from afpe_monai.data.sources.manifest import as_names, read_manifest, read_unlabelled
-from afpe_monai.data.sources.memory import CASES, as_manifest, prepare_cases
-from afpe_monai.data.sources.problems import with_caveats
-from afpe_monai.data.sources.registry import Request, find_source
+from afpe_monai.data.sources.columns import Manifest, open_manifest
+from afpe_monai.data.sources.decathlon import listed_modalities, listed_structures
+from afpe_monai.data.sources.labels import Meanings, read_unmarked
+from afpe_monai.data.sources.manifest import as_names, manifest_of, read_labelled, read_unlabelled
+from afpe_monai.data.sources.problems import Problems, caveat, refuse_unused, with_caveats
+from afpe_monai.data.sources.registry import LISTS, Request, find_list, find_source, structure_phantoms
 from afpe_monai.data.sources.splitting import (
+    Listed,
     for_evaluation,
     note_leaks,
-    read_split_name,
     split_by_patient,
     with_saved_split,
 )
@@ -26,9 +31,7 @@ from afpe_monai.data.sources.targets import find_targets
 from afpe_monai.data.structures import measure_structures
 from afpe_monai.errors import InputError, unknown_name
 from afpe_monai.tables import name_key
-from afpe_monai.tasks import Multilabel, Regression, Segmentation, Task, find_task
-from afpe_monai.tasks.cells import MEANINGS, Meanings, warn_unused
-from afpe_monai.tasks.findings import warn_of_positives_only
+from afpe_monai.tasks import Multilabel, Regression, Task, find_task
 
 logger = logging.getLogger(__name__)
 
@@ -37,7 +40,7 @@ logger = logging.getLogger(__name__)
 def load_cohort(
     kind: str,
     dataset_dir: Path | None = None,
-    manifest: Path | None = None,
+    manifest: Path | Iterable[Case] | None = None,
     dataset: str | Sequence[str] | None = None,
     *,
     targets: Sequence[str] | None = None,
@@ -54,13 +57,18 @@ def load_cohort(
     patient_column: str | None = None,
     evaluating: bool = False,
     learned_file: Path | None = None,
+    segment: bool = False,
+    structures: Any = None,
+    unlabelled: int | None = None,
+    pixel_size: float | str | None = None,
+    phantom_dims: int = 3,
 ) -> Cohort:
     """The labelled data that the settings name.
 
     Args:
         kind: What the bundle reads: "radiograph", "volume", "video" or "mask".
-        dataset_dir: The folder of the published data set.
-        manifest: A list of the user's own files, which takes precedence.
+        dataset_dir: The folder of a published data set. To segment, one with a dataset.json.
+        manifest: The file that lists the user's own cases, or the cases. It takes precedence.
         dataset: Which MedMNIST files, or which NIH label table.
         targets: The manifest's target columns, where they are not evident; or which of NIH's findings.
         download: Fetch a missing MedMNIST file.
@@ -78,90 +86,74 @@ def load_cohort(
         evaluating: Whether a trained model is to be scored. Unless the manifest lists a test split, that is
             then every case that is new to the model, going by `split_file` and `learned_file`.
         learned_file: The model's list of the cases that it was trained on.
+        segment: Whether to learn label maps. A case's target is then its count of voxels of each structure.
+        structures: Their names and values. By default those of a dataset.json, or all that the files hold.
+        unlabelled: The value of voxels that nobody labelled.
+        pixel_size: The setting of that name. 2D images are measured in mm only if it is a number.
+        phantom_dims: Whether the phantoms to segment are 2D or 3D.
+
+    Returns:
+        The cases in their splits, with the task. No image has been decoded.
     """
     scan, targets, meanings = scan_type(kind), as_names(targets), Meanings(blank, uncertain)
-    if isinstance(task, str) and find_task(task).is_dense:
+    trained, synthetic = isinstance(task, Task), manifest is None and dataset_dir is None
+    if synthetic:
+        _announce_phantoms(phantoms, download)
+    if segment and manifest is None:
+        manifest = find_list(Path(dataset_dir or structure_phantoms(phantoms, phantom_dims)))
+        structures = STRUCTURES if synthetic else structures
+    if isinstance(task, str) and find_task(task).is_dense and not segment:
         raise InputError("This bundle does not segment. Train segment_afpe on label maps.")
-    if manifest is not None:
-        cohort = _own_data(
-            scan,
-            Path(manifest),
-            seed=split_seed,
-            targets=targets,
-            task=task,
-            channels=channels,
-            patient_column=patient_column,
-            **vars(meanings),
-        )
-    elif dataset_dir is not None:
-        cohort = _published_data(
-            scan, Request(Path(dataset_dir), dataset, download, download_url, split_seed)
-        )
-    elif download:
-        raise InputError("--download needs --dataset_dir, the folder to download into.")
-    elif phantoms:
-        logger.warning(
-            "SYNTHETIC DATA: without --dataset_dir, this run uses %d generated phantoms.", phantoms
-        )
-        cohort = replace(find_source(scan).phantoms(phantoms), name="phantoms", synthetic=True)
-    else:
-        raise InputError("Name the data to score: give --dataset_dir or --manifest.")
+
     if manifest is None:
-        cohort = _with_targets(cohort, targets) if targets else cohort
-        cohort = _with_task(cohort, task.kind if isinstance(task, Task) else task or cohort.task.kind)
-        cohort = _with_blanks(cohort, blank)
-        warn_unused(f"{cohort.name} has no uncertain findings", uncertain=uncertain)
-        warn_unused(f"{cohort.name} is not a manifest", channels=channels, patient_column=patient_column)
-    if isinstance(task, Task) and cohort.task != task:
-        raise InputError(
-            f"The weights predict {', '.join(task.outputs)}, but {cohort.name} has "
-            f"{', '.join(cohort.task.outputs)}. Name the data that they were trained for."
-        )
-    cohort = hold_out(cohort, fold, split_seed)
-    if evaluating and manifest is not None:
+        if dataset_dir is None:
+            cohort = replace(find_source(scan).phantoms(phantoms), name="phantoms")
+        else:
+            cohort = _read_published(
+                scan, Request(Path(dataset_dir), dataset, download, download_url, split_seed)
+            )
+        cohort = _with_task(_with_findings(cohort, targets, meanings, trained), task)
+        if not trained:
+            refuse_unused(
+                f"{cohort.name} is no manifest",
+                channels=channels,
+                patient_column=patient_column,
+                uncertain=uncertain,
+            )
+    else:
+        if isinstance(manifest, Path | str):
+            roles = {"label_is_value": scan.is_label_map, "segmented": segment, "labelled": True}
+            listing = open_manifest(
+                Path(manifest), as_names(channels), targets, patient_column=patient_column, **roles
+            )
+        else:
+            listing = manifest_of(manifest, patient_column)
+            segment, targets = listing.cases[0].segmentation is not None, targets or listing.free
+        found, listed = _read_listed(listing, scan, targets, task, meanings, segment=segment)
+        path = listing.table.path
+        if segment:
+            named = listed_structures(path)
+            found, listed = measure_structures(listed, path, task, structures, named, unlabelled, pixel_size)
+        elif not trained:
+            refuse_unused("no target is a label map", structures=structures, unlabelled=unlabelled)
+        name = "phantoms" if synthetic else "cases" if listing.cases else _name_of(path)
+        column = listing.roles.get("patient")
+        cohort = split_by_patient(name, found, listed, split_seed, column, patient_column, trained=trained)
+        if not listing.cases:
+            cohort = replace(cohort, tables=(path,), modalities=listed_modalities(path, listing.images))
+        if scan.measured and not segment:
+            cohort = replace(cohort.map(_as_label_map), task=scan.measured)
+
+    _note_positives_only(cohort)
+    cohort = hold_out(replace(cohort, synthetic=synthetic), fold, split_seed)
+    if evaluating and manifest is not None and not synthetic:
         return note_leaks(for_evaluation(cohort, split_file, learned_file))
     return note_leaks(with_saved_split(cohort, split_file, split_seed))
 
 
-@with_caveats
-def cohort_of(
-    cases: Iterable[Case],
-    kind: str,
-    *,
-    task: Task | str | None = None,
-    structures: Any = None,
-    unlabelled: int | None = None,
-    pixel_size: float | str | None = "auto",
-    split_seed: int = 0,
-    split_file: Path | None = None,
-    patient_column: str | None = None,
-) -> Cohort:
-    """The cohort that a manifest of `cases` would give. The arguments are those of `load_cohort`.
-
-    It is a segmentation if the cases' targets are label maps.
-    """
-    scan, cases = scan_type(kind), prepare_cases(cases)
-    manifest, found = as_manifest(cases), scan.measured or Regression(())
-    if cases[0].segmentation is not None:
-        trained = task if isinstance(task, Segmentation) else None
-        found, cases = measure_structures(
-            cases, CASES, task=trained, structures=structures, unlabelled=unlabelled, pixel_size=pixel_size
-        )
-    elif scan.is_label_map:
-        cases = list(map(_as_label_map, cases))
-    elif not manifest.free:
-        raise InputError("The cases have no targets. Give each one, as in Case(scan, target).")
-    else:
-        targets = find_targets(manifest, manifest.free, scan.usual_task.kind, task, Meanings())
-        rows = zip(cases, targets.table.rows, strict=True)
-        found, cases = targets.task, [replace(case, target=targets.read(row)) for case, row in rows]
-    table, column = manifest.table, manifest.roles.get("split")
-    splits = [column and read_split_name(table, row, column) for row in table.rows]
-    listed = list(zip(splits, cases, strict=True))
-    cohort = split_by_patient(
-        "cases", found, listed, split_seed, None, patient_column, trained=isinstance(task, Task)
-    )
-    return note_leaks(with_saved_split(cohort, split_file, split_seed))
+def cohort_of(cases: Iterable[Case], kind: str, **settings: Any) -> Cohort:
+    """`load_cohort` for cases that were made in Python. Targets that are label maps make a segmentation."""
+    return load_cohort(kind, manifest=cases, **settings)
 
 
 def read_cases(path: Path | str, kind: str, channels: Sequence[str] | None = None) -> list[Case]:
@@ -174,13 +166,40 @@ def read_cases(path: Path | str, kind: str, channels: Sequence[str] | None = Non
     return list(map(_as_label_map, cases)) if scan.is_label_map else cases
 
 
-def _own_data(scan: ScanType, manifest: Path, **options: Any) -> Cohort:
-    cohort = read_manifest(
-        manifest, default_kind=scan.usual_task.kind, needs_targets=not scan.is_label_map, **options
+def _announce_phantoms(count: int, download: bool) -> None:
+    if download:
+        raise InputError("--download needs --dataset_dir, the folder to download into.")
+    if not count:
+        raise InputError("Name the data to score: give --dataset_dir or --manifest.")
+    logger.warning(
+        "SYNTHETIC DATA: without --dataset_dir or --manifest, this run uses %d generated phantoms.", count
     )
-    if scan.measured is None:
-        return cohort
-    return replace(cohort.map(_as_label_map), task=scan.measured)
+
+
+def _name_of(manifest: Path) -> str:
+    return manifest.resolve().parent.name if manifest.name in LISTS else manifest.stem
+
+
+def _read_listed(
+    manifest: Manifest,
+    scan: ScanType,
+    targets: Sequence[str],
+    task: Task | str | None,
+    meanings: Meanings,
+    *,
+    segment: bool,
+) -> tuple[Task, Listed]:
+    """The cases, with their targets where those are listed and not measured on label maps."""
+    found: Task = Regression(())
+    problems, read_target = Problems(), None
+    if not (segment or scan.is_label_map):
+        with problems.collect():
+            found, table, read_target = find_targets(manifest, targets, scan.usual_task.kind, task, meanings)
+            manifest = replace(manifest, table=table)
+    elif not isinstance(task, Task):
+        stated = task != "segmentation" and task
+        refuse_unused("the targets come from label maps", targets=targets, task=stated, **vars(meanings))
+    return found, read_labelled(manifest, read_target, problems)
 
 
 def _as_label_map(case: Case) -> Case:
@@ -191,7 +210,7 @@ def _as_label_map(case: Case) -> Case:
     return replace(case, scan=case.mask or case.scan, mask=None)
 
 
-def _published_data(scan: ScanType, request: Request) -> Cohort:
+def _read_published(scan: ScanType, request: Request) -> Cohort:
     folder = request.folder
     if folder.is_file():
         raise InputError(f"dataset_dir {folder} is a file. Give its folder, or pass a list as --manifest.")
@@ -200,44 +219,48 @@ def _published_data(scan: ScanType, request: Request) -> Cohort:
     return find_source(scan, folder, request.dataset).read(request)
 
 
-def _with_targets(cohort: Cohort, targets: Sequence[str]) -> Cohort:
-    """A published data set with only some of its findings."""
+def _with_findings(cohort: Cohort, names: Sequence[str], meanings: Meanings, trained: bool) -> Cohort:
+    """A published data set with only the findings that the user `names`, and its empty cells filled."""
     if not isinstance(cohort.task, Multilabel):
-        logger.warning("targets has no effect: %s has no columns to choose among.", cohort.name)
+        if not trained:
+            refuse_unused(f"{cohort.name} has no findings", targets=names, blank=meanings.blank)
         return cohort
-    places = {name_key(name): place for place, name in enumerate(cohort.task.outputs)}
-    for name in targets:
-        if name_key(name) not in places:
-            raise unknown_name("finding", name, cohort.task.outputs)
-    kept = list(dict.fromkeys(places[name_key(name)] for name in targets))
-    chosen = cohort.map(
-        lambda case: replace(case, target=case.target and tuple(case.target[i] for i in kept))
-    )
-    return replace(chosen, task=Multilabel(tuple(cohort.task.outputs[place] for place in kept)))
+    indices = {name_key(name): index for index, name in enumerate(cohort.task.outputs)}
+    if unknown := [name for name in names if name_key(name) not in indices]:
+        raise unknown_name("finding", unknown[0], cohort.task.outputs)
+    kept = list(dict.fromkeys(indices[name_key(name)] for name in names or cohort.task.outputs))
+    count = int(np.isnan([case.target for case in cohort.every_case()])[:, kept].sum())
+    refuse_unused(f"{cohort.name} has no empty cells", blank=not (count or trained) and meanings.blank)
+    blank = read_unmarked(+Counter({"": count}), meanings).get("", np.nan)
+
+    def choose(case: Case) -> Case:
+        return replace(
+            case, target=tuple(blank if math.isnan(case.target[i]) else case.target[i] for i in kept)
+        )
+
+    return replace(cohort.map(choose), task=Multilabel(tuple(cohort.task.outputs[i] for i in kept)))
 
 
-def _with_blanks(cohort: Cohort, blank: str | None) -> Cohort:
-    """A published data set whose unknown findings, its empty cells, mean what `blank` says."""
-    targets = [case.target for cases in cohort.splits.values() for case in cases if case.target]
-    if not (count := sum(map(math.isnan, chain.from_iterable(targets)))):
-        warn_unused(f"{cohort.name} has no empty cells", blank=blank)
-        return cohort
-    if blank:
-        logger.info("%s: %d empty cell(s) count as %s.", cohort.name, count, blank)
-    value = MEANINGS[blank or "unknown"]
-
-    def fill(target: Sequence[float]) -> tuple[float, ...]:
-        return tuple(value if math.isnan(cell) else cell for cell in target)
-
-    columns = zip(cohort.task.outputs, map(fill, zip(*targets, strict=True)), strict=True)
-    warn_of_positives_only(
-        cohort.name, [name for name, cells in columns if 1 in cells and 0 not in cells], "blank"
-    )
-    return cohort.map(lambda case: replace(case, target=case.target and fill(case.target)))
-
-
-def _with_task(cohort: Cohort, kind: str) -> Cohort:
+def _with_task(cohort: Cohort, task: Task | str | None) -> Cohort:
     """A published data set under a variant of its own task, such as one with another loss."""
-    if not issubclass(task := find_task(kind), type(cohort.task)):
+    kind = task.kind if isinstance(task, Task) else task or cohort.task.kind
+    if not issubclass(variant := find_task(kind), type(cohort.task)):
         raise InputError(f"{cohort.name} is a {cohort.task.kind} data set, so its task cannot be {kind}.")
-    return replace(cohort, task=task(cohort.task.outputs))
+    if isinstance(task, Task) and cohort.task.outputs != task.outputs:
+        raise InputError(
+            f"The weights predict {', '.join(task.outputs)}, but {cohort.name} has "
+            f"{', '.join(cohort.task.outputs)}. Name the data that they were trained for."
+        )
+    return replace(cohort, task=variant(cohort.task.outputs))
+
+
+def _note_positives_only(cohort: Cohort) -> None:
+    if not isinstance(cohort.task, Multilabel):
+        return
+    targets = np.array([case.target for case in cohort.every_case()])
+    if (always := (targets == 1).any(axis=0) & ~(targets == 0).any(axis=0)).any():
+        names = ", ".join(np.compress(always, cohort.task.outputs))
+        caveat(
+            f"Nothing can be learned or scored for a finding with only positive cases: {names}.",
+            "If an empty cell or -1 means absent, give --blank negative or --uncertain negative.",
+        )

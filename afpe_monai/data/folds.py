@@ -28,13 +28,8 @@ def held_back(cohort: Cohort) -> list[Case]:
 
 def make_folds(cohort: Cohort, by: int | str, seed: int) -> Folds:
     """The cases of each fold, by its name. `by` is their number, or the column that names them."""
-    splits = [split for split in SPLITS if split != "test" or not held_back(cohort)]
-    listed = [(split, case) for split in splits for case in cohort.splits[split]]
-    if len({case.id for _, case in listed}) < len(
-        listed
-    ):  # as in a published array, which numbers each split
-        listed = [(split, replace(case, id=f"{split}/{case.id}")) for split, case in listed]
-    cases = sorted((case for _, case in listed), key=lambda case: case.id)
+    pooled = replace(cohort, splits=cohort.splits | {"test": []}) if held_back(cohort) else cohort
+    cases = sorted(pooled.every_case(), key=lambda case: case.id)
     folds = _draw(cohort, cases, by, seed) if isinstance(by, int) else _follow(cases, by)
     if not 2 <= len(folds) <= MOST_FOLDS:
         raise InputError(f"{by} gives {len(folds)} fold(s), where 2 to {MOST_FOLDS} are needed.")

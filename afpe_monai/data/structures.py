@@ -15,7 +15,6 @@ from monai.data import MetaTensor
 from scipy import ndimage
 from tqdm import tqdm
 
-from afpe_monai.data.cases import Case
 from afpe_monai.data.identity import scan_digest
 from afpe_monai.data.readers import read_mask
 from afpe_monai.data.readers.formats import kind_by_name, list_folder
@@ -25,9 +24,11 @@ from afpe_monai.data.scan import Scan
 from afpe_monai.data.scans import MASK
 from afpe_monai.data.sources.paths import split_suffix
 from afpe_monai.data.sources.problems import Problems, caveat
+from afpe_monai.data.sources.splitting import Listed
 from afpe_monai.errors import InputError, unknown_name
 from afpe_monai.files import cache_root, read_json, write_json
 from afpe_monai.tables import name_key
+from afpe_monai.tasks import Task
 from afpe_monai.tasks.segmentation import BACKGROUND, MAX_STRUCTURES, UNLABELLED, Segmentation
 from afpe_monai.version import __version__
 
@@ -60,34 +61,33 @@ class Contents(NamedTuple):
 
 
 def measure_structures(
-    cases: Sequence[Case],
+    listed: Listed,
     source: Path,
-    *,
-    task: Segmentation | None,
+    task: Task | str | None,
     structures: Any,
-    listed: Any = None,
+    labels: Any,
     unlabelled: int | None,
     pixel_size: float | str | None,
-) -> tuple[Segmentation, list[Case]]:
-    """The task, and `cases` with the count of voxels of each structure as their targets.
+) -> tuple[Segmentation, Listed]:
+    """The task, and the cases with the count of voxels of each structure as their targets.
 
     Args:
         source: What lists the cases, for messages.
-        listed: The structures that a dataset.json names. The other arguments are `load_cohort`'s.
+        labels: The structures that a dataset.json names. The other arguments are `load_cohort`'s.
     """
     files, problems = [], Problems()
-    for case in tqdm(cases, "Finding the labels", leave=False, delay=2, disable=None):
+    for _, case in tqdm(listed, "Finding the labels", leave=False, delay=2, disable=None):
         with problems.collect():
             files.append(survey(case.segmentation or Path()))
     problems.raise_if_any(source)
     if len(kinds := {file.is_2d: file.source for file in files}) > 1:
         raise InputError(f"{source} mixes volumes with 2D images, such as {kinds[True]}. List one kind.")
 
-    named = read_structures(structures or listed)
+    named = read_structures(structures or labels)
     if unlabelled is None:  # nnU-Net's name for it
         unlabelled = next((values[0] for name, values in named.items() if name_key(name) == "ignore"), None)
     named = {name: values for name, values in named.items() if unlabelled not in values}
-    if task is not None:
+    if isinstance(task, Segmentation):
         task = _on_other_values(task, named, unlabelled, stated=bool(structures))
     else:
         unit = "ml" if not files[0].is_2d else "mm2" if isinstance(pixel_size, int | float) else "px"
@@ -95,7 +95,10 @@ def measure_structures(
             Segmentation((), (), unlabelled, unit), named or find_structures(files, unlabelled)
         )
     _check_values(task, files, were_found=not named)
-    return task, [replace(c, target=_count_voxels(task, file)) for c, file in zip(cases, files, strict=True)]
+    return task, [
+        (split, replace(case, target=_count_voxels(task, file)))
+        for (split, case), file in zip(listed, files, strict=True)
+    ]
 
 
 def mask_files(source: Path | Scan) -> list[Path]:
@@ -152,7 +155,7 @@ def _read_contents(source: Path | Scan) -> Contents:
         labels, names, is_2d = source.voxels, source.meta.get("label_names", {}), source.kind != "volume"
         if labels.dtype.kind == "f" and (labels % 1 != 0).any():
             raise InputError(f"{source} is no label map. Give each voxel one whole number.")
-    elif is_2d := is_picture(source):
+    elif is_2d := bool(is_picture(source)):
         labels, names = read_label_picture(source)[None], {}
     else:
         mask = read_mask(source)

@@ -9,9 +9,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from afpe_monai.errors import InputError, unknown_name
-from afpe_monai.tables import Row, Table, name_key
-from afpe_monai.tasks.cells import Meanings, warn_unused
-from afpe_monai.tasks.findings import TargetReader
+from afpe_monai.tables import name_key
 from afpe_monai.tasks.scorers import Scorer, divide
 
 Direction = Literal["higher", "lower"]
@@ -24,7 +22,8 @@ _DIRECTIONS: dict[str, Direction] = {}
 class Task(ABC):
     """A kind of prediction, with the name of each output in the network's order.
 
-    Targets are `(cases, outputs)`, and NaN where unknown.
+    Targets are `(cases, outputs)`, and NaN where unknown. A manifest's cells are read as classes for a
+    subclass of `Multiclass`, as findings for one of `Multilabel`, and otherwise as numbers.
 
     Attributes:
         kind: The key that bundles store. For a class from outside the package, `module.Class`.
@@ -48,6 +47,10 @@ class Task(ABC):
     is_dense: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
+        if hasattr(cls, "read_target"):  # It would be ignored in silence.
+            raise TypeError(
+                "A task reads no table. Remove read_target, and put its numbers into the manifest."
+            )
         if "kind" not in vars(cls):
             cls.kind = f"{cls.__module__}.{cls.__qualname__}"
         for name, direction in cls.metrics.items():
@@ -74,29 +77,6 @@ class Task(ABC):
     def columns(self) -> tuple[str, ...]:
         """What follows `pred_` and `true_` in predictions.csv, for each output."""
         return self.outputs
-
-    @classmethod
-    def from_columns(cls, table: Table, columns: Sequence[str]) -> Self:
-        """The task of learning these columns of a manifest."""
-        return cls(tuple(columns))
-
-    @classmethod
-    def joins_rows(cls, table: Table, columns: Sequence[str]) -> bool:
-        """Whether a case may have several rows, whose cells in the one column then make a list."""
-        return False
-
-    def is_named_in(self, table: Table, column: str) -> bool:
-        """Whether the cells of `column` name outputs, so that it can stand for a column for each."""
-        return False
-
-    def target_reader(self, table: Table, columns: Sequence[str], meanings: Meanings) -> TargetReader:
-        """What reads each row's target. The place for what must be settled once for the whole table."""
-        warn_unused(f"it applies to findings, and the task is {self.kind}", **vars(meanings))
-        return lambda row: self.read_target(table, row, columns)
-
-    @abstractmethod
-    def read_target(self, table: Table, row: Row, columns: Sequence[str]) -> tuple[float, ...]:
-        """One number for each output."""
 
     @abstractmethod
     def strata(self, targets: np.ndarray) -> list[str]:

@@ -2,8 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from functools import cached_property
-from typing import ClassVar, Self
+from typing import ClassVar
 
 import numpy as np
 from scipy import special
@@ -11,10 +10,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from afpe_monai.errors import InputError
-from afpe_monai.tables import Row, Table, is_missing, name_key
-from afpe_monai.tasks import findings
+from afpe_monai.tables import name_key
 from afpe_monai.tasks.base import Direction, Task
-from afpe_monai.tasks.cells import Meanings, as_flag, class_key, find_classes, known_cells, read_flag
 from afpe_monai.tasks.scorers import Scorer, divide, ranking_scorer
 
 DESCRIBED_CLASSES = 3
@@ -25,9 +22,6 @@ class Classification(Task):
 
     gives_probabilities = True
     unscorable = "no positive or no negative case"
-
-    def read_target(self, table: Table, row: Row, columns: Sequence[str]) -> tuple[float, ...]:
-        return tuple(read_flag(table, row, column) for column in columns)
 
     def strata(self, targets: np.ndarray) -> list[str]:
         """Each case's rarest class. Classes count by name, so their order does not matter."""
@@ -65,28 +59,12 @@ class Classification(Task):
 
 
 class Multiclass(Classification):
-    """Exactly one class for each case, from a column of names or from a 0/1 column for each class."""
+    """Exactly one class for each case."""
 
     kind = "multiclass"
     metrics: ClassVar[Mapping[str, Direction]] = {"auroc": "higher", "accuracy": "higher"}
     overall_metrics: ClassVar[tuple[str, ...]] = ("accuracy",)
     figures = ("classes", "confusion", "roc")
-
-    @classmethod
-    def from_columns(cls, table: Table, columns: Sequence[str]) -> Self:
-        if len(columns) > 1:
-            return cls(tuple(columns))
-        return cls(find_classes(table, columns[0]))
-
-    def is_named_in(self, table: Table, column: str) -> bool:
-        return any(self._place(value) is not None for value in set(known_cells(table, [column])))
-
-    def read_target(self, table: Table, row: Row, columns: Sequence[str]) -> tuple[float, ...]:
-        if len(columns) == 1:
-            return self._read_class(table, row, columns[0])
-        if sum(flags := super().read_target(table, row, columns)) != 1:
-            raise InputError(f"{table.where(row)}: write 1 in one of {', '.join(columns)} and 0 in the rest.")
-        return flags
 
     def losses(self, output: Tensor, target: Tensor) -> Tensor:
         return functional.cross_entropy(output, target, reduction="none")
@@ -107,28 +85,6 @@ class Multiclass(Classification):
         correct = labelled & (predicted.argmax(axis=1) == true.argmax(axis=1))
         return lambda weights: by_class(weights) | {"accuracy": divide(correct @ weights, labelled @ weights)}
 
-    @cached_property
-    def _class_keys(self) -> list[str]:
-        return [class_key(name) for name in self.outputs]
-
-    def _place(self, text: str) -> int | None:
-        """Which class a cell names. Where the classes are a yes and a no, any spelling of those will do."""
-        if (key := class_key(text)) in self._class_keys:
-            return self._class_keys.index(key)
-        flags = list(map(as_flag, self.outputs))
-        return (
-            flags.index(flag) if flags in ([0, 1], [1, 0]) and (flag := as_flag(text)) is not None else None
-        )
-
-    def _read_class(self, table: Table, row: Row, column: str) -> tuple[float, ...]:
-        if (place := self._place(row[column])) is not None:
-            return tuple(float(index == place) for index in range(len(self.outputs)))
-        if is_missing(row[column]):
-            raise InputError(f"{table.where(row)}: {column} has no value. Fill it in or remove the row.")
-        raise InputError(
-            f"{table.where(row)}: unknown class {row[column]!r}. Known: {', '.join(self.outputs)}."
-        )
-
 
 class Multilabel(Classification):
     """Findings that are each present, absent or unknown."""
@@ -136,27 +92,6 @@ class Multilabel(Classification):
     kind = "multilabel"
     metrics: ClassVar[Mapping[str, Direction]] = {"auprc": "higher", "auroc": "higher"}
     figures = ("classes", "precision-recall")
-
-    @classmethod
-    def from_columns(cls, table: Table, columns: Sequence[str]) -> Self:
-        named = findings.names_findings(table, columns)
-        return cls(findings.find_findings(table, columns[0]) if named else tuple(columns))
-
-    @classmethod
-    def joins_rows(cls, table: Table, columns: Sequence[str]) -> bool:
-        return findings.names_findings(table, columns)
-
-    def is_named_in(self, table: Table, column: str) -> bool:
-        lists = findings.split_lists(table, column, self.outputs).values()
-        keys = {class_key(name) for names in lists for name in names}
-        return not keys.isdisjoint(map(class_key, self.outputs))
-
-    def target_reader(
-        self, table: Table, columns: Sequence[str], meanings: Meanings
-    ) -> findings.TargetReader:
-        if len(columns) < len(self.outputs) or findings.names_findings(table, columns):
-            return findings.list_reader(table, columns[0], self.outputs, meanings)
-        return findings.column_reader(table, columns, meanings)
 
     def losses(self, output: Tensor, target: Tensor) -> Tensor:
         return functional.binary_cross_entropy_with_logits(output, target, reduction="none")

@@ -1,15 +1,13 @@
 """One or more measurements for each case."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import ClassVar
 
 import numpy as np
 from torch import Tensor, nn
 from torch.nn import functional
 
-from afpe_monai.errors import InputError
-from afpe_monai.tables import Row, Table
 from afpe_monai.tasks.base import Direction, Task
 from afpe_monai.tasks.scorers import Scorer, error_scorer
 
@@ -18,19 +16,12 @@ MAX_QUANTILES = 10
 
 
 class Regression(Task):
-    """Numbers in their own units, from a column each."""
+    """Numbers in their own units."""
 
     kind = "regression"
     metrics: ClassVar[Mapping[str, Direction]] = {"r2": "higher", "mae": "lower", "rmse": "lower"}
     figures = ("scatter",)
     unscorable = "no R² without two different true values"
-
-    def read_target(self, table: Table, row: Row, columns: Sequence[str]) -> tuple[float, ...]:
-        values = tuple(table.number(row, column) for column in columns)
-        for column, value in zip(columns, values, strict=True):
-            if not math.isfinite(value):
-                raise InputError(f"{table.where(row)}: {column} has no value. Fill it in or remove the row.")
-        return values
 
     def strata(self, targets: np.ndarray) -> list[str]:
         """Quantiles of the output whose name sorts first, so the order of the outputs does not matter."""

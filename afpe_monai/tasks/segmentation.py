@@ -8,7 +8,6 @@ import numpy as np
 from monai.losses import DiceCELoss
 from torch import Tensor
 
-from afpe_monai.tables import Row, Table
 from afpe_monai.tasks.base import Direction, Task
 from afpe_monai.tasks.scorers import Scorer, mean_scorer
 
@@ -71,9 +70,6 @@ class Segmentation(Task):
     @property
     def columns(self) -> tuple[str, ...]:
         return tuple(f"{name}_{self.unit}" for name in self.outputs)
-
-    def read_target(self, table: Table, row: Row, columns: Sequence[str]) -> tuple[float, ...]:
-        raise TypeError("The targets of a segmentation are in its label maps, and in no table.")
 
     def strata(self, targets: np.ndarray) -> list[str]:
         """The rarest structure of each case."""

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from afpe_monai.data.cases import Case
 from afpe_monai.data.sources.decathlon import listed_images, read_decathlon
 from afpe_monai.data.sources.paths import Files, find_as_listed, is_dicom, is_scan_name, portable
 from afpe_monai.data.sources.patients import BY_CASE, BY_FOLDER, CASE_COLUMN, PATIENT_COLUMNS
@@ -23,7 +24,7 @@ _IMAGE_NAMES = (
 # The other columns that are not targets, each under the names that it goes by.
 _ROLES = {
     "split": ("split", "subset", "partition", "set"),
-    "group": PATIENT_COLUMNS,
+    "patient": PATIENT_COLUMNS,
     "mask": ("mask",),
     "label": ("mask_label",),
     "spacing": ("spacing",),
@@ -48,18 +49,20 @@ class Manifest:
         images: Those that hold a case's images, in order.
         roles: The column for each of `_ROLES` that the table fills.
         free: Those that may be targets.
+        cases: One for each row, if they were made in Python.
     """
 
     table: Table
     images: list[str]
     roles: dict[str, str]
     free: list[str]
+    cases: Sequence[Case] = ()
 
 
 def open_manifest(
     path: Path,
     channels: Sequence[str],
-    targets: Sequence[str],
+    targets: Sequence[str] = (),
     *,
     labelled: bool,
     label_is_value: bool,
@@ -74,21 +77,37 @@ def open_manifest(
         segmented: Whether a column names the label maps to learn.
         patient_column: The setting of that name.
     """
-    table = _read(path, channels, labelled=labelled, name_classes=not label_is_value)
+    table = _read(path, channels, labelled=labelled, name_classes=not (label_is_value or segmented))
     taken = {table.find(name) for name in targets}
     images = _image_columns(table, channels, taken)
-    learned = {"segmentation": _segmentation_column(table, images)} if segmented else {}
-    roles = _find_roles(table, {*taken, *images, *learned.values()}, label_is_value) | learned
-    if patient_column not in (None, BY_CASE, BY_FOLDER):
-        roles["group"] = table.column(str(patient_column))
+    roles = find_roles(table, {*taken, *images}, patient_column)
+    if segmented:  # It sees the whole scan, so a mask is among the unused files.
+        roles = {role: column for role, column in roles.items() if role not in ("mask", "label")}
+        roles["segmentation"] = _segmentation_column(table, images)
+    elif label := _find_first(table, ["label"], {*taken, *images}):
+        if any(is_scan_name(row[label]) for row in table.rows):
+            roles.setdefault("mask", label)
+        elif label_is_value:
+            roles.setdefault("label", label)
     others = [column for column in table.columns if column not in (*images, *roles.values())]
     if "split" in roles and not any(row[roles["split"]] for row in table.rows):
         del roles["split"]
     scans = [column for column in others if column not in taken and _names_scans(table, column)]
     _warn_of_unused(table, images, scans, stated=bool(channels))
-    others = [column for column in others if not CASE_COLUMN.fullmatch(name_key(column))]
-    free = [column for column in others if column not in scans and name_key(column) != "image"]
+    free = [
+        c
+        for c in others
+        if c not in scans and name_key(c) != "image" and not CASE_COLUMN.fullmatch(name_key(c))
+    ]
     return Manifest(table, images, roles, free)
+
+
+def find_roles(table: Table, taken: set[str | None], patient_column: str | None) -> dict[str, str]:
+    """The column for each of `_ROLES` that the table has, but for those that are `taken`."""
+    roles = {role: column for role, names in _ROLES.items() if (column := _find_first(table, names, taken))}
+    if patient_column not in (None, BY_CASE, BY_FOLDER):
+        roles["patient"] = table.column(str(patient_column))
+    return roles
 
 
 def find_image_columns(path: Path) -> list[str]:
@@ -134,16 +153,6 @@ def _find_first(table: Table, names: Sequence[str], taken: set[str | None]) -> s
     return next((column for name in names if (column := table.find(name)) and column not in taken), None)
 
 
-def _find_roles(table: Table, taken: set[str | None], label_is_value: bool) -> dict[str, str]:
-    roles = {role: column for role, names in _ROLES.items() if (column := _find_first(table, names, taken))}
-    if label := _find_first(table, ["label"], taken):
-        if any(is_scan_name(row[label]) for row in table.rows):
-            roles.setdefault("mask", label)
-        elif label_is_value:
-            roles.setdefault("label", label)
-    return roles
-
-
 def _segmentation_column(table: Table, images: Sequence[str]) -> str:
     for name in _SEGMENTATION_NAMES:
         if (
@@ -181,7 +190,7 @@ def _names_scans(table: Table, column: str) -> bool:
         return True
     # Scans are often sorted into a folder for each class or patient, whose name is then no scan's.
     if not any("/" in name for name in names) and (
-        name_key(column) in (*TARGET_NAMES, *map(name_key, _ROLES["group"])) or len(set(names)) < len(names)
+        name_key(column) in (*TARGET_NAMES, *map(name_key, _ROLES["patient"])) or len(set(names)) < len(names)
     ):
         return False
     paths = filter(None, (find_as_listed(table.path.parent, name) for name in names))

@@ -7,14 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from afpe_monai.data.readers.formats import list_folder
+from afpe_monai.data.sources.labels import NO_FINDING, is_mark
 from afpe_monai.data.sources.paths import portable, split_suffix
 from afpe_monai.data.sources.problems import Problems
 from afpe_monai.data.sources.splitting import SPLIT_NAMES
 from afpe_monai.errors import InputError
 from afpe_monai.files import read_json
 from afpe_monai.tables import Row, Table, is_missing, name_key, parse_number
-from afpe_monai.tasks.cells import is_mark
-from afpe_monai.tasks.findings import NO_FINDING
 
 logger = logging.getLogger(__name__)
 
@@ -70,6 +69,12 @@ def listed_images(table: Table, column: str) -> list[str]:
     """`column`, and after it those that the rest of an entry's list of images went to."""
     further = filter(_FURTHER_IMAGE.fullmatch, table.columns)
     return [column, *further] if isinstance(table, _Entries) and column == "image" else [column]
+
+
+def listed_structures(path: Path) -> Any:
+    """The "labels" of a dataset.json, without the background that a list starts with."""
+    labels = read_json(path).get("labels") if path.suffix.lower() == ".json" else None
+    return labels[1:] if isinstance(labels, list) else labels
 
 
 def listed_modalities(path: Path, columns: list[str]) -> tuple[str, ...]:

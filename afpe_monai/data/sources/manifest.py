@@ -1,134 +1,56 @@
-"""A user's own data, listed in a table or a Decathlon-style JSON file."""
+"""From a manifest's rows to cases. Cases that were made in Python are read as a manifest too."""
 
 import logging
 import re
 import unicodedata
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from afpe_monai.data.cases import Case, Cohort
-from afpe_monai.data.sources.columns import Manifest, open_manifest
-from afpe_monai.data.sources.paths import Files, portable
+import numpy as np
+
+from afpe_monai.data.cases import Case, as_cell
+from afpe_monai.data.scan import Scan
+from afpe_monai.data.sources.columns import Manifest, find_roles, open_manifest
+from afpe_monai.data.sources.labels import TargetReader
+from afpe_monai.data.sources.paths import Files, is_scan_name, portable
 from afpe_monai.data.sources.problems import Problems
-from afpe_monai.data.sources.splitting import read_split_name, split_by_patient
-from afpe_monai.data.sources.targets import find_targets
+from afpe_monai.data.sources.splitting import Listed, read_split_name
 from afpe_monai.errors import InputError
 from afpe_monai.tables import Row, Table, is_missing
-from afpe_monai.tasks import Regression, Task
-from afpe_monai.tasks.cells import Meanings, warn_unused
 
 logger = logging.getLogger(__name__)
 
-_Readers = dict[str, Callable[[Row], Any]]
+_ID = "id of the case"
+
+_Readers = dict[str, Callable[[Row], Any]]  # What reads each of a case's fields from its row.
 
 
-def read_manifest(
-    path: Path,
-    *,
-    default_kind: str,
-    seed: int,
-    targets: Sequence[str] | None = None,
-    task: Task | str | None = None,
-    needs_targets: bool = True,
-    blank: str | None = None,
-    uncertain: str | None = None,
-    channels: Sequence[str] | None = None,
-    patient_column: str | None = None,
-) -> Cohort:
-    """Read a manifest (see docs/reference/data.md) without opening any image.
-
-    Args:
-        path: A CSV file, a workbook, or a Decathlon-style `.json`.
-        default_kind: The kind of task to take where the targets fit several.
-        seed: Seeds whatever part of the split the manifest leaves open.
-        targets: The columns to predict, where that is not clear.
-        task: The kind of task; or a trained bundle's task, to read the targets in its order.
-        needs_targets: False where the caller computes the targets itself.
-        blank: What an empty cell means among findings: "unknown" (the default), "negative" or "positive".
-        uncertain: The same for -1.
-        channels: The columns that hold a case's images, in order.
-        patient_column: As in `load_cohort`.
-    """
-    targets, meanings = as_names(targets), Meanings(blank, uncertain)
-    manifest = open_manifest(
-        path,
-        as_names(channels),
-        targets,
-        labelled=True,
-        label_is_value=not needs_targets,
-        patient_column=patient_column,
-    )
-    problems = Problems()
-    found_task: Task = Regression(())
-    readers = _labelled_readers(manifest)
-    if needs_targets:
-        with problems.collect():
-            found = find_targets(manifest, targets, default_kind, task, meanings)
-            manifest, found_task, readers["target"] = (
-                replace(manifest, table=found.table),
-                found.task,
-                found.read,
-            )
-    else:
-        stated_task = isinstance(task, str) and task
-        warn_unused("the targets are not listed", targets=targets, task=stated_task, **vars(meanings))
-    listed = _list_cases(path, manifest, readers, problems)
-    column, trained = manifest.roles.get("group"), isinstance(task, Task)
-    cohort = split_by_patient(path.stem, found_task, listed, seed, column, patient_column, trained=trained)
-    return replace(cohort, tables=(path,))
-
-
-def read_segmented(
-    path: Path, channels: Sequence[str] | None, patient_column: str | None
-) -> tuple[Manifest, list[tuple[str | None, Case]]]:
-    """A manifest with label maps to learn, and each of its cases after its split, if one is listed."""
-    manifest = open_manifest(
-        path,
-        as_names(channels),
-        (),
-        labelled=True,
-        label_is_value=True,
-        segmented=True,
-        patient_column=patient_column,
-    )
-    if mask := manifest.roles.pop("mask", None):
-        logger.warning("%s: the column %s is not used. A segmentation sees the whole scan.", path.name, mask)
-    manifest.roles.pop("label", None)
-    label_maps = Files(manifest.table, manifest.roles["segmentation"], search=False)
-    readers = _labelled_readers(manifest) | {"segmentation": label_maps.existing}
-    return manifest, _list_cases(path, manifest, readers, Problems())
-
-
-def _labelled_readers(manifest: Manifest) -> _Readers:
-    readers = _readers(manifest, Files.existing) | {"cells": lambda row: row.cells}
-    if split_column := manifest.roles.get("split"):
-        readers["split"] = partial(read_split_name, manifest.table, column=split_column)
-    return readers
-
-
-def _list_cases(
-    path: Path, manifest: Manifest, readers: _Readers, problems: Problems
-) -> list[tuple[str | None, Case]]:
+def read_labelled(manifest: Manifest, read_target: TargetReader | None, problems: Problems) -> Listed:
+    """Each case after its split, if one is listed. It raises `problems`, with those that it finds."""
+    readers = _readers(manifest, Files.existing) | ({"target": read_target} if read_target else {})
+    if column := manifest.roles.get("split"):
+        readers["split"] = partial(read_split_name, manifest.table, column=column)
     listed = []
     lines: dict[tuple[Any, ...], int] = {}
     for row, split, case in _read_rows(manifest, readers, problems):
-        if (first := lines.setdefault(_identity(case), row.line)) != row.line:
-            mend = ", or if each row names one finding, give --task multilabel" * ("target" in readers)
+        files = (case.id,) if manifest.cases else (case.scan, case.channels, case.mask, case.label)
+        if (first := lines.setdefault(files, row.line)) != row.line:
+            mend = ", or if each row names one finding, give --task multilabel" * bool(read_target)
             problems.append(
                 f"{manifest.table.where(row)}: {case.id} is listed twice (also at {first}). Remove one{mend}."
             )
-        listed.append((split, case))
-    problems.raise_if_any(path)
+        listed.append((split, replace(case, cells=case.cells if manifest.cases else row.cells)))
+    problems.raise_if_any(manifest.table.path)
     return listed
 
 
 def read_unlabelled(path: Path, channels: Sequence[str] | None, *, label_is_value: bool) -> list[Case]:
     """A manifest's cases in its order, whether or not their files exist. Labels and splits are ignored."""
-    manifest = open_manifest(path, as_names(channels), (), labelled=False, label_is_value=label_is_value)
+    manifest = open_manifest(path, as_names(channels), labelled=False, label_is_value=label_is_value)
     problems = Problems()
     cases: dict[str, Case] = {}
     for row, _, case in _read_rows(manifest, _readers(manifest, Files.listed), problems):
@@ -149,17 +71,19 @@ def as_names(setting: Sequence[str] | None) -> list[str]:
 
 
 def _readers(manifest: Manifest, locate: Callable[[Files, Row], Path]) -> _Readers:
-    """What reads each of a case's fields, but for its id and target."""
     table, roles = manifest.table, manifest.roles
+    cells = {"patient": _read_patient, "label": _read_mask_label, "spacing": _read_spacing}
+    readers: _Readers = {f: partial(read, table, column=roles[f]) for f, read in cells.items() if f in roles}
+    if manifest.cases:
+        return readers
     first, *others = (Files(table, column, search=True) for column in manifest.images)
-    readers: _Readers = {"scan": partial(locate, first)}
+    readers["scan"] = partial(locate, first)
     readers["channels"] = lambda row: tuple(locate(files, row) for files in others)
     if "mask" in roles:
         masks = Files(table, roles["mask"], search=False)  # A search by id might find the image.
         readers["mask"] = lambda row: locate(masks, row) if row[roles["mask"]] else None
-    for role, read in (("group", _read_patient), ("label", _read_mask_label), ("spacing", _read_spacing)):
-        if role in roles:
-            readers["patient" if role == "group" else role] = partial(read, table, column=roles[role])
+    if "segmentation" in roles:
+        readers["segmentation"] = partial(locate, Files(table, roles["segmentation"], search=False))
     return readers
 
 
@@ -175,14 +99,13 @@ def _read_rows(
         if len(fields) < len(readers):
             continue
         split = fields.pop("split", None)
+        if manifest.cases:
+            yield row, split, replace(manifest.cases[row.line], **fields)
+            continue
         case = Case(id=name if fields.get("label") is None else f"{name}#{fields['label']}", **fields)
         if len({case.scan, *case.channels}) < len(manifest.images):
             problems.append(f"{manifest.table.where(row)}: two channels are the same file. Correct a path.")
         yield row, split, case
-
-
-def _identity(case: Case) -> tuple[Any, ...]:
-    return case.scan, case.channels, case.mask, case.label
 
 
 def _names(manifest: Manifest) -> list[str]:
@@ -230,3 +153,72 @@ def _read_spacing(table: Table, row: Row, column: str) -> tuple[float, ...] | No
     raise InputError(
         f"{table.where(row)}: {column} is {row[column]!r}. Write mm per axis, such as 0.7 0.7 3."
     )
+
+
+class _CaseTable(Table):
+    def where(self, row: Row) -> str:
+        return f"Case {row[_ID]}"
+
+
+def manifest_of(given: Iterable[Case], patient_column: str | None) -> Manifest:
+    """A row for each case, with its covariates and its target. A target that is a label map is set apart."""
+    if not (cases := list(given)) or not all(isinstance(case, Case) for case in cases):
+        raise InputError("Give a list of cases, each as Case(scan, target).")
+    blank = dict.fromkeys((name for case in cases for name in case.cells), "")
+    cases = [
+        replace(case, id=case.id or f"{number:0{len(str(len(cases) - 1))}}", cells=blank | dict(case.cells))
+        for number, case in enumerate(cases)
+    ]
+    if repeated := [name for name, count in Counter(case.id for case in cases).items() if count > 1]:
+        raise InputError(f"Several cases have the id {repeated[0]!r}. Give each its own, or give none.")
+    cases = [_with_label_map(_in_order_of(case, cases[0])) for case in cases]
+    if odd := [case.id for case in cases if (case.segmentation is None) != (cases[0].segmentation is None)]:
+        raise InputError(f"Only one of the cases {cases[0].id} and {odd[0]} has a label map. Give each one.")
+    targets = [_target_cells(case.target) for case in cases]
+    free = dict.fromkeys((column for cells in targets for column in cells), "")
+    rows = [Row(n, {**case.cells, **free, **targets[n], _ID: case.id}) for n, case in enumerate(cases)]
+    table = _CaseTable(Path("The list of cases"), list(rows[0].cells), rows)
+    found = find_roles(table, {*free}, patient_column)
+    read = ("split",) if any(case.patient for case in cases) and not patient_column else ("split", "patient")
+    return Manifest(table, [_ID], {role: found[role] for role in read if role in found}, list(free), cases)
+
+
+def _in_order_of(case: Case, first: Case) -> Case:
+    """`case` with its scans in the order of the first case's, and with absolute paths."""
+    scans = [scan.absolute() if isinstance(scan, Path) else scan for scan in (case.scan, *case.channels)]
+    if set(case.channel_names) != set(first.channel_names) or len(case.channels) != len(first.channels):
+        raise InputError(f"The cases {first.id} and {case.id} have different scans. Give each the same ones.")
+    scan, *channels = [scans[case.channel_names.index(name)] for name in first.channel_names] or scans
+    return replace(case, scan=scan, channels=tuple(channels), channel_names=first.channel_names)
+
+
+def _with_label_map(case: Case) -> Case:
+    target = case.target
+    if isinstance(target, Scan):
+        return replace(case, target=None, segmentation=target)
+    if isinstance(target, Path) or (isinstance(target, str) and _names_label_map(target)):
+        return replace(case, target=None, segmentation=Path(target).absolute())
+    if getattr(target, "ndim", 0) < 2:
+        return case
+    if isinstance(case.scan, np.ndarray):
+        case = replace(case, scan=Scan.from_array(case.scan, case.spacing), spacing=None)
+    scan = case.scan if isinstance(case.scan, Scan) else Scan.read(case.scan)
+    try:
+        return replace(case, target=None, segmentation=scan.like(target))
+    except InputError as error:
+        raise InputError(f"Case {case.id}: {error}") from error
+
+
+def _names_label_map(text: str) -> bool:
+    """A bare word is a class, even if a folder has that name."""
+    return is_scan_name(text) or (len(Path(text).parts) > 1 and Path(text).exists())
+
+
+def _target_cells(target: Any) -> dict[str, str]:
+    if isinstance(target, Mapping):
+        return {str(name): as_cell(value) for name, value in target.items()}
+    if not (isinstance(target, list | tuple | set) or getattr(target, "ndim", 0) == 1):
+        return {} if target is None else {"target": as_cell(target)}
+    if all(isinstance(name, str) for name in target):
+        return {"target": repr(sorted(map(str, target)))}
+    return {f"target_{index}": as_cell(value) for index, value in enumerate(target)}

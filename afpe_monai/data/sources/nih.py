@@ -1,20 +1,16 @@
 """NIH ChestX-ray14 as it is downloaded, with NIH-CXR-LT's labels or NIH's own."""
 
-import logging
-import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
 from afpe_monai.data.cases import SPLITS, Case, Cohort
+from afpe_monai.data.sources.labels import read_flag
 from afpe_monai.data.sources.problems import Problems
-from afpe_monai.data.sources.splitting import make_cohort
+from afpe_monai.data.sources.splitting import Listed, make_cohort
 from afpe_monai.errors import InputError, unknown_name
 from afpe_monai.tables import Row, Table, name_key, read_table, read_text
 from afpe_monai.tasks import Multilabel
-from afpe_monai.tasks.cells import read_flag
-
-logger = logging.getLogger(__name__)
 
 NIH_LABELS = (
     "Atelectasis",
@@ -45,8 +41,6 @@ LT_FILES = {split: f"miccai2023_nih-cxr-lt_labels_{split}.csv" for split in SPLI
 _NIH_FILES = "Data_Entry_2017*.csv"
 _NIH_KEYS = tuple(map(name_key, NIH_LABELS))
 
-_Listed = list[tuple[str | None, Case]]
-
 
 def read_nih(folder: Path, *, seed: int, labels: str | None = None) -> Cohort:
     """Read the `labels` "nih-cxr-lt" or "nih-14"; by default the first of them whose tables are there."""
@@ -61,10 +55,6 @@ def read_nih(folder: Path, *, seed: int, labels: str | None = None) -> Cohort:
     read, outputs = (_read_lt, LT_LABELS) if labels == "nih-cxr-lt" else (_read_data_entry, NIH_LABELS)
     listed = read(folder, _Images(folder, problems), problems)
     problems.raise_if_any(folder)
-    if unknown := sum(sum(map(math.isnan, case.target or ())) for _, case in listed):
-        logger.warning(
-            "%s: %d label cells are empty: unknown, unless --blank says otherwise.", labels, unknown
-        )
     tables = (
         [folder / name for name in LT_FILES.values()]
         if labels == "nih-cxr-lt"
@@ -113,8 +103,8 @@ class _Images:
                     )
 
 
-def _read_lt(folder: Path, images: _Images, problems: Problems) -> _Listed:
-    listed: _Listed = []
+def _read_lt(folder: Path, images: _Images, problems: Problems) -> Listed:
+    listed: Listed = []
     for split, name in LT_FILES.items():
         with problems.collect():
             listed += [(split, case) for case in _lt_cases(folder / name, images)]
@@ -131,7 +121,7 @@ def _lt_cases(path: Path, images: _Images) -> Iterator[Case]:
     return images.cases(table, table.column("id"), table.column("subj_id"), read_target)
 
 
-def _read_data_entry(folder: Path, images: _Images, problems: Problems) -> _Listed:
+def _read_data_entry(folder: Path, images: _Images, problems: Problems) -> Listed:
     paths = sorted(folder.glob(_NIH_FILES))
     if not paths:
         raise InputError(

@@ -24,6 +24,12 @@ def caveat(text: str, detail: str = "") -> None:
     _caveats.get([]).append(text)
 
 
+def refuse_unused(reason: str, **settings: object) -> None:
+    """Refuse those of `settings` that are stated."""
+    if stated := [f"--{name}" for name, value in settings.items() if value]:
+        raise InputError(f"{', '.join(stated)} has no effect: {reason}. Leave it out.")
+
+
 def with_caveats(load: Callable[_Arguments, Cohort]) -> Callable[_Arguments, Cohort]:
     """Make a loader's cohort carry each `caveat` that was given while it ran."""
 

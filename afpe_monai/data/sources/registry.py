@@ -11,6 +11,7 @@ from filelock import FileLock
 from afpe_monai.data.cases import Cohort
 from afpe_monai.data.phantoms.chest import write_chest_phantoms
 from afpe_monai.data.phantoms.echo import write_echo_phantoms
+from afpe_monai.data.phantoms.structures import write_structure_phantoms
 from afpe_monai.data.phantoms.volumes import shape_phantoms, site_phantoms
 from afpe_monai.data.scans import FERET_TASK, MASK, RADIOGRAPH, VIDEO, VOLUME, ScanType
 from afpe_monai.data.sources import medmnist
@@ -22,6 +23,7 @@ from afpe_monai.version import __version__
 
 # Not the run's seed, so that runs with different seeds are scored on the same cases.
 PHANTOM_SEED = 0
+LISTS = ("dataset.json", "segmentation.csv")  # What a folder of label maps lists them in.
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,23 @@ def find_source(scan: ScanType, folder: Path | None = None, dataset: object = No
 
 def sources_in(folder: Path) -> list[Source]:
     return [source for source in SOURCES if source.lies_in(folder)]
+
+
+def find_list(folder: Path) -> Path:
+    """The one of `LISTS` that `folder` has."""
+    for name in LISTS:
+        if (folder / name).is_file():
+            return folder / name
+    raise InputError(
+        f"dataset_dir {folder} is no folder with a dataset.json, as the Decathlon's and nnU-Net's are. "
+        "List your files in a --manifest with the columns image and segmentation."
+    )
+
+
+def structure_phantoms(count: int, spatial_dims: int) -> Path:
+    """The folder of generated scans with label maps."""
+    write = partial(write_structure_phantoms, spatial_dims=spatial_dims)
+    return phantom_folder(write, f"structures{spatial_dims}d", count)
 
 
 def _read_nih(request: Request) -> Cohort:

@@ -29,6 +29,8 @@ SPLIT_NAMES = {
     **dict.fromkeys(("test", "testing"), "test"),
 }
 
+Listed = list[tuple[str | None, Case]]  # Each case after its split, if the data gives one.
+
 
 def read_split_name(table: Table, row: Row, column: str) -> str:
     """The cell as one of `SPLITS`."""
@@ -37,7 +39,7 @@ def read_split_name(table: Table, row: Row, column: str) -> str:
     raise InputError(f"{table.where(row)}: unknown split {row[column]!r}. Write train, val or test.")
 
 
-def make_cohort(name: str, task: Task, listed: Sequence[tuple[str | None, Case]], seed: int) -> Cohort:
+def make_cohort(name: str, task: Task, listed: Listed, seed: int) -> Cohort:
     """Put each case into its listed split, and draw one for the rest. A missing val is taken from train."""
     splits = {split: [case for given, case in listed if given == split] for split in SPLITS}
     if unassigned := [case for given, case in listed if given is None]:
@@ -52,7 +54,7 @@ def make_cohort(name: str, task: Task, listed: Sequence[tuple[str | None, Case]]
 def split_by_patient(
     name: str,
     task: Task,
-    listed: Sequence[tuple[str | None, Case]],
+    listed: Listed,
     seed: int,
     column: str | None,
     setting: str | None,

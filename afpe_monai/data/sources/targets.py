@@ -1,26 +1,26 @@
 """Finding the targets among a table's columns, and the task that they pose."""
 
 import logging
+import math
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
+from functools import partial
 
+from afpe_monai.data.sources import labels
 from afpe_monai.data.sources.columns import DESCRIPTIVE, TARGET_NAMES, Manifest
-from afpe_monai.data.sources.repeats import has_row_per_finding, join_rows, rows_by_case
-from afpe_monai.errors import InputError
-from afpe_monai.tables import Row, Table, name_key, parse_number
-from afpe_monai.tasks import Task, find_task
-from afpe_monai.tasks.cells import (
+from afpe_monai.data.sources.labels import (
     Meanings,
+    TargetReader,
     are_marks,
-    as_flag,
-    distinct_names,
     is_mark,
     is_uncertain,
-    is_verdict,
     known_cells,
 )
-from afpe_monai.tasks.findings import TargetReader, has_lists
+from afpe_monai.data.sources.problems import refuse_unused
+from afpe_monai.errors import InputError
+from afpe_monai.tables import Row, Table, class_key, is_missing, name_key, parse_number
+from afpe_monai.tasks import Multiclass, Multilabel, Task, find_task
 
 logger = logging.getLogger(__name__)
 
@@ -30,39 +30,29 @@ _NUMERIC_START = re.compile(r"[-+−]?[.,]?\d")
 _THOUSANDS = re.compile(r"\d\D\d{3}\b")
 
 
-@dataclass(frozen=True)
-class Targets:
-    """A task, the manifest's table with one row for each case, and what reads a row's target."""
-
-    task: Task
-    table: Table
-    read: TargetReader
-
-
 def find_targets(
     manifest: Manifest, names: Sequence[str], default_kind: str, task: Task | str | None, meanings: Meanings
-) -> Targets:
-    """Decide what to predict, from the columns that the user `names` or else from the free ones."""
+) -> tuple[Task, Table, TargetReader]:
+    """Decide what to predict, from the columns that the user `names` or else from the free ones.
+
+    Args:
+        default_kind: The kind of task to take where the targets fit several.
+        task: The kind of task; or a trained bundle's task, to read the targets in its order.
+
+    Returns:
+        The task, the manifest's table with one row for each case, and what reads a row's target.
+    """
     table, free = manifest.table, manifest.free
-    if not (names or isinstance(task, Task)) and "mask" in manifest.roles and not _candidates(free):
-        raise InputError(
-            f"{table.path} has label maps under {manifest.roles['mask']}, and nothing else to learn. "
-            "To learn them, train segment_afpe. Otherwise add a column 'target', or name one with --targets."
-        )
     named = list(dict.fromkeys(map(table.column, names)))
-    cases = rows_by_case(table, [*manifest.images, *manifest.roles.values()])
     if isinstance(task, Task):
-        columns, task_class = _match(table, free, named, task), type(task)
+        columns = _match(table, free, named, task)
     else:
-        columns = named or _choose(table, free, meanings)
-        if not known_cells(table, columns):
-            raise InputError(f"{table.path} has no values under {', '.join(columns)}. Fill them in.")
-        task_class = find_task(task or _guess_kind(table, cases, columns, default_kind, meanings))
+        columns = named or _choose(table, free, meanings, manifest.roles.get("mask"))
+        task = _new_task(table, columns, task or _guess_kind(table, columns, default_kind, meanings))
+        cells = {row[column] for row in table.rows for column in columns if isinstance(task, Multilabel)}
+        refuse_unused("no finding's cell is empty", blank="" not in cells and meanings.blank)
+        refuse_unused("no finding is -1", uncertain=not any(map(is_uncertain, cells)) and meanings.uncertain)
     unused = [column for column in free if column not in columns]
-    if task_class.joins_rows(table, columns):
-        table = join_rows(table, cases, columns[0], [c for c in unused if not DESCRIPTIVE.fullmatch(c)])
-    if not isinstance(task, Task):
-        task = task_class.from_columns(table, columns)
     logger.info(
         "%s: %s task from %s, with the outputs %s.%s",
         table.path.name,
@@ -71,16 +61,82 @@ def find_targets(
         ", ".join(task.outputs),
         f" Not used: {', '.join(unused)}." if unused else "",
     )
-    return Targets(task, table, task.target_reader(table, columns, meanings))
+    if isinstance(task, Multiclass) and len(columns) == 1:
+        return task, table, labels.class_reader(table, columns[0], task.outputs)
+    if not isinstance(task, Multilabel):
+        return task, table, partial(_one_hot if isinstance(task, Multiclass) else _numbers, table, columns)
+    if len(columns) < len(task.outputs) or labels.names_findings(table, columns):
+        table = _join_rows(manifest, columns[0])
+        return task, table, labels.list_reader(table, columns[0], task.outputs, meanings)
+    return task, table, labels.column_reader(table, columns, meanings)
 
 
-def _candidates(free: Sequence[str]) -> list[str]:
-    return [column for column in free if not DESCRIPTIVE.fullmatch(column)]
+def _new_task(table: Table, columns: list[str], kind: str) -> Task:
+    if not known_cells(table, columns):
+        raise InputError(f"{table.path} has no values under {', '.join(columns)}. Fill them in.")
+    if issubclass(task := find_task(kind), Multiclass) and len(columns) == 1:
+        return task(labels.find_classes(table, columns[0]))
+    if issubclass(task, Multilabel) and labels.names_findings(table, columns):
+        return task(labels.find_findings(table, columns[0]))
+    return task(tuple(columns))
 
 
-def _choose(table: Table, free: Sequence[str], meanings: Meanings) -> list[str]:
+def _one_hot(table: Table, columns: Sequence[str], row: Row) -> tuple[float, ...]:
+    if sum(flags := tuple(labels.read_flag(table, row, column) for column in columns)) != 1:
+        raise InputError(f"{table.where(row)}: write 1 in one of {', '.join(columns)} and 0 in the rest.")
+    return flags
+
+
+def _numbers(table: Table, columns: Sequence[str], row: Row) -> tuple[float, ...]:
+    values = {column: table.number(row, column) for column in columns}
+    if empty := [column for column, value in values.items() if not math.isfinite(value)]:
+        raise labels.no_value(table, row, empty[0])
+    return tuple(values.values())
+
+
+def _join_rows(manifest: Manifest, column: str) -> Table:
+    """A row for each case, with the findings of all its rows listed under `column`."""
+    table, cases = manifest.table, dict[tuple[str, ...], list[Row]]()
+    for row in table.rows:
+        cases.setdefault(tuple(row[c] for c in (*manifest.images, *manifest.roles.values())), []).append(row)
+    if len(cases) == len(table.rows):
+        return table
+    for other in (c for c in manifest.free if c != column and not DESCRIPTIVE.fullmatch(c)):
+        varies = any(row[other] != rows[0][other] for rows in cases.values() for row in rows)
+        if varies and all(map(is_mark, known_cells(table, [other]))):
+            raise InputError(
+                f"{table.path} has a row for each finding, but {other} may say that some are absent. "
+                f"Give each finding a 0/1 column, or remove {other} and the rows of absent findings."
+            )
+    logger.info("%d rows are %d cases. A finding without a row is absent.", len(table.rows), len(cases))
+
+    def join(rows: Sequence[Row]) -> Row:
+        names = dict.fromkeys(row[column] for row in rows if not is_missing(row[column]))
+        return Row(rows[0].line, rows[0].cells | {column: "|".join(names) or rows[0][column]})
+
+    return replace(table, rows=list(map(join, cases.values())))
+
+
+def _names_outputs(table: Table, column: str, task: Task) -> bool:
+    """Whether the cells of `column` name classes or findings of `task`."""
+    if isinstance(task, Multiclass):
+        return any(
+            labels.class_index(cell, task.outputs) is not None for cell in set(known_cells(table, [column]))
+        )
+    lists = labels.split_lists(table, column, task.outputs) if isinstance(task, Multilabel) else {}
+    return not {class_key(n) for names in lists.values() for n in names}.isdisjoint(
+        map(class_key, task.outputs)
+    )
+
+
+def _choose(table: Table, free: Sequence[str], meanings: Meanings, mask: str | None = None) -> list[str]:
     """The target columns, where the table leaves no doubt."""
-    candidates = _candidates(free)
+    candidates = [column for column in free if not DESCRIPTIVE.fullmatch(column)]
+    if mask and not candidates:
+        raise InputError(
+            f"{table.path} has label maps under {mask}, and nothing else to learn. To learn them, "
+            "train segment_afpe. Otherwise add a column 'target', or name one with --targets."
+        )
     candidates = [column for column in candidates if name_key(column) in TARGET_NAMES] or candidates
     if len(candidates) == 1:
         return candidates
@@ -101,12 +157,12 @@ def _choose(table: Table, free: Sequence[str], meanings: Meanings) -> list[str]:
 
 def _match(table: Table, free: Sequence[str], named: list[str], task: Task) -> list[str]:
     """The columns that hold a trained bundle's outputs, in the bundle's order."""
-    if len(named) == 1 and (len(task.outputs) == 1 or task.is_named_in(table, named[0])):
+    if len(named) == 1 and (len(task.outputs) == 1 or _names_outputs(table, named[0], task)):
         return named
     columns = [column for output in task.outputs if (column := table.find(output))]
     if len(columns) == len(task.outputs):
         return columns
-    naming = [column for column in named or free if task.is_named_in(table, column)]
+    naming = [column for column in named or free if _names_outputs(table, column, task)]
     if naming and len(chosen := _choose(table, naming, Meanings())) == 1:
         return chosen
     missing = [output for output in task.outputs if not table.find(output)]
@@ -116,22 +172,20 @@ def _match(table: Table, free: Sequence[str], named: list[str], task: Task) -> l
     )
 
 
-def _guess_kind(
-    table: Table, cases: Sequence[Sequence[Row]], columns: list[str], default_kind: str, meanings: Meanings
-) -> str:
+def _guess_kind(table: Table, columns: list[str], default_kind: str, meanings: Meanings) -> str:
     values = known_cells(table, columns)
     if len(columns) > 1:
-        if not are_marks(values) or (default_kind == "regression" and _are_counts(values)):
+        are_counts = default_kind == "regression" and any(abs(parse_number(v) or 0) > 1 for v in set(values))
+        if are_counts or not are_marks(values):
             return "regression"
-        one_hot = default_kind == "multiclass" and all(_is_one_hot(row, columns) for row in table.rows)
+        flags = ([labels.as_flag(row[column]) for column in columns] for row in table.rows)
+        one_hot = default_kind == "multiclass" and all(row.count(1) == 1 and None not in row for row in flags)
         return "multiclass" if one_hot else "multilabel"
     (column,) = columns
-    if has_lists(values) or _is_one_finding(table, column, default_kind, meanings):
+    if labels.has_lists(values) or _is_one_finding(table, column, default_kind, meanings):
         return "multilabel"
     if _are_measurements(table, column, default_kind):
         return "regression"
-    if default_kind == "multilabel" and not are_marks(values) and has_row_per_finding(cases, column):
-        return "multilabel"
     _check_classes(table, column, values)
     return "multiclass"
 
@@ -140,13 +194,13 @@ def _is_one_finding(table: Table, column: str, default_kind: str, meanings: Mean
     """Whether a lone column says present or absent. Else its values may be two or three classes."""
     if not all(map(is_mark, values := set(known_cells(table, [column])))):
         return False
-    has_gaps, has_uncertain = (
-        any(row[column] not in values for row in table.rows),
-        any(map(is_uncertain, values)),
-    )
+    has_gaps = any(row[column] not in values for row in table.rows)
+    has_uncertain = any(map(is_uncertain, values))
     if (has_gaps and meanings.blank) or (has_uncertain and meanings.uncertain):
         return True
-    return default_kind == "multilabel" and (has_gaps or not (has_uncertain or any(map(is_verdict, values))))
+    return default_kind == "multilabel" and (
+        has_gaps or not (has_uncertain or any(map(labels.is_verdict, values)))
+    )
 
 
 def _are_measurements(table: Table, column: str, default_kind: str) -> bool:
@@ -174,7 +228,7 @@ def _are_measurements(table: Table, column: str, default_kind: str) -> bool:
 
 def _check_classes(table: Table, column: str, values: list[str]) -> None:
     """Refuse, or warn of, classes that may be something else."""
-    classes = distinct_names(values)
+    classes = labels.distinct_names(values)
     if len(classes) > max(MAX_UNEXPLAINED_CLASSES, len(values) / 2):
         raise InputError(
             f"{table.path}: {column} has {len(classes)} values in {len(values)} rows: too many classes. "
@@ -187,12 +241,3 @@ def _check_classes(table: Table, column: str, values: list[str]) -> None:
     else:
         return
     logger.warning("%s: %s; if not, give --task multiclass.", table.path.name, doubt)
-
-
-def _are_counts(values: list[str]) -> bool:
-    return any(abs(parse_number(value) or 0) > 1 for value in set(values))
-
-
-def _is_one_hot(row: Row, columns: Sequence[str]) -> bool:
-    flags = [as_flag(row[column]) for column in columns]
-    return flags.count(1) == 1 and None not in flags

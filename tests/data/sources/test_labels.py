@@ -47,15 +47,14 @@ def test_chexpert_is_read_as_the_settings_say(read, caplog, task, blank, uncerta
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (CHEXPERT, "cases: No Finding, Pneumonia. If an empty cell means absent, give --blank negative."),
-        (manifest("a,b", ["1,-1", "-1,1", "-1,-1"]), "cases: a, b. If -1 means absent, give --uncertain neg"),
-        (manifest("a,b", ["1,0", "1,1"]), "cases: a. Mark where it is absent."),
-        (manifest("label", ["a|b", "a", ""]), "cases: a. If an empty cell means absent, give --blank neg"),
+        (CHEXPERT, "No Finding, Pneumonia"),
+        (manifest("a,b", ["1,-1", "-1,1", "-1,-1"]), "a, b"),
+        (manifest("a,b", ["1,0", "1,1"]), "a"),
+        (manifest("label", ["a|b", "a", ""]), "a"),
     ],
 )
-def test_a_finding_with_only_positives_is_named_with_its_mend(read, caplog, text, message):
-    read(text)
-    assert f"only positive {message}" in caplog.text
+def test_a_finding_with_only_positives_is_a_caveat(read, text, message):
+    assert any(each.endswith(f"only positive cases: {message}.") for each in read(text).caveats)
 
 
 def test_na_stays_unknown_where_blanks_are_negative(read, caplog):
@@ -89,9 +88,13 @@ def test_a_lone_column_is_a_finding_or_classes(read, rows, default, options, out
         (manifest("label", "12"), {"task": "multiclass", "needs_targets": False}),
     ],
 )
-def test_a_setting_without_effect_is_named(read, caplog, text, options):
-    read(text, **options)
-    assert f"--{next(iter(options))} has no effect" in caplog.text
+def test_a_setting_without_effect_is_refused(read, text, options):
+    with pytest.raises(InputError, match=f"--{next(iter(options))} has no effect"):
+        read(text, **options)
+
+
+def test_the_settings_of_training_do_not_hinder_evaluation(read):
+    assert marks(read(manifest("Edema,Mass", ["1,0"]), task=FINDINGS, blank="negative")) == "10"
 
 
 @pytest.mark.parametrize(
@@ -132,7 +135,7 @@ def test_an_empty_column_is_a_finding_once_blanks_have_a_meaning(read):
 def test_a_trained_bundle_reads_lists_by_its_own_outputs(read, caplog):
     text = manifest("age,findings", ["1,Mass|Cyst", "2,none", "3,Cyst"])
     assert marks(read(text, task=Multilabel(("No Finding", "Mass", "Edema")))) == "010 100 000"
-    assert "the bundle does not predict Cyst" in caplog.text
+    assert "The bundle does not predict Cyst" in caplog.text
 
 
 def test_a_decathlon_label_may_list_findings(read):
@@ -143,7 +146,7 @@ def test_a_decathlon_label_may_list_findings(read):
 
 @pytest.mark.parametrize(
     ("default", "task"),
-    [("multilabel", None), ("multiclass", "multilabel"), ("multiclass", FINDINGS)],
+    [("multiclass", "multilabel"), ("multiclass", FINDINGS)],
 )
 def test_a_row_for_each_finding(tmp_path, read, default, task):
     touch(tmp_path, "scans/a0.png", "scans/a1.png", "scans/a2.png")
@@ -199,11 +202,15 @@ def test_class_ids_with_gaps_are_classes_once_the_task_is_stated(read, caplog):
         (manifest("label", ["a|b", ""]), {"blank": "positive"}, "cannot be positive"),
         (manifest("label", ["", ""]), {"task": "multiclass"}, "has no values under label"),
         (manifest("label", ["x|y"]), {"task": FINDINGS}, "no column for the bundle's outputs Edema, Mass"),
-        (ROWS + "2,Mass,R2,4\n", {}, "line 6: this case has both No finding and Mass"),
-        (ROWS, {"default_kind": "multiclass"}, "listed twice.*--task multilabel"),
+        (ROWS + "2,Mass,R2,4\n", {"task": "multilabel"}, "line 6: this case has both No finding and Mass"),
+        (ROWS, {}, "listed twice.*--task multilabel"),
         (manifest("label", "abab") + "0.png,b\n", {}, "line 6: 0.png is listed twice"),
         ("image,split,label\n0,train,a\n0,test,b\n", {"task": "multilabel"}, "listed twice"),
-        ("image,label,seen\n0,a,1\n0,b,0\n1,a,0\n1,b,1\n", {}, "seen may say that some are absent"),
+        (
+            "image,label,seen\n0,a,1\n0,b,0\n1,a,0\n1,b,1\n",
+            {"task": "multilabel"},
+            "seen may say that some are absent",
+        ),
     ],
 )
 def test_doubtful_labels_are_refused(read, text, options, message):

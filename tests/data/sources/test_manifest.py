@@ -190,7 +190,6 @@ def test_evaluation_draws_the_split_that_training_drew(read):
 
 def test_without_targets_label_is_the_value_in_the_mask(read):
     cohort = read("image,label,age\nm.nii.gz,1,61\nm.nii.gz,2,61\n0.png,,40\n", needs_targets=False)
-    assert cohort.task == Regression(())
     found = [(case.id, case.label, case.target) for case in cases(cohort)]
     assert found == [("0.png", None, None), ("m.nii.gz#1", 1, None), ("m.nii.gz#2", 2, None)]
 
@@ -247,5 +246,5 @@ def test_a_decathlon_download_has_masks_and_an_unlabelled_test_list(read, tmp_pa
     content = {"labels": {"0": "background", "1": "PZ"}, "training": training, "test": ["./30.png"]}
     cohort = read(content, needs_targets=False)
     assert [len(found) for found in cohort.splits.values()] == [14, 3, 3]
-    assert {case.mask for case in cases(cohort)} == {tmp_path / "m.nii.gz"}
+    assert {case.scan for case in cases(cohort)} == {tmp_path / "m.nii.gz"}
     assert "left out 1 test images" in caplog.text

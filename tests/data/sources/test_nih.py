@@ -31,7 +31,7 @@ def write_lt(folder, **rows):
         (folder / file).write_text("\n".join(lines))
 
 
-def test_lt_labels_are_chosen_by_name_and_empty_is_unknown(folder, caplog):
+def test_lt_labels_are_chosen_by_name_and_empty_is_unknown(folder):
     write_lt(folder)
     cohort = read_nih(folder, seed=0)
     (case,) = cohort.splits["val"]
@@ -39,18 +39,16 @@ def test_lt_labels_are_chosen_by_name_and_empty_is_unknown(folder, caplog):
     assert (case.id, case.patient, case.target[:19]) == ("00000001_000.png", "00000001", (1, *[0] * 18))
     assert math.isnan(case.target[19])
     assert case.scan.is_file()
-    assert "3 label cells are empty" in caplog.text
 
 
-def test_settings_for_manifests_apply_or_are_named(folder, caplog):
+def test_settings_for_manifests_apply_or_are_refused(folder):
     write_lt(folder, val=[(NAMES[2], "")])
-    load_cohort("radiograph", folder)
-    assert "positive cases: Atelectasis. If an empty cell means absent, give --blank negative" in caplog.text
-    cohort = load_cohort("radiograph", folder, blank="negative", uncertain="positive", channels=["a"])
-    assert cohort.splits["val"][0].target == (0,) * 20
-    assert "--blank has no effect" not in caplog.text
-    load_cohort("radiograph", folder, dataset="nih-14", blank="negative")
-    assert all(f"--{name} has no effect" in caplog.text for name in ("blank", "uncertain", "channels"))
+    unknown, positive = load_cohort("radiograph", folder).caveats
+    assert (unknown, positive[-28:]) == ("4 empty cell(s) count as unknown.", "positive cases: Atelectasis.")
+    assert load_cohort("radiograph", folder, blank="negative").splits["val"][0].target == (0,) * 20
+    for name in ("blank", "uncertain", "channels", "patient_column"):
+        with pytest.raises(InputError, match=f"--{name} has no effect"):
+            load_cohort("radiograph", folder, dataset="nih-14", **{name: "negative"})
 
 
 def test_the_problems_of_all_tables_are_listed_together(folder):
