@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 import numpy as np
 from nibabel.orientations import apply_orientation
 
-from afpe_monai.data.readers.grid import SourceGrid, Turn
 from afpe_monai.data.readers.guards import MAX_PIXELS, check_video_size, damaged
-from afpe_monai.data.readers.pictures import open_picture
+from afpe_monai.data.readers.pixels import open_image
+from afpe_monai.data.readers.stored import Ornt, SourceGrid
 from afpe_monai.errors import InputError
 
 if TYPE_CHECKING:
@@ -25,12 +25,12 @@ logger = logging.getLogger(__name__)
 CONTAINERS = ("avi", "mp4", "matroska", "gif", "mpeg", "mpegts", "mpegvideo")
 
 _STATE_THEIR_LENGTH = ("avi", "mp4", "matroska")
-_AS_STORED: Turn = ((0, 1), (1, 1), (2, 1))
+_AS_STORED: Ornt = ((0, 1), (1, 1), (2, 1))
 _ROUNDING_S = 0.002
 _AUDIO_PADDING_S = 0.2  # An audio encoder's padding may count in the stated duration.
 
 
-class Footage(NamedTuple):
+class Video(NamedTuple):
     """Upright grey frames as (frames, rows, columns), and the seconds to each if the stream has times."""
 
     frames: np.ndarray
@@ -38,18 +38,18 @@ class Footage(NamedTuple):
     source: SourceGrid
 
 
-def read_container(path: Path, file_format: str) -> Footage:
+def read_container(path: Path, file_format: str) -> Video:
     with path.open("rb") as file:
         if file_format == "gif":
             _check_gif(file, path)
         return read_stream(file, file_format, path)
 
 
-def read_stream(file: BinaryIO, file_format: str, name: Path) -> Footage:
+def read_stream(file: BinaryIO, file_format: str, name: Path) -> Video:
     with _open(file, file_format) as (container, stream):
         count = _count_frames(container, stream, file_format)
     with _open(file, file_format) as (container, stream):
-        frames, times, turn = _decode(container, stream)
+        frames, times, ornt = _decode(container, stream)
         rate = stream.guessed_rate
     if len(frames) < 2:
         raise damaged(f"only {len(frames)} of its frames can be decoded")
@@ -62,15 +62,15 @@ def read_stream(file: BinaryIO, file_format: str, name: Path) -> Footage:
             rate
         )  # MPEG has a fixed rate, and stamps only some frames.
     shape = (len(frames), *frames[0].shape)
-    source = SourceGrid.turned([shape[place] for place, _ in turn], turn)
+    source = SourceGrid.reoriented([shape[axis] for axis, _ in ornt], ornt)
     is_timed = (np.diff(timestamps) > 0).all()
-    return Footage(np.stack(frames), timestamps - timestamps[0] if is_timed else None, source)
+    return Video(np.stack(frames), timestamps - timestamps[0] if is_timed else None, source)
 
 
 def _check_gif(file: BinaryIO, path: Path) -> None:
     """FFmpeg says nothing when a GIF breaks off, or when it makes up the timing."""
-    with open_picture(path, ["GIF"]) as picture:
-        if not picture.info.get("duration") and getattr(picture, "is_animated", False):
+    with open_image(path, ["GIF"]) as image:
+        if not image.info.get("duration") and getattr(image, "is_animated", False):
             logger.warning("%s: it states no timing, so 10 frames a second are assumed.", path)
     file.seek(max(path.stat().st_size - 4096, 0))
     if not file.read().rstrip(b"\0\r\n ").endswith(b"\0;"):
@@ -133,32 +133,32 @@ def _count_frames(container: InputContainer, stream: VideoStream, file_format: s
     return len(times) - trimmed
 
 
-def _decode(container: InputContainer, stream: VideoStream) -> tuple[list[np.ndarray], list[float], Turn]:
+def _decode(container: InputContainer, stream: VideoStream) -> tuple[list[np.ndarray], list[float], Ornt]:
     from av.video.reformatter import VideoReformatter
 
     stream.codec_context.options = {"max_pixels": str(2 * MAX_PIXELS)}  # FFmpeg counts its padding too.
     reformatter = VideoReformatter()  # One for all frames: setting it up costs more than a small frame.
     frames: list[np.ndarray] = []
     times = []
-    turn = _AS_STORED
+    ornt = _AS_STORED
     for frame in container.decode(stream):
         if frame.is_corrupt:
             raise damaged(f"frame {len(frames) + 1} has errors")
         check_video_size(len(frames) + 1, frame.height, frame.width)
         grey = reformatter.reformat(frame, format="gray", threads=1).to_ndarray()
-        turn = _upright(frame)
-        frames.append(apply_orientation(grey[None], np.array(turn))[0].copy())
+        ornt = _upright(frame)
+        frames.append(apply_orientation(grey[None], np.array(ornt))[0].copy())
         times.append(frame.time)
         if frames[-1].shape != frames[0].shape:
             raise InputError(f"its size changes at frame {len(frames)}. Cut it into separate videos.")
-    return frames, times, turn
+    return frames, times, ornt
 
 
-def _upright(frame: VideoFrame) -> Turn:
-    """The turn of the display matrix, which shows the pixel at (x, y) at (ax + cy, bx + dy)."""
+def _upright(frame: VideoFrame) -> Ornt:
+    """The rotation or flip of the display matrix, which shows the pixel at (x, y) at (ax + cy, bx + dy)."""
     matrix = frame.side_data.get("DISPLAYMATRIX")
     if matrix is None:
         return _AS_STORED
     (a, b), (c, d) = np.frombuffer(bytes(matrix), np.int32).reshape(3, 3)[:2, :2].tolist()
     rows, columns = ((2, c), (1, b)) if abs(b) > abs(a) else ((1, d), (2, a))
-    return (0, 1), *((place, -1 if factor < 0 else 1) for place, factor in (rows, columns))
+    return (0, 1), *((axis, -1 if factor < 0 else 1) for axis, factor in (rows, columns))

@@ -1,17 +1,20 @@
-"""The limits on an input's size, and the boundary at which any failure becomes one line about a file."""
+"""Limits on an input's size, and the errors and warnings of reading."""
 
 import logging
 import math
 import threading
 import warnings
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-from afpe_monai.data.readers.blame import is_fault_of_file
+import numpy as np
+
 from afpe_monai.errors import InputError
+
+logger = logging.getLogger(__name__)
 
 MAX_PIXELS = 8192 * 8192
 MAX_VOXELS = 1024**3
@@ -20,6 +23,8 @@ MAX_FRAMES = 20_000
 MAX_VIDEO_PIXELS = 2 * 1024**3
 MAX_INFLATED_BYTES = 1024**3
 MAX_PADDING = 2**26
+_NAMED_FILES = 3
+_given: set[tuple[str, Hashable]] = set()
 
 
 class _Quiet:
@@ -49,16 +54,17 @@ _quiet = _Quiet()
 
 @contextmanager
 def reading(name: Path | str) -> Iterator[None]:
-    """Raise a file's faults as an `InputError` of one line that starts with `name`. Let a program's pass."""
+    """Raise whatever fails while a file is read as an `InputError` of one line that starts with `name`.
+
+    A decoder may raise any type on a damaged file, so none is singled out but a missing library.
+    The original error is the `__cause__`.
+    """
     try:
         with _quiet:
             yield
+    except ImportError:
+        raise
     except Exception as error:
-        if not (isinstance(error, InputError | MemoryError) or is_fault_of_file(error)):
-            error.add_note(
-                f"While reading {name}. This is a fault of afpe-monai or a library: please report it."
-            )
-            raise
         raise InputError(f"{name}: {' '.join(_cause(error).split())}") from error
 
 
@@ -71,8 +77,8 @@ def _cause(error: Exception) -> str:
         return "no such file or folder."
     if isinstance(error, PermissionError):
         return "no permission to read it."
-    detail = getattr(error, "strerror", None) or str(error) or type(error).__name__
-    return str(damaged(detail[:200].rstrip(". ")))
+    detail = f"{type(error).__name__}: {getattr(error, 'strerror', None) or error}"[:200].rstrip(".: ")
+    return f"{damaged(detail)} If other programs open it, please report this."
 
 
 def damaged(detail: str) -> InputError:
@@ -134,3 +140,19 @@ def _check_size(shape: Sequence[int], limit: int, unit: str) -> None:
         raise InputError(f"it is empty or damaged: its size is {format_shape(shape)} {unit}.")
     if math.prod(map(int, shape)) > limit:
         raise InputError(f"{format_shape(shape)} {unit} are over the limit of {limit:,}. Crop or shrink it.")
+
+
+def check_real(dtype: np.dtype) -> None:
+    if dtype.kind not in "biuf":
+        raise InputError(f"its values are of type {dtype}, not real numbers. Save one number per voxel.")
+
+
+def warn_once(message: str, *values: object, scope: Hashable = None) -> None:
+    """Log `message`, unless this process has done so for `scope` already, with whatever values."""
+    if (message, scope) not in _given:
+        _given.add((message, scope))
+        logger.warning(message, *values)
+
+
+def name_a_few(names: Sequence[str]) -> str:
+    return ", ".join(names[:_NAMED_FILES]) + ", and more" * (len(names) > _NAMED_FILES)

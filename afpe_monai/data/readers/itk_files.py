@@ -9,29 +9,18 @@ from typing import Any
 import numpy as np
 from nibabel.affines import from_matvec, voxel_sizes
 
-from afpe_monai.data.readers import native, native_worker
-from afpe_monai.data.readers.detached import data_file, header_fields, text_header
-from afpe_monai.data.readers.guards import check_compressed_voxels, check_volume_size, damaged, format_shape
-from afpe_monai.data.readers.layers import lay_out
-from afpe_monai.data.readers.stored import LPS_TO_RAS, StoredVolume, warn_of_assumed_axes
+from afpe_monai.data.readers import native
+from afpe_monai.data.readers.formats import data_file, header_fields, text_header
+from afpe_monai.data.readers.guards import check_compressed_voxels, check_volume_size, format_shape
+from afpe_monai.data.readers.stored import LPS_TO_RAS, StoredVolume, lay_out, warn_of_assumed_axes
 from afpe_monai.errors import InputError
 
 _IMAGE_IO = {"nrrd": "NrrdImageIO", "metaimage": "MetaImageIO"}
 _SPACING_FIELDS = {"space directions", "spacedirections", "spacings", "elementspacing", "elementsize"}
 _ORIENTATION_FIELDS = {"transformmatrix", "orientation", "rotation"}
 _PATIENT_SPACE = re.compile(r"(left|right)\W?(anterior|posterior)\W?superior|ras|las|lps", re.IGNORECASE)
-_MM_PER_UNIT = {
-    name: mm
-    for mm, names in {
-        1000.0: "m meter metre",
-        10.0: "cm centimeter centimetre",
-        1.0: "mm millimeter millimetre",
-        1e-3: "um µm μm micron micrometer micrometre",
-        1e-6: "nm nanometer nanometre",
-    }.items()
-    for unit in names.split()
-    for name in ((unit, f"{unit}s") if len(unit) > 2 else (unit,))
-}
+_MM_PER_UNIT = {"m": 1e3, "meter": 1e3, "cm": 10.0, "centimeter": 10.0, "mm": 1.0, "millimeter": 1.0}
+_MM_PER_UNIT |= {"um": 1e-3, "µm": 1e-3, "μm": 1e-3, "micron": 1e-3, "micrometer": 1e-3, "nm": 1e-6}
 _NO_LENGTH = ("s", "sec", "seconds", "ms", "msec", "none", "unknown", "pixel", "pixels", "px")
 
 
@@ -44,7 +33,7 @@ def read_itk(path: Path, file_format: str) -> StoredVolume:
     if file_format == "nrrd":
         has_spacing = _check_nrrd_axes(fields)
     arguments = str(path.absolute()), _IMAGE_IO[file_format]
-    header = native.call(native_worker.read_itk_header, *arguments)
+    header = native.call(native.read_itk_header, *arguments)
     size = header["size"]
     if len(size) < 3:
         raise InputError(f"it holds a flat image of {format_shape(size)}, where a 3D volume is needed.")
@@ -53,7 +42,7 @@ def read_itk(path: Path, file_format: str) -> StoredVolume:
             f"it does not say which of its axes ({format_shape(size)}) are space. Save it as NIfTI."
         )
     check_volume_size(size[:3], header["components"] * math.prod(size[3:]))
-    voxels = native.call(native_worker.read_itk_voxels, *arguments)
+    voxels = native.call(native.read_itk_voxels, *arguments)
     if _is_one_compressed_stream(fields):  # ITK stops before the checksum, and so takes wrong voxels.
         with (data or path).open("rb") as stream:
             stream.seek(0 if data else len(text_header(path, file_format)))
@@ -103,7 +92,8 @@ def _affine(header: dict[str, Any], fields: dict[str, str]) -> np.ndarray:
 
 def _mm_per_unit(stated: str) -> list[float]:
     """One factor for all of the first three units that a field names, or one for each."""
-    units = [unit for unit in re.findall(r"\w+", stated.lower()) if unit not in _NO_LENGTH][:3]
+    words = re.findall(r"\w+", stated.lower().replace("metre", "meter"))
+    units = [word.removesuffix("s") for word in words if word not in _NO_LENGTH][:3]
     if unknown := [unit for unit in units if unit not in _MM_PER_UNIT]:
         raise InputError(f"its unit of length ({unknown[0]}) is not known. Save it in millimetres.")
     return [_MM_PER_UNIT[unit] for unit in (units if len(units) == 3 else units[:1])]
@@ -121,10 +111,8 @@ def _segments(metadata: dict[str, str]) -> dict[tuple[int, int], str]:
     indices = {int(found[1]) for key in metadata if (found := re.fullmatch(r"Segment(\d+)_(ID|Name)", key))}
     segments = {}
     for index in sorted(indices):
-        layer = metadata.get(f"Segment{index}_Layer", str(index)).strip()
-        value = metadata.get(f"Segment{index}_LabelValue", "1").strip()
-        if not (layer.isdecimal() and value.isdecimal()):
-            raise damaged(f"segment {index} has no layer or no value")
+        layer = metadata.get(f"Segment{index}_Layer", index)
+        value = metadata.get(f"Segment{index}_LabelValue", 1)
         name = metadata.get(f"Segment{index}_Name", "")
         segments[int(layer), int(value)] = name.encode(errors="surrogateescape").decode(errors="replace")
     return segments

@@ -1,4 +1,4 @@
-"""NIfTI-1 and NIfTI-2 files and .hdr/.img pairs, and their forerunner Analyze."""
+"""NIfTI, Analyze and FreeSurfer's MGH, through nibabel's header classes."""
 
 import logging
 import math
@@ -8,14 +8,20 @@ from typing import Any, Literal
 import numpy as np
 from nibabel import Nifti1Header, Nifti2Header, Spm2AnalyzeHeader
 from nibabel.affines import voxel_sizes
+from nibabel.freesurfer.mghformat import DATA_OFFSET, MGHHeader, header_dtype
 
-from afpe_monai.data.readers.arrays import check_real
-from afpe_monai.data.readers.detached import data_file
-from afpe_monai.data.readers.guards import check_video_size, format_shape
-from afpe_monai.data.readers.notes import warn_once
+from afpe_monai.data.readers.formats import data_file, open_unzipped, read_start
+from afpe_monai.data.readers.guards import (
+    MAX_PADDING,
+    check_real,
+    check_video_size,
+    check_volume_size,
+    damaged,
+    format_shape,
+    warn_once,
+)
 from afpe_monai.data.readers.pixels import check_finite
 from afpe_monai.data.readers.stored import StoredVolume, is_identity, warn_of_assumed_axes
-from afpe_monai.data.readers.voxels import read_start, read_voxels
 from afpe_monai.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -23,10 +29,11 @@ logger = logging.getLogger(__name__)
 _MM_PER_UNIT = {1: 1000.0, 3: 0.001}  # Metres and microns. Files that name no unit mean millimetres.
 _SECONDS_PER_UNIT = {16: 1e-3, 24: 1e-6}
 _LONGEST_FRAME_S = 0.2  # A longer step is a length that a writer filled in.
+_HAS_GEOMETRY = slice(28, 30)  # goodRASFlag, which nibabel sets once it has filled in its defaults.
 
 
 def read_header(path: Path) -> Any:
-    """The header as it is stored, which nibabel would mend."""
+    """The header as it is stored, which nibabel would repair."""
     start = read_start(path, Nifti2Header.sizeof_hdr)
     header_class = Nifti2Header if start[4:8] in (b"n+2\0", b"ni2\0") else Nifti1Header
     is_analyze = header_class is Nifti1Header and start[344:348] not in (b"n+1\0", b"ni1\0")
@@ -113,10 +120,10 @@ def _sform(header: Nifti1Header) -> np.ndarray | None:
 def _qform(header: Nifti1Header, spacing: np.ndarray) -> np.ndarray | None:
     if header["qform_code"] <= 0:
         return None
-    mended = header.copy()
-    mended["pixdim"][:4] = (-1 if header["pixdim"][0] < 0 else 1, *spacing)
+    repaired = header.copy()
+    repaired["pixdim"][:4] = (-1 if header["pixdim"][0] < 0 else 1, *spacing)
     try:
-        qform = mended.get_qform()
+        qform = repaired.get_qform()
     except ValueError:  # The quaternion is longer than 1.
         return None
     return qform if np.isfinite(qform).all() else None
@@ -163,3 +170,40 @@ def frame_interval(header: Any) -> float | None:
     step = float(header["pixdim"][axis])
     seconds = step * _SECONDS_PER_UNIT.get(unit, 1.0)
     return seconds if step != 1 and 0 < seconds <= _LONGEST_FRAME_S else None
+
+
+def read_mgh(path: Path) -> StoredVolume:
+    start = read_start(path, header_dtype.itemsize)
+    header = MGHHeader(start.ljust(MGHHeader.template_dtype.itemsize, b"\0"), check=False)
+    channels = read_voxels(path, header, DATA_OFFSET)
+    if not (has_geometry := any(start[_HAS_GEOMETRY])):
+        warn_of_assumed_axes(path, "left, feet, front (LIA)")
+        header["Mdc"] = [[-1, 0, 0], [0, 0, -1], [0, 1, 0]]  # FreeSurfer's default.
+    return StoredVolume(channels, header.get_affine().astype(float), has_geometry)
+
+
+def read_voxels(path: Path, header: Any, offset: float, may_be_flat: bool = False) -> np.ndarray:
+    """(channels, i, j, k), rescaled. The volumes of all further axes are channels, in stored order.
+
+    `nibabel.load` silently repairs a header (a spacing of 0 becomes 1) and stops before gzip's checksum.
+    """
+    shape, dtype = tuple(map(int, header.get_data_shape())), header.get_data_dtype()
+    if may_be_flat:
+        shape = (*shape[:2], math.prod(shape[2:]))
+    if len(shape) < 3:
+        raise InputError(f"it holds a flat image of {format_shape(shape)}, where a 3D volume is needed.")
+    if not 0 <= offset < 2**32 or not dtype.itemsize:
+        raise damaged("its header does not say where its voxels are, or of what type")
+    check_volume_size(shape[:3], math.prod(shape[3:]))
+    size = math.prod(shape) * dtype.itemsize
+    with open_unzipped(path) as stream:
+        stream.seek(int(offset))
+        content = stream.read(size)
+        if len(content) < size:
+            raise damaged(f"{len(content):,} of {size:,} bytes of voxels")
+        stream.read(MAX_PADDING)  # gzip compares its checksum on reaching the end.
+    values = np.moveaxis(np.frombuffer(content, dtype).reshape((*shape[:3], -1), order="F"), -1, 0)
+    slope, intercept = header.get_slope_inter()
+    if slope is not None and (slope, intercept or 0) != (1, 0) and dtype.kind in "iuf":
+        return values.astype(np.float32) * np.float32(slope) + np.float32(intercept or 0)
+    return values

@@ -1,27 +1,25 @@
-"""Volumes and label maps, from any format into arrays in LPS axis order. It needs no MONAI."""
+"""Volumes and label maps, from NumPy's files or any other format into LPS axis order. It needs no MONAI."""
 
 import logging
+import math
+import zipfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 from nibabel import orientations
+from numpy.lib import format as npy
 
 from afpe_monai.data.readers import dicom
-from afpe_monai.data.readers.arrays import check_real, read_npy, read_npz, volume_shape
-from afpe_monai.data.readers.detached import header_for
-from afpe_monai.data.readers.formats import detect_format, not_a_scan, unsupported
-from afpe_monai.data.readers.grid import SourceGrid
-from afpe_monai.data.readers.guards import damaged
+from afpe_monai.data.readers.dicom.segmentations import read_rtstruct, read_seg
+from afpe_monai.data.readers.dicom.stack import read_series
+from afpe_monai.data.readers.formats import detect_format, header_for, not_a_scan, unsupported
+from afpe_monai.data.readers.guards import check_real, check_volume_size, damaged, format_shape
 from afpe_monai.data.readers.itk_files import read_itk
-from afpe_monai.data.readers.mgh import read_mgh
-from afpe_monai.data.readers.nifti import read_nifti
+from afpe_monai.data.readers.nifti import read_mgh, read_nifti
 from afpe_monai.data.readers.pixels import check_finite
-from afpe_monai.data.readers.rtstruct import read_rtstruct
-from afpe_monai.data.readers.seg import read_seg
-from afpe_monai.data.readers.stack import read_series
-from afpe_monai.data.readers.stored import StoredVolume, is_identity
+from afpe_monai.data.readers.stored import SourceGrid, StoredVolume, is_identity
 from afpe_monai.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -29,6 +27,7 @@ logger = logging.getLogger(__name__)
 _LPS = orientations.axcodes2ornt("LPS")
 _LABEL_TYPES = (np.uint8, np.int16, np.int32, np.int64)  # Torch computes little with wider unsigned types.
 _LABEL_TOLERANCE = 1e-3  # A label stored through NIfTI's slope comes back only nearly whole.
+_LISTED_ARRAYS = 6
 
 
 class Oriented(NamedTuple):
@@ -51,9 +50,9 @@ def read_stored(path: Path, holds_labels: bool, acquisition: int | None = None) 
             if holds_labels and dicom.is_segmentation(header := dicom.read_header(path)):
                 return (read_seg if dicom.modality(header) == "SEG" else read_rtstruct)(path, header)
             return read_series(path, holds_labels)
-        case "nifti":
-            return read_nifti(path, file_format)
-        case "pair" if not path.name.lower().endswith((".nii", ".nii.gz")):
+        case "nifti" | "pair" if file_format == "nifti" or not path.name.lower().endswith(
+            (".nii", ".nii.gz")
+        ):
             return read_nifti(path, file_format)
         case "nrrd" | "metaimage":
             return read_itk(path, file_format)
@@ -99,9 +98,9 @@ def _in_lps_order(stored: StoredVolume) -> tuple[np.ndarray, SourceGrid]:
         or np.isnan(axes := orientations.io_orientation(stored.affine)).any()
     ):
         raise damaged("its axes do not span a volume")
-    turn = orientations.ornt_transform(axes, _LPS)
-    values = orientations.apply_orientation(np.moveaxis(stored.channels, 0, -1), turn)
-    return np.moveaxis(values, -1, 0), SourceGrid.turned(stored.channels.shape[1:], turn)
+    ornt = orientations.ornt_transform(axes, _LPS)
+    values = orientations.apply_orientation(np.moveaxis(stored.channels, 0, -1), ornt)
+    return np.moveaxis(values, -1, 0), SourceGrid.reoriented(stored.channels.shape[1:], ornt)
 
 
 def _oriented(values: np.ndarray, stored: StoredVolume, source: SourceGrid, **meta: Any) -> Oriented:
@@ -147,3 +146,54 @@ def to_labels(values: np.ndarray) -> np.ndarray:
         if np.iinfo(dtype).min <= low and high <= np.iinfo(dtype).max:
             return values.astype(dtype, order="C")
     raise InputError(f"its values ({low:.3g} to {high:.3g}) are too large to be labels.")
+
+
+def volume_shape(shape: Sequence[int]) -> tuple[int, ...]:
+    """`shape` without its spare axes of length 1 at either end, if that is one volume within the limit."""
+    axes = tuple(shape)
+    while len(axes) > 3 and 1 in (axes[0], axes[-1]):
+        axes = axes[1:] if axes[0] == 1 else axes[:-1]
+    if len(axes) > 3:
+        raise InputError(f"it holds many volumes or channels ({format_shape(shape)}). Save each on its own.")
+    if len(axes) < 3:
+        raise InputError(f"it holds an array of shape {tuple(shape)}, where a 3D volume is needed.")
+    check_volume_size(axes)
+    return axes
+
+
+def read_npy(path: Path) -> np.ndarray:
+    with path.open("rb") as stream:
+        return _read_volume(stream)
+
+
+def read_npz(path: Path) -> np.ndarray:
+    """The archive's only array of three or more axes; labels and the like may stand beside it."""
+    with zipfile.ZipFile(path) as archive:
+        shapes = {}
+        for name in archive.namelist():
+            if name.endswith(".npy"):
+                with archive.open(name) as stream:
+                    shapes[name] = _read_header(stream)[0]
+        volumes = [name for name, shape in shapes.items() if len(shape) >= 3]
+        if not volumes and len(shapes) != 1:
+            raise InputError("this archive holds no 3D array. Unpack it, or save the volume with numpy.save.")
+        if len(volumes) > 1:
+            count = sum(math.prod(shapes[name][:-3]) for name in volumes)
+            names = ", ".join(name.removesuffix(".npy") for name in volumes[:_LISTED_ARRAYS])
+            raise InputError(f"it holds many volumes ({count:,}, under {names}). Save each on its own.")
+        with archive.open(next(iter(volumes or shapes))) as stream:
+            return _read_volume(stream)
+
+
+def _read_header(stream: IO[bytes]) -> tuple[tuple[int, ...], np.dtype]:
+    major, _ = npy.read_magic(stream)
+    shape, _, dtype = (npy.read_array_header_1_0 if major == 1 else npy.read_array_header_2_0)(stream)
+    return shape, dtype
+
+
+def _read_volume(stream: IO[bytes]) -> np.ndarray:
+    stored_shape, dtype = _read_header(stream)
+    check_real(dtype)
+    shape = volume_shape(stored_shape)
+    stream.seek(0)
+    return npy.read_array(stream, allow_pickle=False).reshape(shape)

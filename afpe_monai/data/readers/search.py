@@ -9,18 +9,18 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from afpe_monai.data.readers import dicom, nifti
-from afpe_monai.data.readers.detached import data_file, header_for
+from afpe_monai.data.readers.dicom.series import Member, SeriesKey, is_derived_still, member_of, series_keys
 from afpe_monai.data.readers.formats import (
     Kind,
+    data_file,
     detect_format,
+    header_for,
     kind_by_name,
     looks_like_dicom,
+    read_start,
     walk,
 )
-from afpe_monai.data.readers.guards import reading
-from afpe_monai.data.readers.notes import name_a_few
-from afpe_monai.data.readers.series import Member, SeriesKey, is_derived_still, member_of, series_keys
-from afpe_monai.data.readers.voxels import read_start
+from afpe_monai.data.readers.guards import name_a_few, reading
 from afpe_monai.errors import InputError, unknown_name
 
 logger = logging.getLogger(__name__)
@@ -37,10 +37,10 @@ _UNSUPPORTED = re.compile(
     r"|7z|iso|rar|tar|tgz|zip)(\.(gz|bz2|xz|zst))?$"
 )
 _NOT_READ = "in a format that is not read, so convert or unpack them"
-_BYSTANDER = "of localizers or screenshots"
+_LOCALIZER = "of localizers or screenshots"
 _OUTPUT = "that afpe-monai wrote"
 _SKIPPED_KINDS = {
-    "radiograph": "of radiographs or pictures",
+    "radiograph": "of 2D images",
     "volume": "of volumes",
     "video": "of videos",
     "mask": "of segmentations",
@@ -129,8 +129,8 @@ def _inspect(file: Path) -> _Finding:
                 return _Finding(kind, None, is_derived_still(header), member_of(file, header))
             if dicom.is_segmentation(header):
                 return _Finding("mask")
-            if dicom.is_bystander(header):
-                return _Finding(_BYSTANDER)
+            if dicom.is_localizer_or_screenshot(header):
+                return _Finding(_LOCALIZER)
             return _Finding(kind or f"of other DICOM, modality {dicom.modality(header) or 'not stated'}")
     except InputError:
         return _Finding("damaged")
@@ -154,7 +154,7 @@ def _inspect_folder(files: list[Path], wanted: set[str]) -> dict[Path, _Finding]
     findings |= {file: findings[file]._replace(series=key) for file, key in series_keys(members).items()}
     sizes = Counter(found.series for found in findings.values())
     return {
-        file: _Finding(_BYSTANDER) if found.is_derived_still and sizes[found.series] == 1 else found
+        file: _Finding(_LOCALIZER) if found.is_derived_still and sizes[found.series] == 1 else found
         for file, found in findings.items()
     }
 

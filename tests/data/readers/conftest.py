@@ -1,8 +1,8 @@
 import pytest
 
-from afpe_monai.data.readers import notes
+from afpe_monai.data.readers import guards
 
 
 @pytest.fixture(autouse=True)
 def no_warning_was_given_yet(monkeypatch):
-    monkeypatch.setattr(notes, "_given", set())
+    monkeypatch.setattr(guards, "_given", set())

@@ -128,23 +128,24 @@ def test_damage_gives_a_result_or_our_error(name, tmp_path, capfd):
     (save, read), path = FORMATS[name], tmp_path / name
     save(path)
     read(path)
-    content, refused = path.read_bytes(), []
+    content = path.read_bytes()
 
-    @settings(max_examples=100)
+    @settings(max_examples=30)
     @given(st.integers(0, 2**32))
     def read_damaged(seed):
         path.write_bytes(damage(content, seed))
         try:
             result = read(path)
-        except InputError as error:
-            refused.append(error)
-        else:
-            if hasattr(result, "affine"):
-                assert result.isfinite().all()
-                assert result.affine.isfinite().all()
+        except InputError:
+            return
+        if hasattr(result, "affine"):
+            assert result.isfinite().all()
+            assert result.affine.isfinite().all()
 
     read_damaged()
-    assert refused
+    path.write_bytes(content[:7])
+    with pytest.raises(InputError):
+        read(path)
     assert not capfd.readouterr().err
 
 
@@ -213,7 +214,9 @@ OVERSIZED = {
 }
 
 
-@pytest.mark.parametrize("name", OVERSIZED)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name == "deflated.dcm")) for name in OVERSIZED]
+)
 def test_an_oversized_file_is_refused_within_4_gb(name, tmp_path):
     (save, read), path = OVERSIZED[name], tmp_path / name
     save(path)

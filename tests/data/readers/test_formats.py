@@ -7,7 +7,7 @@ import SimpleITK
 from numpy.testing import assert_allclose, assert_array_equal
 
 from afpe_monai.data.readers import find_inputs, read_mask, read_volume
-from afpe_monai.data.readers.series import files_behind
+from afpe_monai.data.readers.dicom.series import files_behind
 from tests.data.readers.builders import cut, numbered_volume, write_itk, write_with_nibabel
 from tests.data.readers.checks import assert_leads_back, assert_refused
 

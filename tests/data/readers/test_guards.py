@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 from pydicom import uid
 
-from afpe_monai.data.readers import container, find_inputs, guards, read_radiograph, read_video, read_volume
+from afpe_monai.data.readers import container, guards, read_radiograph, read_video, read_volume
 from afpe_monai.errors import InputError
 from tests.data.readers import builders
 from tests.data.readers.builders import cut, write_cine, write_dicom, write_nifti, write_series, write_video
@@ -38,38 +38,15 @@ FORMS = {
 }
 
 
-def damage(content, rng):
-    """Cut the file, or change, zero or drop some bytes, most often in its header."""
-    start = int(rng.integers(len(content) if rng.random() < 0.5 else min(len(content), 600)))
-    length = int(rng.choice([1, 2, 4, 64]))
-    if rng.random() < 0.2:
-        return content[:start]
-    patch = (rng.bytes(length), bytes(length), b"\xff" * length, b"")[rng.integers(4)]
-    return content[:start] + patch + content[start + length :]
-
-
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("name", FORMS)
-def test_damaged_file_gives_a_sound_result_or_one_line(tmp_path, name):
-    reader, write = FORMS[name]
-    path = tmp_path / name
-    write(path)
-    content = path.read_bytes()
-    rng = np.random.default_rng(0)
-    messages = []
-    for _ in range(60):
-        path.write_bytes(damage(content, rng))
-        assert find_inputs([path], KINDS[reader]) == [path]
-        try:
-            image = reader(path)
-        except InputError as error:
-            messages.append(str(error))
-        else:
-            assert image.shape[0] == 1
-            assert np.isfinite(image.numpy()).all()
-            assert np.isfinite(image.affine.numpy()).all()
-    assert messages
-    assert all(message.startswith(f"{path}: ") and "\n" not in message for message in messages)
+def test_any_error_while_reading_names_the_file_and_keeps_its_cause():
+    with (
+        pytest.raises(InputError, match=r"^scan: .*KeyError: 'gone'.*report") as caught,
+        guards.reading("scan"),
+    ):
+        raise KeyError("gone")
+    assert isinstance(caught.value.__cause__, KeyError)
+    with pytest.raises(ImportError), guards.reading("scan"):
+        __import__("av.gone")
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -11,8 +11,7 @@ from numpy.testing import assert_array_equal
 from pydicom import uid
 from pydicom.encaps import generate_frames
 
-from afpe_monai.data.readers import native, native_worker, read_radiograph, read_video, read_volume
-from afpe_monai.errors import InputError
+from afpe_monai.data.readers import read_radiograph, read_video, read_volume
 from tests.data.readers import builders as write
 from tests.data.readers.checks import assert_refused
 
@@ -60,12 +59,6 @@ def test_damaged_stream_is_refused_in_silence_and_the_next_file_is_read(tmp_path
     )
     assert_array_equal(read_radiograph(lossless(tmp_path / "b"))[0], GREY)
     assert capfd.readouterr() == ("", "")
-
-
-def test_a_mistake_in_the_other_process_passes_as_itself():
-    with pytest.raises(TypeError, match="missing 1 required") as caught:
-        native.call(native_worker.decode_dicom, "a")
-    assert not isinstance(caught.value, InputError)
 
 
 def test_threads_get_their_own_answers(tmp_path):

@@ -6,7 +6,7 @@ import SimpleITK
 from numpy.testing import assert_allclose, assert_array_equal
 
 from afpe_monai.data.readers import find_inputs, read_radiograph, read_video
-from afpe_monai.data.readers.planes import is_picture, read_image_or_video, read_label_picture
+from afpe_monai.data.readers.tensors import is_2d_image, read_image_or_video, read_label_image
 from tests.data.readers.builders import item, movie, picture, write_cine, write_nifti
 from tests.data.readers.checks import assert_leads_back, assert_refused
 
@@ -26,8 +26,8 @@ def test_a_2d_nifti_is_an_image_or_its_label_map(tmp_path):
     assert_allclose(image.affine, np.diag([0.5, 0.25, 1, 1]))
     assert_leads_back(image, GREY)
     labels = write_as_camus(tmp_path / "gt.nii.gz", GREY // 100)
-    assert is_picture(labels)
-    assert_array_equal(read_label_picture(labels), GREY // 100)
+    assert is_2d_image(labels)
+    assert_array_equal(read_label_image(labels), GREY // 100)
 
 
 def test_a_nifti_of_frames_is_a_video(tmp_path):

@@ -103,7 +103,7 @@ def test_one_warning_names_all_that_looks_like_a_scan_and_is_left_out(caplog):
     assert caplog.messages == [
         "Skipping files: 3 in a format that is not read, so convert or unpack them (d/a.mnc, d/alone.img, "
         "d/b.WMV); 1 of videos (d/a.mp4); 1 of other DICOM, modality RTDOSE (d/dose.dcm); "
-        "50 of radiographs or pictures (d/0/a.png, d/1/a.png, d/10/a.png, and more)."
+        "50 of 2D images (d/0/a.png, d/1/a.png, d/10/a.png, and more)."
     ]
 
 

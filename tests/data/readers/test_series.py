@@ -9,7 +9,7 @@ from pydicom.uid import JPEG2000Lossless
 from scipy.spatial.transform import Rotation
 
 from afpe_monai.data.readers import count_acquisitions, dicom, find_inputs, read_mask, read_volume
-from afpe_monai.data.readers.series import series_headers
+from afpe_monai.data.readers.dicom.series import series_headers
 from tests.data.readers.builders import cut, item, numbered_volume, picture, write_dicom, write_series
 from tests.data.readers.checks import assert_leads_back, assert_refused
 

@@ -10,7 +10,7 @@ from monai.transforms import Orientation
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.spatial.transform import Rotation
 
-from afpe_monai.data.readers.volume import mask_from_array, read_mask, read_volume, volume_from_array
+from afpe_monai.data.readers.tensors import mask_from_array, read_mask, read_volume, volume_from_array
 from tests.data.readers.builders import numbered_volume, write_nifti
 from tests.data.readers.checks import assert_leads_back, assert_refused
 

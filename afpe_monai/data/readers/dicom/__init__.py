@@ -1,9 +1,8 @@
-"""One DICOM file's header, and what kind of input it is."""
+"""DICOM: here one file's header and what kind of input it is, and in the modules its pixels and series."""
 
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from types import UnionType
 
 import numpy as np
 import pydicom
@@ -21,15 +20,6 @@ _TOMOGRAPHY = {"CT", "MR", "PT", "NM"}
 _UNSPECIFIC = {"", "OT", "SC"}
 _SCREENSHOT = re.compile(r"SCREEN[ _]?(SAVE|SHOT)|DOSE[ _]?(INFO|REPORT)|SUMMARY|CT_SOM\d+ PROT")
 _BEST_DEFLATE_RATIO = 1032
-_IMAGE_ELEMENTS: dict[str, type | UnionType] = {
-    "Rows": int,
-    "Columns": int,
-    "NumberOfFrames": int | None,
-    "PhotometricInterpretation": str,
-    "SamplesPerPixel": int,
-    "BitsAllocated": int,
-    "BitsStored": int | None,
-}
 
 
 def read_header(path: Path) -> Dataset:
@@ -40,19 +30,9 @@ def read_header(path: Path) -> Dataset:
     header = pydicom.dcmread(path, stop_before_pixels=True, force=True)
     if "Rows" not in header and _promises_image(header):  # pydicom stops quietly where a header is cut.
         raise damaged("the DICOM header describes no image")
-    _check_types(header)
-    return header
-
-
-def _check_types(header: Dataset) -> None:
-    """Damage can turn an element into bytes, a list or nothing, which pydicom passes on."""
-    for keyword, expected in (_IMAGE_ELEMENTS if "Rows" in header else {}).items():
-        if not isinstance(header.get(keyword), expected):
-            raise damaged(f"{keyword} cannot be read")
-    if not isinstance(header.file_meta.get("TransferSyntaxUID") or None, uid.UID | None):
-        raise damaged("TransferSyntaxUID cannot be read")
     if "Rows" in header and frame_count(header) < 1:
         raise damaged("NumberOfFrames is negative")
+    return header
 
 
 def _check_if_deflated(path: Path) -> None:
@@ -89,7 +69,7 @@ def frame_count(header: Dataset) -> int:
 
 def kind_of(header: Dataset) -> Kind | None:
     """What the file can be read as. `None` for reports, localizers and the like."""
-    if "Rows" not in header or is_bystander(header):
+    if "Rows" not in header or is_localizer_or_screenshot(header):
         return None
     source = modality(header)
     if source in _TOMOGRAPHY or (source in _UNSPECIFIC and _is_placed(header)):
@@ -99,7 +79,7 @@ def kind_of(header: Dataset) -> Kind | None:
     return None
 
 
-def is_bystander(header: Dataset) -> bool:
+def is_localizer_or_screenshot(header: Dataset) -> bool:
     """Whether its header marks it as a localizer, or as a screenshot such as a scanner's dose summary."""
     image_type = words(header, "ImageType")
     if "LOCALIZER" in image_type:
@@ -109,10 +89,10 @@ def is_bystander(header: Dataset) -> bool:
     is_still, is_capture = frame_count(header) == 1, "Secondary Capture" in sop_class(header)
     if is_still and any(map(_SCREENSHOT.search, image_type)):
         return True
-    is_picture = header.SamplesPerPixel > 1 or not _is_placed(header)
+    is_display_image = header.SamplesPerPixel > 1 or not _is_placed(header)
     return (
         modality(header) in _TOMOGRAPHY
-        and is_picture
+        and is_display_image
         and (is_capture or (is_still and "SECONDARY" in image_type))
     )
 
@@ -130,14 +110,14 @@ def require_kind(header: Dataset, kind: Kind) -> None:
         return
     if is_segmentation(header):
         raise not_a_scan()
-    if is_bystander(header):
+    if is_localizer_or_screenshot(header):
         raise InputError(
             f"this DICOM file is a localizer or a screenshot, not a {kind}. Choose another file."
         )
     frames = frame_count(header) if "Rows" in header else 0
     content = f"modality {modality(header) or 'not stated'}, {frames} frame{'s' * (frames != 1)}"
-    mend = f"Use a bundle that reads a {found}." if found else "Choose another file."
-    raise InputError(f"this DICOM file ({content}) is not a {kind}. {mend}")
+    hint = f"Use a bundle that reads a {found}." if found else "Choose another file."
+    raise InputError(f"this DICOM file ({content}) is not a {kind}. {hint}")
 
 
 def numbers(dataset: Dataset, keyword: str) -> np.ndarray:
@@ -165,10 +145,7 @@ def words(dataset: Dataset, keyword: str) -> list[str]:
 
 def items(dataset: Dataset, keyword: str) -> Sequence[Dataset]:
     """The items of a sequence; none if it is absent."""
-    value = dataset.get(keyword) or ()
-    if not isinstance(value, pydicom.Sequence | tuple):
-        raise damaged(f"{keyword} cannot be read")
-    return value
+    return dataset.get(keyword) or ()
 
 
 def pixel_spacing(dataset: Dataset) -> tuple[float, float] | None:

@@ -1,28 +1,32 @@
-"""Multi-frame ultrasound and X-ray DICOM."""
+"""Radiographs, ultrasound stills and cines: DICOM images that lie in no volume."""
 
 import io
 import logging
 from pathlib import Path
 
 import numpy as np
+from nibabel.orientations import apply_orientation
 from pydicom import Dataset, uid
 
 from afpe_monai.data.readers import dicom
-from afpe_monai.data.readers.container import CONTAINERS, Footage, read_stream
-from afpe_monai.data.readers.display import read_display_frames
+from afpe_monai.data.readers.container import CONTAINERS, Video, read_stream
+from afpe_monai.data.readers.dicom.frames import read_display_frames, read_video_stream
 from afpe_monai.data.readers.formats import format_of
-from afpe_monai.data.readers.frames import read_video_stream
-from afpe_monai.data.readers.grid import SourceGrid
-from afpe_monai.data.readers.guards import check_video_size, damaged
+from afpe_monai.data.readers.guards import check_image_size, check_video_size, damaged
+from afpe_monai.data.readers.pixels import EXIF_ORIENTATIONS
+from afpe_monai.data.readers.stored import Ornt, SourceGrid
 from afpe_monai.errors import InputError
 
 logger = logging.getLogger(__name__)
 
 _TWO_DIMENSIONAL = 1  # PS3.3 C.8.5.5.1.1
 _CENTIMETRES = 3  # PS3.3 C.8.5.5.1.15
+_ROTATIONS = [EXIF_ORIENTATIONS[code] for code in (1, 3, 6, 8)]
+_OPPOSITE = dict(zip("LRAPHF", "RLPAFH", strict=True))
+_OWN_CONVENTIONS = ("MG", "IO", "PX")  # Mammograms and dental images are not hung like a standing patient.
 
 
-def read_cine(path: Path) -> tuple[Footage, tuple[float, float] | None]:
+def read_cine(path: Path) -> tuple[Video, tuple[float, float] | None]:
     """The frames, cropped to the ultrasound image if the header marks it, and their spacing in mm."""
     header = dicom.read_header(path)
     dicom.require_kind(header, "video")
@@ -36,11 +40,11 @@ def read_cine(path: Path) -> tuple[Footage, tuple[float, float] | None]:
         raise InputError(
             "it states no timing (FrameTime, FrameTimeVector or a frame rate). Export it again as a cine."
         )
-    (top, left, bottom, right), spacing = calibration(header, path)
-    return Footage(frames[:, top:bottom, left:right], timestamps, source.cropped((0, top, left))), spacing
+    (top, left, bottom, right), spacing = _calibration(header, path)
+    return Video(frames[:, top:bottom, left:right], timestamps, source.cropped((0, top, left))), spacing
 
 
-def calibration(header: Dataset, path: Path) -> tuple[list[int], tuple[float, float] | None]:
+def _calibration(header: Dataset, path: Path) -> tuple[list[int], tuple[float, float] | None]:
     """The top, left, bottom and right edges of the ultrasound image, or of all pixels, and the spacing."""
     edges = [0, 0, header.Rows, header.Columns]
     regions = [region for region in dicom.items(header, "SequenceOfUltrasoundRegions") if _is_image(region)]
@@ -57,16 +61,16 @@ def calibration(header: Dataset, path: Path) -> tuple[list[int], tuple[float, fl
     return edges, next(filter(None, map(_spacing, regions)), None) or dicom.pixel_spacing(header)
 
 
-def _read_mpeg(path: Path, header: Dataset) -> Footage:
+def _read_mpeg(path: Path, header: Dataset) -> Video:
     content = read_video_stream(path)
     file_format = format_of(content)
     if is_bare := file_format is None or file_format not in CONTAINERS:
         file_format = "hevc" if "HEVC" in header.file_meta.TransferSyntaxUID.name else "h264"
-    footage = read_stream(io.BytesIO(content), str(file_format), path)
-    if len(footage.frames) < dicom.frame_count(header):
-        raise damaged(f"{len(footage.frames)} of {dicom.frame_count(header)} frames")
+    video = read_stream(io.BytesIO(content), str(file_format), path)
+    if len(video.frames) < dicom.frame_count(header):
+        raise damaged(f"{len(video.frames)} of {dicom.frame_count(header)} frames")
     # FFmpeg makes up the times of a stream without a container.
-    return footage._replace(timestamps=None) if is_bare else footage
+    return video._replace(timestamps=None) if is_bare else video
 
 
 def _timestamps(header: Dataset, count: int) -> np.ndarray | None:
@@ -97,3 +101,47 @@ def _spacing(region: Dataset) -> tuple[float, float] | None:
     if units != (_CENTIMETRES, _CENTIMETRES) or not row_cm or not column_cm:
         return None
     return 10 * abs(row_cm), 10 * abs(column_cm)
+
+
+def read_still(path: Path) -> tuple[np.ndarray, Ornt, tuple[float, float] | None]:
+    """A 2D image's upright grey values, the rotation or flip that made them so, and their spacing."""
+    header = dicom.read_header(path)
+    dicom.require_kind(header, "radiograph")
+    check_image_size(header.Rows, header.Columns)
+    stored = read_display_frames(path, header, np.float32)[0]
+    if "FOR PROCESSING" in dicom.words(header, "PresentationIntentType") or dicom.sop_class(header).endswith(
+        "For Processing"
+    ):
+        logger.warning(
+            "%s: it is raw detector data (FOR PROCESSING), unlike the images that people read. "
+            "Export the one marked FOR PRESENTATION.",
+            path,
+        )
+    ornt, spacing = _patient_orientation(header, path), _calibration(header, path)[1]
+    if spacing and ornt[0][0] == 1:
+        spacing = spacing[::-1]
+    return apply_orientation(stored, np.array(ornt)), ornt, spacing
+
+
+def _patient_orientation(header: Dataset, path: Path) -> Ornt:
+    """What puts the head at the top and, in a frontal view, the patient's left on the right."""
+    stated = dicom.words(header, "PatientOrientation")
+    if len(stated) != 2 or dicom.modality(header) in _OWN_CONVENTIONS:
+        return EXIF_ORIENTATIONS[1]
+    rightward, downward = (direction[:1] for direction in stated)
+    for ornt in _ROTATIONS:
+        ends = {
+            axis: end if sign > 0 else _OPPOSITE.get(end)
+            for (axis, sign), end in zip(ornt, (downward, rightward), strict=True)
+        }
+        if ends[0] == "F" and ends[1] in ("L", "A", "P"):
+            return ornt
+        if ends == {0: "F", 1: "R"}:
+            logger.warning(
+                "%s: its PatientOrientation (%s) says that it is mirrored, so it is flipped back. "
+                "Check its side marker.",
+                path,
+                "\\".join(stated),
+            )
+            return tuple((axis, -sign if axis == 1 else sign) for axis, sign in ornt)
+    return EXIF_ORIENTATIONS[1]
