@@ -1,7 +1,7 @@
 """Stacking samples of any size and spacing into one batch of plain tensors."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypedDict, cast
 
 import torch
 from monai.data import MetaTensor
@@ -10,20 +10,43 @@ from torch import Tensor
 from afpe_monai.errors import InputError
 from afpe_monai.networks.plain import GEOMETRY
 
-Batch = dict[str, Any]
+
+class Batch(TypedDict, total=False):
+    """Samples, stacked along a first axis. It is a plain dictionary, so users' callables can change it.
+
+    Attributes:
+        image: `(samples, channels, *axes)`, padded with 0; or points, `(samples, channels, count)`.
+        label: Targets `(samples, outputs)`, or class indices on the grid of `image`.
+        spacing: `(samples, axes)`, in mm or seconds.
+        origin: Where each sample's first voxel lies along each axis.
+        size: The voxels of each sample without padding. Absent if none is padded.
+        source_spacing: The spacing before any resizing, NaN where a file states none.
+        id: Each sample's case. A case may have several samples, such as a video's clips.
+        group: Each sample's patient.
+        source: For a segmentation, the fields of each sample's `Source`.
+    """
+
+    image: Tensor
+    label: Tensor
+    spacing: Tensor
+    origin: Tensor
+    size: Tensor
+    source_spacing: Tensor
+    id: list[str]
+    group: list[str | None]
+    source: list[dict[str, Any]]
 
 
 def collate(items: Sequence[Any]) -> Batch:
     """Stack samples, of which a case may have several.
 
     A `MetaTensor` image gives "spacing" and "origin" from its affine, as tensors that survive tracing and
-    export; where sizes differ, images are padded and "size" is added. A plain tensor is a point set.
-    Where a file states a spacing, "source_spacing" has it as it was before any resizing.
+    export. A plain tensor is a point set.
     """
     samples = [sample for item in items for sample in (item if isinstance(item, list) else [item])]
     images = [sample["image"] for sample in samples]
-    batch: Batch = {key: [sample.get(key) for sample in samples] for key in ("id", "group")}
-    batch.update(_stack_images(images) if isinstance(images[0], MetaTensor) else _stack_points(images))
+    batch = _stack_images(images) if isinstance(images[0], MetaTensor) else _stack_points(images)
+    batch["id"], batch["group"] = ([sample.get(key) for sample in samples] for key in ("id", "group"))
     if "size" in samples[0]:  # Features state that of the image that they stand for.
         batch["size"] = torch.tensor([sample["size"] for sample in samples])
     if "label" in samples[0]:
@@ -40,11 +63,21 @@ def decollate(batch: Batch) -> Iterator[dict[str, Any]]:
             image = image[(slice(None), *map(slice, batch["size"][row].tolist()))]
         if "spacing" in batch:
             affine, axes = torch.eye(4, dtype=torch.float64), range(image.dim() - 1)
-            affine[axes, axes], affine[axes, -1] = (
-                batch[key][row].cpu().double() for key in ("spacing", "origin")
-            )
+            affine[axes, axes] = batch["spacing"][row].cpu().double()
+            affine[axes, -1] = batch["origin"][row].cpu().double()
             image = MetaTensor(image, affine=affine)
         yield {"image": image} | ({"label": batch["label"][row]} if "label" in batch else {})
+
+
+def to_device(batch: Batch, device: torch.device | str) -> Batch:
+    """`batch` with its tensors on `device`. Only CUDA, whose stream keeps the order, is not waited for."""
+    queued = torch.device(device).type == "cuda"
+    tensors = {
+        key: value.to(device, non_blocking=queued)
+        for key, value in batch.items()
+        if isinstance(value, Tensor)
+    }
+    return cast(Batch, {**batch, **tensors})
 
 
 def geometry_of(batch: Mapping[str, Any]) -> dict[str, Tensor]:
@@ -65,13 +98,16 @@ def _stack_labels(labels: Sequence[Tensor]) -> Tensor:
     return torch.stack(list(labels))
 
 
-def _stack_images(images: Sequence[MetaTensor]) -> dict[str, Tensor]:
+def _stack_images(images: Sequence[MetaTensor]) -> Batch:
     pixels = [image.as_tensor() for image in images]
     axes = pixels[0].dim() - 1
     affines = torch.stack([image.affine for image in images])
     steps, first_voxel = affines[:, :-1, :axes], affines[:, :-1, -1:]
     spacing = steps.norm(dim=1)
-    batch = {"spacing": spacing.float(), "origin": ((steps * first_voxel).sum(dim=1) / spacing).float()}
+    batch: Batch = {
+        "spacing": spacing.float(),
+        "origin": ((steps * first_voxel).sum(dim=1) / spacing).float(),
+    }
     # An array's spacing is nominal, as MedMNIST's is.
     stated = [bool(image.meta.get("has_spacing")) and not image.meta.get("in_memory") for image in images]
     if any(stated):
@@ -94,7 +130,7 @@ def _source_voxels(image: MetaTensor, steps: Tensor, is_stated: bool) -> Tensor:
     return torch.linalg.solve(original[: len(steps), : len(steps)], steps).norm(dim=0)
 
 
-def _stack_points(shapes: Sequence[Tensor]) -> dict[str, Tensor]:
+def _stack_points(shapes: Sequence[Tensor]) -> Batch:
     """Pad by repeating points, which a maximum over points does not notice."""
     slots = torch.arange(max(points.shape[1] for points in shapes))
     return {"image": torch.stack([points[:, slots % points.shape[1]] for points in shapes])}

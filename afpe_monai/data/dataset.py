@@ -72,7 +72,7 @@ class CachedCases(Dataset):
 
     A cache entry is named after the case's files (path, size and time of change) and the settings of
     `reading`, so a change to either reads the case afresh. An entry repeats the warnings that it was
-    made with. A `Scan` goes to disk only once the memory budget is spent.
+    made with. A `Scan` goes to disk only if there is a memory budget, and it is spent.
 
     Args:
         cases: The cases.
@@ -98,9 +98,10 @@ class CachedCases(Dataset):
         self.transform = Compose(sampling)
         self.folder = cache.folder_for(reading)
         self._held: dict[int, cache.Entry] = {}
-        self._room = memory_budget
+        self._room = self._budget = memory_budget
         self._names: dict[int, str] = {}
         self.channel_counts: dict[int, int] = {}
+        self.quiet = False
 
     def __getstate__(self) -> dict[str, Any]:
         # A worker that is not forked maps the cache's files. Each tensor sent would take a file descriptor.
@@ -123,9 +124,11 @@ class CachedCases(Dataset):
         }
         return self.transform(sample | {key: entry[key] for key in cache.KEPT if key in entry})
 
-    def with_cases(self, cases: Sequence[Case]) -> "CachedCases":
-        """Other cases with the same preprocessing, none of them held in memory."""
-        return CachedCases(cases, self.reading.transforms, self.transform.transforms, memory_budget=0)
+    def with_cases(self, cases: Sequence[Case], quiet: bool = False) -> "CachedCases":
+        """Other cases with the same preprocessing, not held in memory. If `quiet`, they repeat no warning."""
+        other = CachedCases(cases, self.reading.transforms, self.transform.transforms, memory_budget=0)
+        other.quiet = quiet
+        return other
 
     def labels(self) -> Tensor:
         """Every case's target, `(cases, outputs)`."""
@@ -137,20 +140,20 @@ class CachedCases(Dataset):
 
     def find_problems(self, workers: int = 0) -> list[str]:
         """Fill the cache, and say what is wrong with each case that cannot be used."""
-        return self.find_unreadable(workers) + _odd_channel_counts([self])
+        return [describe_problem(*each) for each in self.find_errors(workers)] + _odd_channel_counts([self])
 
-    def find_unreadable(self, workers: int = 0) -> list[str]:
-        """`find_problems`, without comparing the cases with each other."""
+    def find_errors(self, workers: int = 0) -> list[tuple[Case, InputError]]:
+        """Fill the cache, and return the cases that fail on their own."""
 
-        def problems_of(indices: list[int]) -> list[str]:
+        def problems_of(indices: list[int]) -> list[tuple[Case, InputError]]:
             found, preprocess = [], Preprocessor(self.reading)
             for index in indices:
                 try:
                     self.channel_counts[index] = len(self._entry(index, preprocess)["image"])
                 except cache.UnwritableCacheError:
                     raise
-                except InputError as error:
-                    found.append(describe_problem(self.cases[index], error))
+                except InputError as error:  # A copy, since the traceback would keep the scan in memory.
+                    found.append((self.cases[index], type(error)(str(error))))
             return found
 
         scans = defaultdict(list)
@@ -181,25 +184,25 @@ class CachedCases(Dataset):
         if index in self._held:
             return self._held[index]
         case, preprocess = self.cases[index], preprocess or Preprocessor(self.reading)
-        if isinstance(case.scan, Scan) and self._room > 0:  # There is no file to spare a later run.
+        if isinstance(case.scan, Scan) and (self._room > 0 or not self._budget):  # No later run needs it.
             return self._hold(index, cache.write_entry(preprocess(case), None))
         first_use = index not in self._names
         if first_use:
             self._names[index] = cache.fingerprint(case)
         name = self._names[index]
         path = self.folder / name[:2] / f"{name}.pt"
-        has_room = self._room > 0
-        entry = cache.load_entry(path, mmap=not has_room, verify=first_use)
+        entry = cache.load_entry(path, mmap=self._room <= 0, verify=first_use)
         if entry is None:
             # Not held yet: kept among the decoder's freed buffers, entries took three times their size.
             return cache.write_entry(preprocess(case), path)
-        for message in entry["warnings"] if first_use else ():
+        for message in entry["warnings"] if first_use and not self.quiet else ():
             logger.warning("%s", message)
-        return self._hold(index, entry) if has_room else entry
+        return self._hold(index, entry)
 
     def _hold(self, index: int, entry: cache.Entry) -> cache.Entry:
-        self._held[index] = entry
-        self._room -= sum(entry[key].nbytes for key in ("image", "label") if key in entry)
+        if self._room > 0:
+            self._held[index] = entry
+            self._room -= sum(entry[key].nbytes for key in ("image", "label") if key in entry)
         return entry
 
 
@@ -229,13 +232,19 @@ def describe_problem(case: Case, error: InputError) -> str:
     return f"{case.id}: {error}" if isinstance(error, UnfitInput) else str(error)
 
 
-def check_cases(*datasets: CachedCases, workers: int = 0) -> None:
-    """Read every case of `datasets`, and list all that fail in one error."""
-    unreadable = [problem for dataset in datasets for problem in dataset.find_unreadable(workers)]
-    if problems := list(dict.fromkeys(unreadable + _odd_channel_counts(datasets))):
+def check_cases(*datasets: CachedCases, workers: int = 0, allow_unfit: bool = False) -> dict[str, str]:
+    """Read every case of `datasets`, and list all that fail in one error.
+
+    With `allow_unfit`, an `UnfitInput` is no failure. The result has its reason under the case's id.
+    """
+    errors = [each for dataset in datasets for each in dataset.find_errors(workers)]
+    unfit = {case.id: str(error) for case, error in errors if allow_unfit and isinstance(error, UnfitInput)}
+    failed = [describe_problem(case, error) for case, error in errors if case.id not in unfit]
+    if problems := list(dict.fromkeys(failed + _odd_channel_counts(datasets))):
         raise InputError(list_problems(f"Found {len(problems)} problem(s) in the data set:", problems))
-    for dataset in datasets:
+    for dataset in () if unfit else datasets:
         dataset.prepare()
+    return unfit
 
 
 def _odd_channel_counts(datasets: Sequence[CachedCases]) -> list[str]:

@@ -40,11 +40,18 @@ def cached_features(
     data: Sequence[Case] | None = None,
 ) -> CachedCases:
     """The cases as the features of the frozen backbone of `network`, and as images if it has none."""
-    cases = cases if data is None else data
+    return with_cached_features(CachedCases(cases, reading, sampling, data=data), network, one_sample)
+
+
+def with_cached_features(dataset: CachedCases, network: nn.Module, one_sample: bool = False) -> CachedCases:
+    """`dataset` as the features of the frozen backbone of `network`, and as it is if that has none."""
     network = network.members[0] if isinstance(network, Ensemble) else network
-    if isinstance(network, AFPESliceViT) and network.backbone.frozen:
-        return CachedFeatures(cases, reading, sampling, network, one_sample=one_sample)
-    return CachedCases(cases, reading, sampling)
+    if not (isinstance(network, AFPESliceViT) and network.backbone.frozen):
+        return dataset
+    steps = dataset.reading.transforms, dataset.transform.transforms
+    features = CachedFeatures(dataset.cases, *steps, network, one_sample=one_sample)
+    features.quiet = dataset.quiet or bool(dataset.channel_counts)  # Checking it has warned already.
+    return features
 
 
 class CachedFeatures(CachedCases):
@@ -88,9 +95,11 @@ class CachedFeatures(CachedCases):
         shared = {"id": case.id, "group": case.patient, "label": self._label(index)}
         return [shared | {"image": self._load(each), "size": each.size} for each in stored]
 
-    def with_cases(self, cases: Sequence[Case]) -> "CachedFeatures":
+    def with_cases(self, cases: Sequence[Case], quiet: bool = False) -> "CachedFeatures":
         steps = self.reading.transforms, self.transform.transforms
-        return CachedFeatures(cases, *steps, self.network, memory_budget=0)
+        other = CachedFeatures(cases, *steps, self.network, memory_budget=0)
+        other.quiet = quiet
+        return other
 
     def prepare(self) -> None:
         for index in tqdm(range(len(self)), "Computing features", leave=False, delay=2, disable=None):

@@ -9,7 +9,9 @@ from PIL import Image
 from afpe_monai import InputError
 from afpe_monai.data import CachedCases, ReadableCases, cache
 from afpe_monai.data.cases import Case
-from afpe_monai.data.transforms import FitSized, LoadScand, SelectShaped
+from afpe_monai.data.dataset import check_cases
+from afpe_monai.data.scan import Scan
+from afpe_monai.data.transforms import FitSized, LoadScand, SelectShaped, WindowVolumed
 from tests.data.counting import count_reads
 from tests.data.readers.builders import numbered_volume, write_nifti, write_series
 
@@ -149,3 +151,14 @@ def test_only_its_owner_can_read_the_cache(file, tmp_path, monkeypatch, exists):
     assert cached(file).find_problems() == []
     assert list(root.rglob("*.pt"))
     assert not [path for path in [root, *root.rglob("*")] if path.stat().st_mode & 0o077]
+
+
+def test_unfit_cases_fail_a_check_unless_they_are_allowed():
+    scans = {"ct": np.linspace(-1000, 200, 27), "z-scores": np.linspace(-2, 2, 27)}
+    cases = [
+        Case(Scan.from_array(values.reshape(3, 3, 3)), (1.0,), id=name) for name, values in scans.items()
+    ]
+    dataset = CachedCases(cases, [LoadScand("volume"), WindowVolumed((-160, 240), "hu")], [])
+    assert list(check_cases(dataset, allow_unfit=True)) == ["z-scores"]
+    with pytest.raises(InputError, match="z-scores: The scan has values from -2 to 2"):
+        check_cases(dataset)

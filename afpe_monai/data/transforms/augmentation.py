@@ -7,14 +7,14 @@ torch's global generator, with other parameters for each image.
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from monai.transforms import Compose, MapTransform, Randomizable, RandomizableTrait, Transform
 from torch import Tensor
 from torch.nn import functional
 
-from afpe_monai.data.batches import Batch, collate, decollate
+from afpe_monai.data.batches import Batch, collate, decollate, to_device
 from afpe_monai.errors import InputError
 from afpe_monai.tasks.segmentation import UNLABELLED
 
@@ -31,9 +31,8 @@ def augment(batch: Batch, transform: Callable) -> Batch:
     if isinstance(transform, Randomizable):
         transform.set_random_state(int(torch.randint(2**31, ())))  # so that a resumed run repeats it
     augmented = collate([transform(sample) for sample in decollate(batch)])
-    return {
-        key: value.to(batch["image"].device) for key, value in augmented.items() if isinstance(value, Tensor)
-    }
+    del augmented["id"], augmented["group"]  # They are unknown to `decollate`.
+    return to_device(augmented, batch["image"].device)
 
 
 def _parts_of(transform: Callable) -> Iterator[Callable]:
@@ -50,14 +49,14 @@ class BatchAugmentation(Transform, RandomizableTrait):
     def __call__(self, data: Batch) -> Batch:
         if "size" not in data:
             return {**data, **self.change(data)}
-        keys: list[str] = [key for key in ("image", "spacing", "origin") if key in data]
-        batch: Batch = data | {key: data[key].clone() for key in keys}
+        batch: dict[str, Any] = dict(data)
+        batch |= {key: batch[key].clone() for key in ("image", "spacing", "origin") if key in batch}
         for row, size in enumerate(data["size"].tolist()):
-            regions: dict[str, Any] = dict.fromkeys(keys, slice(row, row + 1))
-            regions["image"] = (regions["image"], slice(None), *map(slice, size))
-            for key, value in self.change({key: data[key][regions[key]] for key in keys}).items():
-                batch[key][regions[key]] = value
-        return batch
+            views = {key: batch[key][row : row + 1] for key in ("spacing", "origin") if key in batch}
+            views["image"] = batch["image"][(slice(row, row + 1), slice(None), *map(slice, size))]
+            for key, value in self.change(cast(Batch, views)).items():
+                views[key][:] = value
+        return cast(Batch, batch)
 
     def change(self, data: Batch) -> Batch:
         """The new images of a batch without padding, and their geometry if that changes."""
@@ -69,10 +68,10 @@ class BatchAugmentation(Transform, RandomizableTrait):
 
 @dataclass
 class RandBatchAffined(BatchAugmentation):
-    """Turn, zoom, shift, mirror and cut images in one resampling. Turns are in mm, and the spacing follows.
+    """Rotate, zoom, shift, mirror and cut images in one resampling. The spacing follows.
 
     Args:
-        degrees: Greatest turn, in the plane of the first two spatial axes.
+        degrees: Greatest rotation, true in mm, in the plane of the first two spatial axes.
         zoom: Greatest relative change of each axis's length.
         shift: Greatest shift, as a part of each axis's length.
         flip: The chance of mirroring the second spatial axis, which is a radiograph's left and right.
@@ -93,11 +92,11 @@ class RandBatchAffined(BatchAugmentation):
             raise InputError("RandBatchAffined would leave the label maps behind. Use RandBatchWarpd.")
         counts = torch.tensor(images.shape[2:], device=images.device)
         spacing = data["spacing"] if "spacing" in data else torch.ones_like(counts).expand(len(images), -1)
-        turn, lengths, offset = self._draw(images, len(counts) - first)
-        # The grid runs from −1 to 1 on each axis, so a turn in mm is a shear there.
+        rotation, lengths, offset = self._draw(images, len(counts) - first)
+        # The grid runs from −1 to 1 on each axis, so a rotation in mm is a shear there.
         extent = (spacing * counts)[:, first:]
-        linear = turn * (extent.unsqueeze(1) / extent.unsqueeze(2)) * lengths.unsqueeze(1)
-        changed = {"image": self._resample(images, linear, offset)}
+        linear = rotation * (extent.unsqueeze(1) / extent.unsqueeze(2)) * lengths.unsqueeze(1)
+        changed: Batch = {"image": self._resample(images, linear, offset)}
         if "spacing" in data:
             changed["spacing"] = spacing * functional.pad(lengths.abs(), [first, 0], value=1)
         if "spacing" in data and "origin" in data:
@@ -110,7 +109,7 @@ class RandBatchAffined(BatchAugmentation):
     def _resample(self, images: Tensor, linear: Tensor, offset: Tensor) -> Tensor:
         if self.video or images.dim() == 4:
             return _warp_planes(images, linear, offset)
-        # Slices turn only within their plane, so depth is resampled apart. 3D `grid_sample` is far slower.
+        # Slices rotate only within their plane, so depth is resampled apart. 3D `grid_sample` is far slower.
         slices = _resample_depth(images, linear[:, 2, 2], offset[:, 2])
         return _warp_planes(slices, linear[:, :2, :2], offset[:, :2]).movedim(2, -1)
 
@@ -121,21 +120,20 @@ class RandBatchAffined(BatchAugmentation):
         kept = 1 - _chance(images, self.partial) * (0.35 + _uniform(images, 0.35))
         lengths[:, -1] *= kept
         offset[:, -1] += (1 - kept) * _uniform(images, 1).sign()
-        angle = _uniform(images, math.radians(self.degrees))
-        turn = torch.eye(axes, device=images.device).repeat(len(images), 1, 1)
-        turn[:, :2, :2] = torch.stack([angle.cos(), -angle.sin(), angle.sin(), angle.cos()], 1).view(-1, 2, 2)
-        return turn, lengths, offset
+        rotation = torch.eye(axes, device=images.device).repeat(len(images), 1, 1)
+        rotation[:, :2, :2] = _rotations(images, self.degrees)
+        return rotation, lengths, offset
 
 
 @dataclass
 class RandBatchWarpd(Transform, RandomizableTrait):
-    """Turn, zoom, shift and mirror the slices of images and their label maps alike, and keep their middle.
+    """Rotate, zoom, shift and mirror slices and their label maps alike, and keep their middle.
 
     The spacing stays, so structures change their size. What comes from outside is 0, and unlabelled.
 
     Args:
         size: The rows and columns to keep.
-        degrees: Greatest turn.
+        degrees: Greatest rotation.
         zoom: The least and the greatest magnification.
         aspect: Greatest relative change of the ratio of the two sides.
         shift: Greatest shift, as a part of `size`.
@@ -152,24 +150,24 @@ class RandBatchWarpd(Transform, RandomizableTrait):
     outside_is_background: bool = False
 
     def __call__(self, data: Batch) -> Batch:
-        images = data["image"]
-        grid = self._draw(images)
-        outside = 0 if self.outside_is_background else UNLABELLED
-        labels = _read_slices(data["label"].float() - outside, grid, "nearest") + outside
-        return {**data, "image": _read_slices(images, grid, "bilinear"), "label": labels.to(torch.uint8)}
+        linear, offset = self._draw(data["image"])
 
-    def _draw(self, images: Tensor) -> Tensor:
+        def warp(images: Tensor, mode: str) -> Tensor:
+            planes = _warp_planes(images.movedim((2, 3), (-2, -1)), linear, offset, self.size, mode, "zeros")
+            return planes.movedim((-2, -1), (2, 3))
+
+        outside = 0 if self.outside_is_background else UNLABELLED
+        labels = warp(data["label"].float() - outside, "nearest") + outside
+        return {**data, "image": warp(data["image"], "bilinear"), "label": labels.to(torch.uint8)}
+
+    def _draw(self, images: Tensor) -> tuple[Tensor, Tensor]:
         least, greatest = map(math.log, self.zoom)
         zoom = (least + greatest) / 2 + _uniform(images, (greatest - least) / 2, 1)
         lengths = (_uniform(images, math.log1p(self.aspect) / 2, 2) - zoom).exp()
         lengths[:, 1] *= 1 - 2 * _chance(images, self.flip)
-        angle = _uniform(images, math.radians(self.degrees))
-        turn = torch.stack([angle.cos(), -angle.sin(), angle.sin(), angle.cos()], 1).view(-1, 2, 2)
         new, old = (images.new_tensor(size[:2]) for size in (self.size, images.shape[2:]))
-        linear = turn * (lengths * new).unsqueeze(1) / old.unsqueeze(1)
-        offset = _uniform(images, 2 * self.shift, 2) * new / old
-        matrix = torch.cat([linear.flip(1, 2), offset.flip(1).unsqueeze(-1)], dim=-1)  # columns go first
-        return functional.affine_grid(matrix, [len(images), 1, *self.size[:2]], align_corners=False)
+        linear = _rotations(images, self.degrees) * (lengths * new).unsqueeze(1) / old.unsqueeze(1)
+        return linear, _uniform(images, 2 * self.shift, 2) * new / old
 
 
 @dataclass
@@ -264,13 +262,14 @@ class RandBatchSliceStepd(Transform, RandomizableTrait):
         fewest = int(data["size"][:, -1].min()) if "size" in data else data["image"].shape[-1]
         step = int(torch.randint(1, min(self.max_step, max(fewest // 2, 1)) + 1, ()))
         first = int(torch.randint(step, ()))
-        batch = {**data, "image": data["image"][..., first::step]}
+        batch: Batch = {**data, "image": data["image"][..., first::step]}
         if _has_label_maps(data):
             batch["label"] = data["label"][..., first::step]
-        batch.update({key: data[key].clone() for key in ("spacing", "origin", "size") if key in data})
+        batch["origin"], batch["spacing"] = data["origin"].clone(), data["spacing"].clone()
         batch["origin"][:, -1] += first * data["spacing"][:, -1]
         batch["spacing"][:, -1] *= step
-        if "size" in batch:
+        if "size" in data:
+            batch["size"] = data["size"].clone()
             batch["size"][:, -1] = (data["size"][:, -1] - first + step - 1) // step
         return batch
 
@@ -284,20 +283,25 @@ def _centres(count: int, images: Tensor) -> Tensor:
     return (2 * torch.arange(count, device=images.device) + 1) / count - 1
 
 
-def _warp_planes(images: Tensor, linear: Tensor, offset: Tensor) -> Tensor:
-    """Read the last two axes of each image at `linear @ position + offset`."""
-    rows, columns = (_centres(count, images) for count in images.shape[-2:])
+def _rotations(images: Tensor, degrees: float) -> Tensor:
+    angle = _uniform(images, math.radians(degrees))
+    return torch.stack([angle.cos(), -angle.sin(), angle.sin(), angle.cos()], 1).view(-1, 2, 2)
+
+
+def _warp_planes(
+    images: Tensor,
+    linear: Tensor,
+    offset: Tensor,
+    size: Sequence[int] = (),
+    mode: str = "bilinear",
+    padding: str = "border",
+) -> Tensor:
+    """Sample the last two axes of each image at `linear @ position + offset`, on a grid of `size`."""
+    rows, columns = (_centres(count, images) for count in size[:2] or images.shape[-2:])
     linear, offset = linear.flip(1)[..., None, None], offset.flip(1)[..., None, None]  # columns go first
     grid = (linear[:, :, 0] * rows[:, None] + offset + linear[:, :, 1] * columns).movedim(1, -1)
-    warped = functional.grid_sample(images.flatten(1, -3), grid, padding_mode="border", align_corners=False)
-    return warped.view(images.shape)
-
-
-def _read_slices(images: Tensor, grid: Tensor, mode: str) -> Tensor:
-    """Sample the first two spatial axes of every slice at `grid`."""
-    planes = images.movedim((2, 3), (-2, -1))
-    read = functional.grid_sample(planes.flatten(1, -3), grid, mode, align_corners=False)
-    return read.view(*planes.shape[:-2], *grid.shape[1:3]).movedim((-2, -1), (2, 3))
+    warped = functional.grid_sample(images.flatten(1, -3), grid, mode, padding, align_corners=False)
+    return warped.view(*images.shape[:-2], len(rows), len(columns))
 
 
 def _resample_depth(volumes: Tensor, zoom: Tensor, offset: Tensor) -> Tensor:

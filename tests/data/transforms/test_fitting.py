@@ -58,7 +58,7 @@ def test_a_classifiers_window_loses_no_tissue_on_the_way_through_the_cache():
     fitted = fit(scans)
     assert fitted["window"] == [-1000, 1200]
     steps = [t.LoadScand("volume"), t.WindowVolumed(**fitted), t.FitSized(12)]
-    cases = CachedCases([Case(scan, (0.0,)) for scan in scans], steps, [], memory_budget=0)
+    cases = CachedCases([Case(scan, (0.0,)) for scan in scans], steps, [], memory_budget=1)
     assert cases.find_problems() == []
     hu = np.array([cases.cached_image(row)[0, 6, 6, [6, 3]].float() for row in range(3)]) / 255 * 2200 - 1000
     assert hu[:, 0] == pytest.approx([-550, 1200, 43], abs=1.5)

@@ -83,7 +83,7 @@ def test_a_video_keeps_its_times():
 def test_scans_reach_the_disk_only_when_memory_is_short(tmp_path, monkeypatch):
     monkeypatch.setenv("AFPE_MONAI_CACHE", str(tmp_path))
     cases = [Case(Scan.from_array(VOXELS, spacing), target=(1.0,)) for spacing in (1, 2)]
-    for budget, files in (2**20, 0), (0, 2):
+    for budget, files in (2**20, 0), (0, 0), (1, 1):
         assert not CachedCases(cases, [t.LoadScand("volume")], [], memory_budget=budget).find_problems()
         assert len(list(tmp_path.rglob("*.pt"))) == files
 
