@@ -17,7 +17,8 @@ from afpe_monai.data.scans import ScanType, scan_type
 from afpe_monai.data.sources.columns import Manifest, open_manifest
 from afpe_monai.data.sources.decathlon import listed_modalities, listed_structures
 from afpe_monai.data.sources.labels import Meanings, read_unmarked
-from afpe_monai.data.sources.manifest import as_names, manifest_of, read_labelled, read_unlabelled
+from afpe_monai.data.sources.manifest import as_names, read_labelled, read_unlabelled
+from afpe_monai.data.sources.memory import manifest_of
 from afpe_monai.data.sources.problems import Problems, caveat, refuse_unused, with_caveats
 from afpe_monai.data.sources.registry import LISTS, Request, find_list, find_source, structure_phantoms
 from afpe_monai.data.sources.splitting import (
@@ -66,7 +67,8 @@ def load_cohort(
     """The labelled data that the settings name.
 
     Args:
-        kind: What the bundle reads: "radiograph", "volume", "video" or "mask".
+        kind: What the bundle reads: "radiograph", "volume", "video" or "mask". To segment, "volume" or
+            "image", where the label maps tell which it is.
         dataset_dir: The folder of a published data set. To segment, one with a dataset.json.
         manifest: The file that lists the user's own cases, or the cases. It takes precedence.
         dataset: Which MedMNIST files, or which NIH label table.
@@ -86,7 +88,8 @@ def load_cohort(
         evaluating: Whether a trained model is to be scored. Unless the manifest lists a test split, that is
             then every case that is new to the model, going by `split_file` and `learned_file`.
         learned_file: The model's list of the cases that it was trained on.
-        segment: Whether to learn label maps. A case's target is then its count of voxels of each structure.
+        segment: Whether to learn label maps, which the task "segmentation" says too. A case's target is
+            then its count of voxels of each structure.
         structures: Their names and values. By default those of a dataset.json, or all that the files hold.
         unlabelled: The value of voxels that nobody labelled.
         pixel_size: The setting of that name. 2D images are measured in mm only if it is a number.
@@ -97,13 +100,14 @@ def load_cohort(
     """
     scan, targets, meanings = scan_type(kind), as_names(targets), Meanings(blank, uncertain)
     trained, synthetic = isinstance(task, Task), manifest is None and dataset_dir is None
+    segment = segment or bool(task and (find_task(task) if isinstance(task, str) else task).is_dense)
+    if segment and kind not in ("volume", "image"):
+        raise InputError("This bundle does not segment. Train segment_afpe on label maps.")
     if synthetic:
         _announce_phantoms(phantoms, download)
     if segment and manifest is None:
         manifest = find_list(Path(dataset_dir or structure_phantoms(phantoms, phantom_dims)))
         structures = STRUCTURES if synthetic else structures
-    if isinstance(task, str) and find_task(task).is_dense and not segment:
-        raise InputError("This bundle does not segment. Train segment_afpe on label maps.")
 
     if manifest is None:
         if dataset_dir is None:
@@ -128,6 +132,8 @@ def load_cohort(
             )
         else:
             listing = manifest_of(manifest, patient_column)
+            if segment and listing.cases[0].segmentation is None:
+                raise InputError("To segment, each case needs a label map as its target.")
             segment, targets = listing.cases[0].segmentation is not None, targets or listing.free
         found, listed = _read_listed(listing, scan, targets, task, meanings, segment=segment)
         path = listing.table.path

@@ -2,6 +2,7 @@
 
 import logging
 import re
+import unicodedata
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
@@ -35,7 +36,10 @@ PATIENT_COLUMNS = (
     "group",  # Last, since beside one of the others it is a study's arm or a diagnosis.
 )
 CASE_COLUMN = re.compile(r"case-?(id|no\.?|nr\.?|number|name)")
-_ID_COLUMN = re.compile(r"(study|exam|anon|record)?-?(id|no\.?|nr\.?|number|code|name)|case|accession.*")
+_ID_COLUMN = re.compile(
+    r"(study|exam|anon|record)?-?(id|no\.?|nr\.?|number|code|name)|case|accession.*"
+    r"|.*(patient|subject)(en)?\W*(u?id|no|nr|number|code|name|\W|$)(\W.*)?"
+)
 _DICOM_KEYWORDS = {"PatientID": "patient", "PatientName": "patient", "StudyInstanceUID": "study"}
 _SPLIT_FOLDER = re.compile(r"train|val|test|^images(tr|ts)$", re.IGNORECASE)
 _FIRST_NUMBER = re.compile(r"\D*\d+(?=[_\- ])")
@@ -45,7 +49,8 @@ Keys = list[str | None]  # For each case, what it shares with the others of its 
 
 def patient_key(patient: str) -> str:
     """What the spellings of one patient share. Spreadsheets turn 001 into 1, and pandas into 1.0."""
-    return re.sub(r"(?<!\d)0+(?=\d)", "", re.sub(r"^(\d+)\.0$", r"\1", name_key(patient)))
+    text = re.sub(r"^(\d+)\.0$", r"\1", unicodedata.normalize("NFKC", patient).casefold())
+    return re.sub(r"0*(\d+)|[\W_]", lambda match: f"{match[1]}." if match[1] else "", text)
 
 
 def assign_patients(

@@ -50,6 +50,15 @@ def test_covariates_give_cells_and_a_split():
     assert [case.cells["age"] for case in cases(cohort)] == ["61", "", ""]
 
 
+def test_a_covariate_may_name_the_patient():
+    given = [Case(scan(i), "ab"[i % 2], covariates={"PatID": i // 2, "code": i // 4}) for i in range(8)]
+    for setting, patients in ((None, "00112233"), ("code", "00001111")):
+        found = cases(cohort_of(given, "volume", patient_column=setting))
+        assert "".join(case.patient for case in found) == patients
+    with pytest.raises(InputError, match="needs a label map"):
+        cohort_of(given, "volume", task="segmentation")
+
+
 def test_named_scans_are_matched_by_name():
     given = [Case({"t1": "a1.nii", "t2": "a2.nii"}, "x"), Case({"t2": "b2.nii", "t1": "b1.nii"}, "y")]
     found = [(case.scan.name, case.channels[0].name) for case in cases(cohort_of(given, "volume"))]

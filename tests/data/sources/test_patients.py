@@ -7,6 +7,7 @@ from pydicom.uid import CTImageStorage, ImplicitVRLittleEndian
 from afpe_monai.data.cohorts import load_cohort
 from afpe_monai.data.folds import make_folds
 from afpe_monai.data.identity import scan_digest
+from afpe_monai.data.sources.patients import patient_key
 from afpe_monai.data.sources.splitting import write_split
 from afpe_monai.errors import InputError
 from afpe_monai.tables import write_table
@@ -91,9 +92,14 @@ def test_ids_that_lost_their_zeros_are_one_patient(load):
     assert_whole(cohort, load.owners)
 
 
+def test_spellings_of_an_id_match_and_other_ids_do_not():
+    assert len({patient_key(name) for name in ("P-01", "p1", "P 001.", "P_1")}) == 1
+    assert len({patient_key(name) for name in ("1_12", "11_2", "112", "1120", "0", "10")}) == 6
+
+
 @pytest.mark.parametrize("path", ["{row}.png", "{label}/{row}.png", "{split}/scan_{row}.png"])
 def test_unrelated_cases_claim_no_patients(load, path):
-    cohort = load(path, {"age": "{number}"})
+    cohort = load(path, {"patient_age": "{number}"})
     assert (cohort.grouped_by, {case.patient for case in cases(cohort)}) == ("", {None})
     assert cohort.caveats == ("No patient is known, so each case counts as a patient of its own.",)
 
@@ -103,6 +109,7 @@ def test_unrelated_cases_claim_no_patients(load, path):
     [
         ("{phase}/{name}.png", {}, "lie in 2 folders"),
         ("{row}.png", {"Code": "{name}"}, "--patient_column 'Code'"),
+        ("{row}.png", {"Patient ID (anon)": "{name}"}, "share their Patient ID"),
         ("{row}.png", {"group": "{label}"}, "group has only 2 value"),
         ("{row}.png", {"patient": lambda row: "" if row % 2 else row}, "patient is empty for 12 case"),
     ],
