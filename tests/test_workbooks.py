@@ -4,7 +4,7 @@ import zipfile
 import openpyxl
 import pytest
 
-from afpe_monai import workbooks
+from afpe_monai import tables
 from afpe_monai.errors import InputError
 from afpe_monai.tables import read_table
 
@@ -84,7 +84,7 @@ def test_rows_beyond_the_declared_range_are_read(save):
     ("limit", "unit"), [("MAX_UNPACKED_BYTES", "unpacked bytes"), ("MAX_CELLS", "cells")]
 )
 def test_a_huge_workbook_is_refused(save, monkeypatch, limit, unit):
-    monkeypatch.setattr(workbooks, limit, 5)
+    monkeypatch.setattr(tables, limit, 5)
     with pytest.raises(InputError, match=f"over the limit of 5 {unit}"):
         read_table(save(Scans=ROWS))
 

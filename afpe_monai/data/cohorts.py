@@ -12,7 +12,7 @@ import numpy as np
 
 from afpe_monai.data.cases import Case, Cohort
 from afpe_monai.data.folds import hold_out
-from afpe_monai.data.phantoms.structures import STRUCTURES
+from afpe_monai.data.phantoms import STRUCTURES
 from afpe_monai.data.scans import ScanType, scan_type
 from afpe_monai.data.sources.columns import Manifest, open_manifest
 from afpe_monai.data.sources.decathlon import listed_modalities, listed_structures
@@ -20,7 +20,13 @@ from afpe_monai.data.sources.labels import Meanings, read_unmarked
 from afpe_monai.data.sources.manifest import as_names, read_labelled, read_unlabelled
 from afpe_monai.data.sources.memory import manifest_of
 from afpe_monai.data.sources.problems import Problems, caveat, refuse_unused, with_caveats
-from afpe_monai.data.sources.registry import LISTS, Request, find_list, find_source, structure_phantoms
+from afpe_monai.data.sources.registry import (
+    LISTS,
+    find_list,
+    read_phantoms,
+    read_published,
+    structure_phantoms,
+)
 from afpe_monai.data.sources.splitting import (
     Listed,
     for_evaluation,
@@ -111,11 +117,9 @@ def load_cohort(
 
     if manifest is None:
         if dataset_dir is None:
-            cohort = replace(find_source(scan).phantoms(phantoms), name="phantoms")
+            cohort = read_phantoms(scan, phantoms)
         else:
-            cohort = _read_published(
-                scan, Request(Path(dataset_dir), dataset, download, download_url, split_seed)
-            )
+            cohort = read_published(scan, Path(dataset_dir), dataset, download, download_url, split_seed)
         cohort = _with_task(_with_findings(cohort, targets, meanings, trained), task)
         if not trained:
             refuse_unused(
@@ -214,15 +218,6 @@ def _as_label_map(case: Case) -> Case:
             f"{case.id} has several images, but this bundle reads one label map. List only that."
         )
     return replace(case, scan=case.mask or case.scan, mask=None)
-
-
-def _read_published(scan: ScanType, request: Request) -> Cohort:
-    folder = request.folder
-    if folder.is_file():
-        raise InputError(f"dataset_dir {folder} is a file. Give its folder, or pass a list as --manifest.")
-    if not folder.is_dir() and not request.download:
-        raise InputError(f"dataset_dir {folder} does not exist. Give the folder that holds the data.")
-    return find_source(scan, folder, request.dataset).read(request)
 
 
 def _with_findings(cohort: Cohort, names: Sequence[str], meanings: Meanings, trained: bool) -> Cohort:

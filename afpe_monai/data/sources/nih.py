@@ -46,8 +46,6 @@ def read_nih(folder: Path, *, seed: int, labels: str | None = None) -> Cohort:
     """Read the `labels` "nih-cxr-lt" or "nih-14"; by default the first of them whose tables are there."""
     if labels not in (None, "nih-cxr-lt", "nih-14"):
         raise unknown_name("NIH labels", labels, ("nih-cxr-lt", "nih-14"))
-    if not folder.is_dir():
-        raise InputError(f"{folder} is not a folder. Give the one that holds NIH's images and label tables.")
     if labels is None:
         labels = "nih-cxr-lt" if any((folder / name).exists() for name in LT_FILES.values()) else "nih-14"
 

@@ -1,19 +1,21 @@
-"""The published data sets, each with the phantoms that stand in for it, found by name or by layout."""
+"""The published data sets, each with the phantoms that stand in for it."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from fnmatch import fnmatchcase
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 from filelock import FileLock
 
 from afpe_monai.data.cases import Cohort
-from afpe_monai.data.phantoms.chest import write_chest_phantoms
-from afpe_monai.data.phantoms.echo import write_echo_phantoms
-from afpe_monai.data.phantoms.structures import write_structure_phantoms
-from afpe_monai.data.phantoms.volumes import shape_phantoms, site_phantoms
-from afpe_monai.data.scans import FERET_TASK, MASK, RADIOGRAPH, VIDEO, VOLUME, ScanType
+from afpe_monai.data.phantoms import (
+    shape_phantoms,
+    site_phantoms,
+    write_chest_phantoms,
+    write_echo_phantoms,
+    write_structure_phantoms,
+)
+from afpe_monai.data.scans import RADIOGRAPH, VIDEO, VOLUME, ScanType
 from afpe_monai.data.sources import medmnist
 from afpe_monai.data.sources.echonet import read_echonet
 from afpe_monai.data.sources.nih import read_nih
@@ -27,54 +29,60 @@ LISTS = ("dataset.json", "segmentation.csv")  # What a folder of label maps list
 
 
 @dataclass(frozen=True)
-class Request:
-    """The settings that choose among what a source offers, as `load_cohort` describes them."""
-
-    folder: Path
-    dataset: str | Sequence[str] | None = None
-    download: bool = False
-    download_url: str | None = None
-    split_seed: int = PHANTOM_SEED
-
-
-@dataclass(frozen=True)
 class Source:
-    """A published data set.
-
-    Attributes:
-        datasets: Matches the values of the setting `dataset` that it answers to.
-        layout: Patterns of files, any of which marks a folder as this source's.
-        phantoms: Generates so many cases of the same form.
-    """
+    """A published data set, with the patterns of files, any of which marks a folder as holding it."""
 
     name: str
     scan: ScanType
-    datasets: str
     layout: tuple[str, ...]
-    read: Callable[[Request], Cohort]
-    phantoms: Callable[[int], Cohort]
-
-    def lies_in(self, folder: Path) -> bool:
-        return any(any(folder.glob(pattern)) for pattern in self.layout)
 
 
-def find_source(scan: ScanType, folder: Path | None = None, dataset: object = None) -> Source:
-    """The source of such scans that lies in `folder` or that `dataset` names, and otherwise the first."""
-    present = sources_in(folder) if folder else []
-    own = [source for source in SOURCES if source.scan is scan]
-    for source in own:
-        if source in present or fnmatchcase(str(dataset), source.datasets):
-            return source
-    if present:
+SOURCES = (
+    Source("NIH ChestX-ray14", RADIOGRAPH, ("Data_Entry_2017*.csv", "miccai2023_nih-cxr-lt_labels_*.csv")),
+    Source("EchoNet-Dynamic", VIDEO, ("FileList.csv",)),
+    Source("MedMNIST", VOLUME, ("*mnist3d*.npz",)),
+)
+
+
+def sources_in(folder: Path) -> list[Source]:
+    return [source for source in SOURCES if any(any(folder.glob(pattern)) for pattern in source.layout)]
+
+
+def read_published(
+    scan: ScanType,
+    folder: Path,
+    dataset: str | Sequence[str] | None,
+    download: bool,
+    url: str | None,
+    seed: int,
+) -> Cohort:
+    """The data set of such scans in `folder`. The arguments are `load_cohort`'s."""
+    if folder.is_file():
+        raise InputError(f"dataset_dir {folder} is a file. Give its folder, or pass a list as --manifest.")
+    if not folder.is_dir() and not download:
+        raise InputError(f"dataset_dir {folder} does not exist. Give the folder that holds the data.")
+    present = sources_in(folder)
+    if present and not download and all(source.scan.files != scan.files for source in present):
         raise InputError(
             f"{folder} holds {present[0].name}, a data set of {present[0].scan.name}s. "
             f"This bundle reads {scan.name}s."
         )
-    return own[0]  # whose reader says what the folder lacks
+    if scan is RADIOGRAPH:
+        return read_nih(folder, seed=seed, labels=None if dataset is None else str(dataset))
+    if scan is VIDEO:
+        return read_echonet(folder)
+    files = [medmnist.locate(folder, name, download, url) for name in medmnist.data_set_names(dataset or "")]
+    return medmnist.read_shapes(files, scan.measured) if scan.measured else medmnist.read_classes(files)
 
 
-def sources_in(folder: Path) -> list[Source]:
-    return [source for source in SOURCES if source.lies_in(folder)]
+def read_phantoms(scan: ScanType, count: int) -> Cohort:
+    """What stands in for the data set of such scans. Files have its layout, and pass through its reader."""
+    if scan.measured:
+        return shape_phantoms(count, PHANTOM_SEED, scan.measured)
+    if scan is VOLUME:
+        return site_phantoms(count, PHANTOM_SEED)
+    folder = phantom_folder(write_echo_phantoms if scan is VIDEO else write_chest_phantoms, scan.name, count)
+    return replace(read_published(scan, folder, None, False, None, PHANTOM_SEED), name="phantoms")
 
 
 def find_list(folder: Path) -> Path:
@@ -94,22 +102,6 @@ def structure_phantoms(count: int, spatial_dims: int) -> Path:
     return phantom_folder(write, f"structures{spatial_dims}d", count)
 
 
-def _read_nih(request: Request) -> Cohort:
-    labels = None if request.dataset is None else str(request.dataset)
-    return read_nih(request.folder, seed=request.split_seed, labels=labels)
-
-
-def _medmnist_files(request: Request) -> list[Path]:
-    names = medmnist.data_set_names(request.dataset or "")
-    return [medmnist.locate(request.folder, name, request.download, request.download_url) for name in names]
-
-
-def _written_phantoms(write: Callable[[Path, int, int], None], scan: ScanType, count: int) -> Cohort:
-    """Phantoms as files in the source's own layout, so that they pass through its reader."""
-    folder = phantom_folder(write, scan.name, count)
-    return find_source(scan, folder).read(Request(folder))
-
-
 def phantom_folder(write: Callable[[Path, int, int], None], name: str, count: int) -> Path:
     folder = cache_root() / "phantoms" / f"{name}-{count}-{__version__}"
     complete = folder / "SYNTHETIC"
@@ -120,39 +112,3 @@ def phantom_folder(write: Callable[[Path, int, int], None], name: str, count: in
                 write(folder, count, PHANTOM_SEED)
                 complete.touch()
     return folder
-
-
-SOURCES = (
-    Source(
-        "NIH ChestX-ray14",
-        RADIOGRAPH,
-        "nih-*",
-        ("Data_Entry_2017*.csv", "miccai2023_nih-cxr-lt_labels_*.csv"),
-        _read_nih,
-        partial(_written_phantoms, write_chest_phantoms, RADIOGRAPH),
-    ),
-    Source(
-        "EchoNet-Dynamic",
-        VIDEO,
-        "echonet",
-        ("FileList.csv",),
-        lambda request: read_echonet(request.folder),
-        partial(_written_phantoms, write_echo_phantoms, VIDEO),
-    ),
-    Source(
-        "MedMNIST",
-        VOLUME,
-        "*mnist3d*",
-        ("*mnist3d*.npz",),
-        lambda request: medmnist.read_classes(_medmnist_files(request)),
-        lambda count: site_phantoms(count, PHANTOM_SEED),
-    ),
-    Source(
-        "MedMNIST",
-        MASK,
-        "*mnist3d*",
-        ("*mnist3d*.npz",),
-        lambda request: medmnist.read_shapes(_medmnist_files(request), FERET_TASK),
-        lambda count: shape_phantoms(count, PHANTOM_SEED, FERET_TASK),
-    ),
-)

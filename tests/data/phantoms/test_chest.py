@@ -3,7 +3,7 @@ import pytest
 from PIL import Image, ImageOps
 from scipy import ndimage
 
-from afpe_monai.data.phantoms.chest import ZONES, write_chest_phantoms
+from afpe_monai.data.phantoms import ZONES, write_chest_phantoms
 from afpe_monai.data.sources.nih import read_nih
 from afpe_monai.errors import InputError
 

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from scipy import ndimage
 
-from afpe_monai.data.phantoms.echo import write_echo_phantoms
+from afpe_monai.data.phantoms import write_echo_phantoms
 from afpe_monai.data.sources.echonet import read_echonet
 from afpe_monai.tables import read_table
 

@@ -3,7 +3,7 @@ from scipy import ndimage
 from sklearn.model_selection import cross_val_score
 from sklearn.neighbors import KNeighborsClassifier
 
-from afpe_monai.data.phantoms.volumes import site_phantoms
+from afpe_monai.data.phantoms import site_phantoms
 
 
 def test_position_tells_the_class_and_brightness_does_not():

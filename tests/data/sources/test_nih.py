@@ -78,8 +78,6 @@ def test_nih_14_honours_the_test_list(folder):
 def test_wrong_folders_and_names_are_explained(folder):
     with pytest.raises(InputError, match="Did you mean 'nih-14'"):
         read_nih(folder, seed=0, labels="nih14")
-    with pytest.raises(InputError, match="is not a folder"):
-        read_nih(folder / "lost", seed=0)
     with pytest.raises(InputError, match="has no images"):
         read_nih(next(folder.glob("**/images")), seed=0)
     table = folder / "Data_Entry_2017.csv"
