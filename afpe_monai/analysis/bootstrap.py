@@ -1,24 +1,28 @@
-"""How much a score depends on which cases happened to be in the test set."""
+"""How much a score depends on which cases happened to be in the test set.
+
+The 95% intervals keep their level on few patients. Where none would, both ends are NaN.
+"""
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, Literal
 
 import numpy as np
+from scipy import special, stats
 
-from afpe_monai.analysis.intervals import (
-    NO_INTERVAL,
-    Interval,
-    Scale,
-    auroc_interval,
-    student_interval,
-    wilson_interval,
-)
-from afpe_monai.analysis.metrics import build_scorer, known_truth
+from afpe_monai.analysis.metrics import build_scorer
 from afpe_monai.analysis.predictions import Predictions
 from afpe_monai.errors import InputError
 from afpe_monai.tasks.scorers import Scorer, mean_scorer
 
+Interval = tuple[float, float]
+Scale = Literal["linear", "log", "logit"]
+
+NO_INTERVAL: Interval = (math.nan, math.nan)
+NORMAL_95 = float(special.ndtri(0.975))
+FEWEST_PATIENTS = 10
+FEWEST_IN_CLASS = 5
+FEWEST_IN_SHARE = 3
 SCALES: dict[str, Scale] = {
     "dice": "logit",
     "surfacedice": "logit",
@@ -50,10 +54,6 @@ class Estimate:
     def std(self) -> float:
         return float(self.defined.std(ddof=1)) if len(self.defined) > 1 else math.nan
 
-    def __sub__(self, other: "Estimate") -> "Estimate":
-        """The paired difference of two estimates that were made with the same cases and seed."""
-        return Estimate(self.value - other.value, self.replicates - other.replicates)
-
     def to_json(self) -> dict[str, Any]:
         return {
             "value": finite_or_none(self.value),
@@ -74,7 +74,7 @@ def bootstrap(predictions: Predictions, *, resamples: int = 1000, seed: int = 0)
     So two runs on the same cases are paired, and their estimates can be subtracted.
     """
     predictions = predictions.answered()
-    resample = Resampler.of(predictions, resamples, seed)
+    resample = Resampler(predictions, resamples, seed)
     estimates = resample(build_scorer(predictions))
     for metric in predictions.task.metrics:
         rows = _informative_cases(predictions, metric)
@@ -87,12 +87,12 @@ def bootstrap(predictions: Predictions, *, resamples: int = 1000, seed: int = 0)
             if name in estimates:
                 interval = _interval(metric, estimates[name], round(patients, 9))
                 estimates[name] = replace(estimates[name], ci95=interval)
-    return estimates
+    return {name: estimates[name] for name in predictions.task.metric_names}
 
 
 def _informative_cases(predictions: Predictions, metric: str) -> np.ndarray:
     """For each output, the cases whose number limits how well `metric` is known."""
-    true = known_truth(predictions)
+    true = predictions.truth
     if metric == "auroc":
         return np.where((true == 1).sum(axis=0) <= (true == 0).sum(axis=0), true == 1, true == 0)
     if metric == "auprc":
@@ -112,20 +112,14 @@ def _interval(metric: str, estimate: Estimate, patients: float) -> Interval:
     return student_interval(estimate.value, estimate.std, patients, SCALES.get(metric, "linear"))
 
 
-@dataclass(frozen=True, eq=False)
 class Resampler:
     """Estimates what any scorer gives, each time with the same draws. It leaves the intervals open."""
 
-    unit_of_case: np.ndarray
-    resamples: int
-    seed: int
-
-    @classmethod
-    def of(cls, predictions: Predictions, resamples: int, seed: int) -> Self:
+    def __init__(self, predictions: Predictions, resamples: int, seed: int) -> None:
         check_resamples(resamples)
         if not isinstance(seed, int | np.integer) or seed < 0:
             raise InputError(f"seed must be a whole number from 0 up, not {seed!r}.")
-        return cls(patient_of_each_case(predictions), resamples, seed)
+        self.unit_of_case, self.resamples, self.seed = predictions.patients, resamples, seed
 
     def patients(self, cases: np.ndarray) -> float:
         """How many patients the marked cases are worth: fewer, if some have more cases (Kish 1965)."""
@@ -161,14 +155,68 @@ def check_resamples(resamples: int) -> None:
 
 def count_units(predictions: Predictions) -> int:
     """How many things are resampled: the groups, and each case that has no group."""
-    return len(np.unique(patient_of_each_case(predictions.answered())))
+    return len(np.unique(predictions.answered().patients))
 
 
-def patient_of_each_case(predictions: Predictions) -> np.ndarray:
-    """A number from 0 up. A case without a group counts as a patient of its own."""
-    groups = predictions.groups or [""] * len(predictions.ids)
-    keys = [
-        f"group {group.casefold()}" if group else f"case {case}"
-        for case, group in zip(predictions.ids, groups, strict=True)
-    ]
-    return np.unique(keys, return_inverse=True)[1]
+def wilson_interval(share: float, patients: float) -> Interval:
+    """Wilson's (1927) score interval. Unlike SciPy's, it takes counts that are not whole."""
+    if patients < FEWEST_IN_SHARE or math.isnan(share):
+        return NO_INTERVAL
+    pull = NORMAL_95**2 / patients
+    reach = math.sqrt(max(pull * share * (1 - share), 0) + pull**2 / 4)
+    low, high = ((share + pull / 2 + side * reach) / (1 + pull) for side in (-1, 1))
+    return max(0.0, min(low, share)), min(1.0, max(high, share))
+
+
+def degrees_of_freedom(patients: float) -> float:
+    """A third of the usual number, which is Satterthwaite's approximation for a kurtosis of 7.
+
+    Errors and overlaps have long tails, so their spread is known less well than that of normal values.
+    """
+    return (patients - 1) / 3
+
+
+def student_interval(value: float, error: float, patients: float, scale: Scale) -> Interval:
+    """Student's interval from a bootstrap standard error, on a scale on which the score has no bounds."""
+    if patients < FEWEST_PATIENTS or not error > 1e-9 * abs(value):
+        return NO_INTERVAL
+    return _around(value, _reach(error, patients, degrees_of_freedom(patients)), scale)
+
+
+def auroc_interval(value: float, error: float, patients: float) -> Interval:
+    """The logit interval (Qin and Hotilovac 2008), with the `patients` of the rarer class.
+
+    No end lies nearer to 0 or 1 than that of a single misordered pair, since the resamples of a perfect
+    ranking all agree.
+    """
+    if patients < FEWEST_IN_CLASS or math.isnan(error):
+        return NO_INTERVAL
+    surest = float(special.expit(math.log(patients**2 - 1) - _reach(1, patients, patients - 1)))
+    low, high = value, value
+    if 1e-12 < value < 1 - 1e-12:
+        low, high = _around(value, _reach(error, patients, patients - 1), "logit")
+    return min(low, surest), max(high, 1 - surest)
+
+
+def limit_interval(bias: float, deviation: float, patients: float, side: int) -> Interval:
+    """The exact interval of the upper (`side` 1) or lower (-1) limit of agreement (Carkeet 2015)."""
+    if patients < FEWEST_PATIENTS or not deviation > 0:
+        return NO_INTERVAL
+    root = math.sqrt(patients)
+    low, high = bias + deviation / root * stats.nct.ppf([0.025, 0.975], patients - 1, side * NORMAL_95 * root)
+    return float(low), float(high)
+
+
+def _reach(error: float, patients: float, freedom: float) -> float:
+    # The bootstrap's variance divides by n, and an unbiased one by n - 1.
+    return float(special.stdtrit(freedom, 0.975)) * error * math.sqrt(patients / (patients - 1))
+
+
+def _around(value: float, reach: float, scale: Scale) -> Interval:
+    """`value` plus and minus `reach`, which the delta method carries onto the `scale`."""
+    steps = np.array([-reach, reach])
+    if scale == "logit":
+        low, high = special.expit(special.logit(value) + steps / (value * (1 - value)))
+    else:
+        low, high = value * np.exp(steps / value) if scale == "log" else value + steps
+    return float(low), float(high)

@@ -2,17 +2,12 @@
 
 import math
 import textwrap
-from collections.abc import Sequence
-from typing import TypeVar
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.layout_engine import ConstrainedLayoutEngine
 
 BLUE, ORANGE, GREY = "#0072b2", "#d55e00", "#8a94a0"
-T = TypeVar("T")
-
-MOST_PANELS = 15
 PAGE_WIDTH = 10.0  # Inches; the width of a report.
 
 
@@ -28,11 +23,6 @@ def new_panels(count: int, *, columns: int, size: tuple[float, float]) -> tuple[
         panel.spines[["left", "bottom"]].set_color(GREY)
         panel.tick_params(labelsize=9, color=GREY)
     return figure, panels
-
-
-def in_pages(items: Sequence[T]) -> list[Sequence[T]]:
-    """The items of each figure. The time to lay out one figure grows with the square of its panels."""
-    return [items[start : start + MOST_PANELS] for start in range(0, len(items), MOST_PANELS)]
 
 
 def plain(text: str, width: int = 30) -> str:

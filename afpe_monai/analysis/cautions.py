@@ -9,9 +9,8 @@ from pathlib import PureWindowsPath
 
 import numpy as np
 
-from afpe_monai.analysis.bootstrap import Estimate, count_units
-from afpe_monai.analysis.intervals import FEWEST_PATIENTS
-from afpe_monai.analysis.metrics import known_truth, scorable_outputs, score
+from afpe_monai.analysis.bootstrap import FEWEST_PATIENTS, Estimate, count_units
+from afpe_monai.analysis.metrics import score
 from afpe_monai.analysis.predictions import Predictions
 from afpe_monai.tasks import Multiclass
 from afpe_monai.tasks.base import higher_is_better
@@ -37,7 +36,7 @@ def list_cautions(predictions: Predictions) -> list[str]:
     predictions = predictions.answered()
     if broken := int((~np.isfinite(predictions.predicted)).any(axis=1).sum()):
         cautions.append(f"No scores: the prediction is NaN or infinite for {broken:,} of the cases.")
-    if unknown := int(np.isnan(known_truth(predictions)).sum()):
+    if unknown := int(np.isnan(predictions.truth).sum()):
         cautions.append(f"Unknown labels, left out of the scores: {unknown:,}.")
     if predictions.unlearned:
         cautions.append(unlearned_warning(predictions.unlearned))
@@ -88,12 +87,12 @@ def unlearned_warning(outputs: Sequence[str]) -> str:
 
 
 def left_out(predictions: Predictions) -> list[str]:
-    return list(compress(predictions.task.outputs, ~scorable_outputs(predictions)))
+    return list(compress(predictions.task.outputs, ~predictions.scorable))
 
 
 def doubt_the_model(predictions: Predictions, estimates: Mapping[str, Estimate], metric: str) -> list[str]:
     """Signs that the model has learned nothing."""
-    if not (np.isfinite(predictions.predicted).all() and scorable_outputs(predictions).any()):
+    if not predictions.has_scores:
         return []
     doubts = ["The model gives nearly every case the same answer."] * _has_one_answer(predictions)
     trivial, own = _trivial_scores(predictions)[metric], estimates[metric]
@@ -108,8 +107,8 @@ def doubt_the_model(predictions: Predictions, estimates: Mapping[str, Estimate],
 
 
 def _has_one_answer(predictions: Predictions) -> bool:
-    scorable = scorable_outputs(predictions)
-    ours, true = predictions.predicted[:, scorable], known_truth(predictions)[:, scorable]
+    scorable = predictions.scorable
+    ours, true = predictions.predicted[:, scorable], predictions.truth[:, scorable]
     if isinstance(predictions.task, Multiclass):
         commonest = np.bincount(predictions.predicted.argmax(axis=1)).max() / len(ours)
         return bool(commonest >= NEARLY_ALL)
@@ -119,7 +118,7 @@ def _has_one_answer(predictions: Predictions) -> bool:
 
 def _trivial_scores(predictions: Predictions) -> dict[str, float]:
     """A segmentation's trivial predictor finds nothing."""
-    true = known_truth(predictions)
+    true = predictions.truth
     mean = np.nansum(true, axis=0) / np.maximum((~np.isnan(true)).sum(axis=0), 1)
     nothing = {name: np.where(true > 0, 0, np.nan) for name in predictions.measures if "dice" in name}
     return score(replace(predictions, predicted=np.tile(mean, (len(true), 1)), measures=nothing))

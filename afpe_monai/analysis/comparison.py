@@ -1,9 +1,9 @@
 """Comparing runs on the same cases: `afpe-monai compare`."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from afpe_monai.analysis import plots
 from afpe_monai.analysis.bootstrap import bootstrap, count_units, finite_or_none
@@ -11,7 +11,6 @@ from afpe_monai.analysis.cautions import list_cautions
 from afpe_monai.analysis.evaluation import describe_cases, estimate_table
 from afpe_monai.analysis.matching import read_runs
 from afpe_monai.analysis.metrics import score
-from afpe_monai.analysis.predictions import Predictions
 from afpe_monai.analysis.report import (
     SYNTHETIC_WARNING,
     PlotSection,
@@ -21,8 +20,7 @@ from afpe_monai.analysis.report import (
     check_report_folder,
     write_report,
 )
-from afpe_monai.analysis.significance import ALPHA, TESTS, Pair, by_cases, by_folds, compare_pairs
-from afpe_monai.analysis.verdict import judge
+from afpe_monai.analysis.verdict import ALPHA, by_cases, by_folds, holm, judge, over_resamples
 from afpe_monai.data.readers.search import Paths, as_paths
 from afpe_monai.errors import InputError, unknown_name
 from afpe_monai.files import write_json
@@ -30,9 +28,29 @@ from afpe_monai.tasks.base import higher_is_better
 from afpe_monai.version import __version__
 from afpe_monai.versioning import stamp
 
-OVER_CASES = "This covers the choice of test cases, not the luck of training."
+TESTS = {
+    "paired": "Paired bootstrap: each difference is measured against its own spread over the resamples. "
+    "This covers the choice of test cases, not the luck of training.",
+    "paper": "The paper's t-test, for reproduction only. It counts resamples as if they were new data, "
+    "so enough resamples make any difference significant.",
+}
 OVER_FOLDS = "Each difference is the mean over the folds, with Nadeau and Bengio's corrected t-test."
 MAX_DRAWN_PAIRS = 66  # Twelve runs. The table holds any number.
+
+
+class Pair(NamedTuple):
+    """Run `a` minus run `b`. `p` is `p_raw` corrected for the number of pairs."""
+
+    a: str
+    b: str
+    difference: float
+    ci95: tuple[float, float]
+    p_raw: float
+    p: float
+
+    def to_json(self) -> dict[str, Any]:
+        numbers = {name: finite_or_none(getattr(self, name)) for name in ("difference", "p_raw", "p")}
+        return self._asdict() | numbers | {"ci95": list(map(finite_or_none, self.ci95))}
 
 
 def compare(
@@ -57,42 +75,48 @@ def compare(
     check_report_folder(output, "comparison", "comparison.json", "metrics.json")
     runs = read_runs(files)
     first = next(iter(runs.values()))
-    metric = _choose_metric(metric, first)
+    metric = first.task.choose_metric(metric)
     estimates = {name: bootstrap(run, resamples=resamples, seed=seed)[metric] for name, run in runs.items()}
-    folds = _fold_scores(runs, metric)
-    means, differences = (
-        by_folds(folds)
-        if folds
-        else by_cases({n: [e] for n, e in estimates.items()}, count_units(first), metric)
-    )
-    pairs = compare_pairs(differences, estimates if test == "paper" else None)
-    verdict = judge(means, differences, metric) if pairs else None
+    if math.isnan(score(first)[metric]):
+        raise InputError(
+            f"{metric} is undefined, as the known true values never vary. Choose another metric."
+        )
+
+    # Cross-validations on the same folds are judged by those, which also covers the luck of training.
+    is_folded = len(first.folds) > 1 and all(run.folds == first.folds for run in runs.values())
+    if is_folded:
+        folds = first.folds.values()
+        scores = {name: [score(run.take(rows))[metric] for rows in folds] for name, run in runs.items()}
+        means, differences = by_folds(scores)
+    else:
+        single = {name: [estimate] for name, estimate in estimates.items()}
+        means, differences = by_cases(single, count_units(first), metric)
+    verdict = judge(means, differences, metric) if differences else None
+    raw = [
+        (over_resamples(estimates[a], estimates[b]) if test == "paper" else difference).p
+        for (a, b), difference in differences.items()
+    ]
+    pairs = [
+        Pair(*names, each.value, each.ci95, p_raw, p)
+        for (names, each), p_raw, p in zip(differences.items(), raw, holm(raw), strict=True)
+    ]
 
     synthetic = any(run.synthetic for run in runs.values())
-    facts = {
-        "metric": metric,
-        "test": test,
-        **describe_cases(first.answered()),
-        "seed": seed,
-        "resamples": resamples,
+    facts = {"metric": metric, "test": test, **describe_cases(first.answered(), seed, resamples)}
+    cautions = [TESTS[test]] * (test == "paper") + list_cautions(first)
+    record = {
+        "higher_is_better": higher_is_better(metric),
+        "correction": "holm",
+        "over": "folds" if is_folded else "cases",
+        "warnings": cautions,
+        "synthetic": synthetic,
+        "versions": {"afpe_monai": __version__},
+        "files": {name: str(file) for name, file in zip(runs, files, strict=True)},
+        "runs": {name: estimate.to_json() for name, estimate in estimates.items()},
+        "pairs": [pair.to_json() for pair in pairs],
+        "verdict": verdict and verdict._asdict(),
     }
-    write_json(
-        output / "comparison.json",
-        {
-            **stamp("comparison"),
-            **facts,
-            "higher_is_better": higher_is_better(metric),
-            "correction": "holm",
-            "over": "folds" if folds else "cases",
-            "warnings": list_cautions(first),
-            "synthetic": synthetic,
-            "versions": {"afpe_monai": __version__},
-            "files": {name: str(file) for name, file in zip(runs, files, strict=True)},
-            "runs": {name: estimate.to_json() for name, estimate in estimates.items()},
-            "pairs": [_pair_to_json(pair) for pair in pairs],
-            "verdict": verdict and verdict._asdict(),
-        },
-    )
+    write_json(output / "comparison.json", stamp("comparison") | facts | record)
 
     label = f"{metric} ({'higher' if higher_is_better(metric) else 'lower'} is better)"
     bars = [(name, estimate.value, estimate.ci95) for name, estimate in estimates.items()]
@@ -105,13 +129,8 @@ def compare(
             plots.intervals(bars, label),
             "Runs can differ although these bars overlap, because they share their easy and hard cases.",
         ),
-        *pair_sections(
-            pairs,
-            metric,
-            TESTS[test] if test == "paper" else OVER_FOLDS if folds else f"{TESTS[test]} {OVER_CASES}",
-        ),
+        *_pair_sections(pairs, metric, OVER_FOLDS if is_folded and test != "paper" else TESTS[test]),
     ]
-    cautions = [*([TESTS[test]] if test == "paper" else []), *list_cautions(first)]
     page = write_report(output, "Comparison", sections, facts=facts, cautions=cautions, synthetic=synthetic)
 
     blocks = [SYNTHETIC_WARNING] if synthetic else []
@@ -121,65 +140,22 @@ def compare(
     return "\n\n".join([*blocks, "\n".join(footer), *closing])
 
 
-def _fold_scores(runs: Mapping[str, Predictions], metric: str) -> dict[str, list[float]]:
-    """Cross-validations on the same folds are judged by those, which also covers the luck of training."""
-    folds = next(iter(runs.values())).facts.get("fold", [])
-    if len(set(folds)) < 2 or any(run.facts.get("fold") != folds for run in runs.values()):
-        return {}
-    rows = [[row for row, own in enumerate(folds) if own == fold] for fold in dict.fromkeys(folds)]
-    return {name: [score(run.take(own))[metric] for own in rows] for name, run in runs.items()}
-
-
-def pair_sections(pairs: Sequence[Pair], metric: str, method: str) -> list[Section]:
+def _pair_sections(pairs: Sequence[Pair], metric: str, method: str) -> Iterator[Section]:
     """The table and the plot of paired differences."""
-    if not pairs:
-        return []
-    sections: list[Section] = [
-        TableSection(
-            "pairs",
-            "Differences, a minus b",
-            ["a", "b", "difference", "95% low", "95% high", "raw p", "p", "better"],
-            [
-                [p.a, p.b, p.difference.value, *p.difference.ci95, p.p_raw, p.p, _better(p, metric)]
-                for p in pairs
-            ],
-            note=f"{method} Holm's method corrects p for the number of pairs; the intervals are not "
-            f"corrected. The better run is named where p < {ALPHA}.",
+    rows = []
+    for a, b, difference, interval, p_raw, p in pairs:
+        better = a if (difference > 0) == higher_is_better(metric) else b
+        rows.append([a, b, difference, *interval, p_raw, p, better * (p < ALPHA)])
+    if pairs:
+        columns = ["a", "b", "difference", "95% low", "95% high", "raw p", "p", "better"]
+        note = (
+            f"{method} Holm's method corrects p for the number of pairs; the intervals are not corrected. "
+            f"The better run is named where p < {ALPHA}."
         )
-    ]
-    if len(pairs) <= MAX_DRAWN_PAIRS:
-        figure = plots.intervals(
-            [(f"{pair.a} − {pair.b}", pair.difference.value, pair.difference.ci95) for pair in pairs],
-            f"Difference in {metric}",
-            highlighted=[pair.significant for pair in pairs],
-            zero_line=True,
-        )
+        yield TableSection("pairs", "Differences, a minus b", columns, rows, note)
+    if 0 < len(pairs) <= MAX_DRAWN_PAIRS:
+        bars = [(f"{pair.a} − {pair.b}", pair.difference, pair.ci95) for pair in pairs]
+        significant = [pair.p < ALPHA for pair in pairs]
+        figure = plots.intervals(bars, f"Difference in {metric}", highlighted=significant, zero_line=True)
         note = f"Filled blue points have a corrected p below {ALPHA}."
-        sections.append(PlotSection("Differences with 95% intervals", figure, note))
-    return sections
-
-
-def _choose_metric(asked: str | None, run: Predictions) -> str:
-    metric = run.task.choose_metric(asked)
-    if math.isnan(score(run)[metric]):
-        raise InputError(
-            f"{metric} is undefined, as the known true values never vary. Choose another metric."
-        )
-    return metric
-
-
-def _better(pair: Pair, metric: str) -> str:
-    if not pair.significant:
-        return ""
-    return pair.a if (pair.difference.value > 0) == higher_is_better(metric) else pair.b
-
-
-def _pair_to_json(pair: Pair) -> dict[str, Any]:
-    return {
-        "a": pair.a,
-        "b": pair.b,
-        "difference": finite_or_none(pair.difference.value),
-        "ci95": [finite_or_none(bound) for bound in pair.difference.ci95],
-        "p": finite_or_none(pair.p),
-        "p_raw": finite_or_none(pair.p_raw),
-    }
+        yield PlotSection("Differences with 95% intervals", figure, note)

@@ -1,4 +1,4 @@
-"""What is chosen on validation besides the epoch: a temperature, thresholds and margins of error."""
+"""What is chosen on validation besides the epoch: calibration, thresholds and conformal intervals."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -9,8 +9,6 @@ import numpy as np
 from scipy import optimize, special
 from sklearn.metrics import roc_curve
 
-from afpe_monai.analysis.bootstrap import patient_of_each_case
-from afpe_monai.analysis.metrics import known_truth, scorable_outputs
 from afpe_monai.analysis.predictions import Predictions
 from afpe_monai.tasks import Multiclass, Task
 
@@ -36,9 +34,9 @@ class Decisions:
     @classmethod
     def choose(cls, val: Predictions, temperature: float = 1.0, sensitivity: float | None = None) -> Self:
         """`val` holds the probabilities at `temperature`."""
-        outputs = list(zip(val.predicted.T, known_truth(val).T, scorable_outputs(val), strict=True))
+        outputs = list(zip(val.predicted.T, val.truth.T, val.scorable, strict=True))
         if not val.task.gives_probabilities:
-            patients = patient_of_each_case(val)
+            patients = val.patients
             return cls(
                 margins=[
                     conformal_margin(ours - true, patients) if ok else None for ours, true, ok in outputs
@@ -75,8 +73,8 @@ def fit_temperature(at: Callable[[float], Predictions]) -> float:
     an error would drive every probability to 0 or 1.
     """
     first = at(1.0)
-    is_exclusive, true = isinstance(first.task, Multiclass), known_truth(first)
-    known = ~np.isnan(true) & (is_exclusive | scorable_outputs(first))
+    is_exclusive, true = isinstance(first.task, Multiclass), first.truth
+    known = ~np.isnan(true) & (is_exclusive | first.scorable)
     doubt = 1 / (2 + (known.all(axis=1) if is_exclusive else known).sum())
     soft = np.where(true == 1, 1 - doubt, doubt / (true.shape[1] - 1 if is_exclusive else 1))
 

@@ -1,7 +1,7 @@
 """The files that the evaluation of one run leaves behind."""
 
 import platform
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from importlib import metadata
 from itertools import count, repeat
 from pathlib import Path
@@ -9,36 +9,20 @@ from typing import Any
 
 import numpy as np
 
+from afpe_monai.analysis import cautions as caveats
 from afpe_monai.analysis import plots
 from afpe_monai.analysis.bootstrap import Estimate, Resampler, bootstrap, count_units, finite_or_none
-from afpe_monai.analysis.canvas import in_pages
-from afpe_monai.analysis.cautions import (
-    anonymize,
-    case_numbers,
-    doubt_the_model,
-    left_out,
-    list_cautions,
-    withheld_reasons,
-)
-from afpe_monai.analysis.clinical import Findings, add_clinical
+from afpe_monai.analysis.clinical import Results, clinical_tables, output_table
 from afpe_monai.analysis.contours import Snapshot, contour_sections
 from afpe_monai.analysis.decisions import Decisions
-from afpe_monai.analysis.metrics import known_truth, scorable_outputs
 from afpe_monai.analysis.predictions import Predictions
-from afpe_monai.analysis.report import (
-    SYNTHETIC_WARNING,
-    PlotSection,
-    Section,
-    TableSection,
-    TextSection,
-    write_report,
-)
-from afpe_monai.analysis.subgroups import add_subgroups
+from afpe_monai.analysis.report import SYNTHETIC_WARNING, Section, TableSection, TextSection, write_report
 from afpe_monai.files import write_json
 from afpe_monai.tables import write_table
 from afpe_monai.version import __version__
 from afpe_monai.versioning import stamp
 
+SMALL_SUBGROUP = 30
 KEY_FILE = "report_key.csv"
 
 
@@ -75,85 +59,60 @@ def write_evaluation(
         snapshots: For a segmentation, a slice of each case by its id. The report shows three.
     """
     predictions.write(folder / "predictions.csv")
-    names, withheld = case_numbers(predictions), withheld_reasons(predictions)
-    cautions = list(
-        dict.fromkeys([*(anonymize(each, names) for each in cautions), *list_cautions(predictions)])
-    )
+    cases, metric = predictions.answered(), predictions.task.choose_metric(metric)
+    resample, estimates = Resampler(cases, resamples, seed), bootstrap(cases, resamples=resamples, seed=seed)
+    tables = clinical_tables(cases, resample, decisions or Decisions()) if cases.has_scores else []
+    tables = [
+        _fold_table(predictions, resample),
+        *tables,
+        _subgroup_table(predictions, subgroups or {}, metric, resample),
+    ]
+    names, withheld = caveats.case_numbers(predictions), caveats.withheld_reasons(predictions)
+    cautions = [*(caveats.anonymize(each, names) for each in cautions), *caveats.list_cautions(predictions)]
+    cautions = list(dict.fromkeys([*cautions, *caveats.doubt_the_model(cases, estimates, metric)]))
+    scoring = _describe_scoring(cases, metric, estimates[metric], resamples)
+    methods = " ".join(filter(None, [SYNTHETIC_WARNING * cases.synthetic, methods, scoring]))
+
+    chance = cases.task.chance(cases.truth[:, cases.scorable])
+    facts = {
+        **{name: str(fact) if isinstance(fact, Path) else fact for name, fact in context.items()},
+        **describe_cases(cases, seed, resamples),
+        **{f"prevalence_{name}": finite_or_none(value) for name, value in chance.items()},
+        "versions": {"afpe_monai": __version__, "python": platform.python_version()}
+        | {package: metadata.version(package) for package in ("monai", "torch", "numpy")},
+    }
+    record = {
+        "synthetic": cases.synthetic,
+        "unknown_labels": int(np.isnan(cases.truth).sum()),
+        "no_prediction": {"cases": withheld.total(), "reasons": dict(withheld)},
+        "left_out": caveats.left_out(cases),
+        "metrics": {name: estimate.to_json() for name, estimate in estimates.items()},
+        **{table.name: table.to_json() for table in tables if table.rows},
+        "warnings": cautions,
+        "methods": methods,
+    }
+    write_json(folder / "metrics.json", stamp("metrics") | facts | record)
+
+    lines = [*_summary(cases, estimates), f"{len(cases.ids):,} cases, {resamples:,} resamples.", *cautions]
+    guesses = {name.upper(): value for name, value in chance.items() if np.isfinite(value)}
+    lines += [f"Guessing by prevalence gives an {name} of {value:.4f}." for name, value in guesses.items()]
     if report:
         key = zip(count(1), predictions.ids, predictions.groups or repeat(""), strict=False)
         write_table(folder / KEY_FILE, ["case", "id", "group"], key)
-        sections = [*contour_sections(predictions, snapshots or {}), *sections]
-    kept = {row: place for place, row in enumerate(np.flatnonzero(~predictions.withheld).tolist())}
-    subgroups = {
-        column: {name: own for name, rows in parts.items() if (own := [kept[r] for r in rows if r in kept])}
-        for column, parts in (subgroups or {}).items()
-    }
-    predictions = predictions.answered()
-    resample, metric = Resampler.of(predictions, resamples, seed), predictions.task.choose_metric(metric)
-    estimates, findings = bootstrap(predictions, resamples=resamples, seed=seed), Findings()
-    _add_folds(findings, predictions, resample, names)
-    add_clinical(findings, predictions, resample, decisions or Decisions())
-    add_subgroups(findings, predictions, metric, subgroups, resample, names)
-    cautions = [*cautions, *doubt_the_model(predictions, estimates, metric)]
-    scoring = _describe_scoring(predictions, metric, estimates[metric], resamples)
-    methods = " ".join(filter(None, [SYNTHETIC_WARNING * predictions.synthetic, methods, scoring]))
-    facts = {name: str(fact) if isinstance(fact, Path) else fact for name, fact in context.items()}
-    facts |= {**describe_cases(predictions), "seed": int(seed), "resamples": resamples}
-    versions = {"afpe_monai": __version__, "python": platform.python_version()}
-    versions |= {package: metadata.version(package) for package in ("monai", "torch", "numpy")}
-    record = {
-        **stamp("metrics"),
-        **facts,
-        "synthetic": predictions.synthetic,
-        "unknown_labels": int(np.isnan(known_truth(predictions)).sum()),
-        "no_prediction": {"cases": withheld.total(), "reasons": dict(withheld)},
-        "left_out": left_out(predictions),
-        "versions": versions,
-    }
-    chance = predictions.task.chance(known_truth(predictions)[:, scorable_outputs(predictions)])
-    for name, value in chance.items():
-        facts[f"prevalence_{name}"] = record[f"prevalence_{name}"] = finite_or_none(value)
-    record["metrics"] = {name: estimate.to_json() for name, estimate in estimates.items()}
-    write_json(folder / "metrics.json", record | findings.record | {"warnings": cautions, "methods": methods})
-
-    shown = predictions.task.headline
-    scores = estimate_table("scores", "Scores", "metric", {name: estimates[name] for name in shown})
-    lines = [SYNTHETIC_WARNING] if predictions.synthetic else []
-    brief = [[name, estimates[name].value, *estimates[name].ci95] for name in shown]
-    lines.append(TableSection("", "", ["metric", "value", "95% low", "95% high"], brief).to_text())
-    if "structures" in predictions.task.figures:
-        metrics = list(predictions.task.metrics)
-        brief = [
-            [name, *(estimates[f"{m}_{name}"].value for m in metrics)] for name in predictions.task.outputs
+        parts = [
+            estimate_table(
+                "scores", "Scores", "metric", {name: estimates[name] for name in cases.task.headline}
+            ),
+            *(table.to_section() for table in [output_table(cases, estimates), *tables] if table.rows),
+            *(plots.evaluation_plots(cases) if cases.has_scores else ()),
+            *contour_sections(predictions, snapshots or {}),
+            *sections,
+            *plots.learning_curves(history),
+            TextSection("Methods", methods, "From what the run recorded. Add how the data were collected."),
         ]
-        lines += ["", TableSection("", "", ["structure", *metrics], brief).to_text(), ""]
-    lines += [f"{len(predictions.ids):,} cases, {resamples:,} resamples.", *cautions]
-    lines += [
-        f"Guessing by prevalence gives an {name.upper()} of {value:.4f}."
-        for name, value in chance.items()
-        if np.isfinite(value)
-    ]
-    if report:
+        facts["case numbers"] = f"see {KEY_FILE}, which names the patients"
         page = write_report(
-            folder,
-            "Evaluation",
-            [
-                scores,
-                *_detail_sections(predictions, estimates),
-                *findings.sections,
-                *sections,
-                *_history_sections(history),
-                TextSection(
-                    "Methods", methods, "From what the run recorded. Add how the data were collected."
-                ),
-            ],
-            facts={
-                **facts,
-                "versions": versions,
-                "case numbers": f"see {KEY_FILE}, which names the patients",
-            },
-            cautions=cautions,
-            synthetic=predictions.synthetic,
+            folder, "Evaluation", parts, facts=facts, cautions=cautions, synthetic=cases.synthetic
         )
         lines.append(f"Report: {page}")
     return "\n".join(lines)
@@ -170,114 +129,72 @@ def estimate_table(name: str, title: str, key: str, estimates: Mapping[str, Esti
     )
 
 
-def describe_cases(predictions: Predictions) -> dict[str, Any]:
-    return {
-        "task": predictions.task.kind,
-        "cases": len(predictions.ids),
-        "groups": count_units(predictions) if predictions.groups else None,
-    }
+def describe_cases(cases: Predictions, seed: int, resamples: int) -> dict[str, Any]:
+    sizes = {"cases": len(cases.ids), "groups": count_units(cases) if cases.groups else None}
+    return {"task": cases.task.kind, **sizes, "seed": int(seed), "resamples": resamples}
 
 
-def _add_folds(
-    findings: Findings, predictions: Predictions, resample: Resampler, case_names: Mapping[str, str]
-) -> None:
-    names = np.array(predictions.facts.get("fold", ()))
-    rows = {}
-    for name in dict.fromkeys(names.tolist()):
-        fold = predictions.take(np.flatnonzero(names == name).tolist())
-        scores = bootstrap(fold, resamples=resample.resamples, seed=resample.seed)
-        label = case_names[name] if name in (fold.ids[0], *(fold.groups or ())[:1]) else name
-        rows[label] = {"cases": len(fold.ids)} | {metric: scores[metric] for metric in fold.task.headline}
-    findings.add_table("folds", "Scores by fold", "fold", rows, "The scores above pool all folds.")
-
-
-def _describe_scoring(predictions: Predictions, metric: str, estimate: Estimate, resamples: int) -> str:
-    cases, units = len(predictions.ids), count_units(predictions)
-    if not np.isfinite(estimate.value):
-        return ""
-    groups = predictions.groups or [""]
-    patients = f" of {units:,} patients" * all(groups)
-    unit = (
-        "patients" if all(groups) else "patients, or cases where none was known" if any(groups) else "cases"
-    )
-    low, high = estimate.ci95
-    if np.isnan(low):
-        return f"On {cases:,} cases{patients}, the {metric} was {estimate.value:.3g}."
-    method = (
-        "Wilson's for shares and average precision, and otherwise " * predictions.task.gives_probabilities
-    )
-    limits = ", and exact for limits of agreement" * (not predictions.task.gives_probabilities)
-    return (
-        f"On {cases:,} cases{patients}, the {metric} was {estimate.value:.3g} (95% interval {low:.3g} to "
-        f"{high:.3g}). Intervals count {unit}. They are {method}Student's from {resamples:,} bootstrap "
-        f"resamples, on a logit or log scale for bounded scores{limits}."
-    )
-
-
-def _detail_sections(predictions: Predictions, estimates: Mapping[str, Estimate]) -> list[Section]:
-    if not np.isfinite(predictions.predicted).all():
-        return []
-    figures = predictions.task.figures
-    sections: list[Section] = [_class_table(predictions, estimates)] if "classes" in figures else []
-    if "structures" in figures:
-        sections.append(_structure_table(predictions, estimates))
-    if "scatter" in figures:
-        note = "The dashed line is a perfect prediction."
-        for outputs in in_pages(range(len(predictions.task.outputs))):
-            sections.append(
-                PlotSection(
-                    "Predicted against true", plots.predicted_against_true(predictions, outputs), note
-                )
-            )
-    if "confusion" in figures and not np.isnan(known_truth(predictions)).any(axis=1).all():
-        note = "Numbers of cases, shaded by their share of the true class."
-        sections.append(PlotSection("Confusion matrix", plots.confusion(predictions), note))
-    for name, title in (("roc", "ROC curves"), ("precision-recall", "Precision-recall curves")):
-        for outputs in (
-            in_pages(np.flatnonzero(scorable_outputs(predictions)).tolist()) if name in figures else ()
-        ):
-            note = "Each class against the rest. The dashed line is chance."
-            sections.append(PlotSection(title, plots.class_curves(predictions, name == "roc", outputs), note))
-    return sections
-
-
-def _class_table(predictions: Predictions, estimates: Mapping[str, Estimate]) -> TableSection:
-    metrics = [name for name in predictions.task.metrics if name not in predictions.task.overall_metrics]
-    columns = ["class", "positives", "negatives"]
-    for metric in metrics:
-        columns += [metric, f"{metric} low", f"{metric} high"]
-    rows = []
-    for name, true in zip(predictions.task.outputs, known_truth(predictions).T, strict=True):
-        row: list[Any] = [name, int((true == 1).sum()), int((true == 0).sum())]
-        for metric in metrics:
-            estimate = estimates[f"{metric}_{name}"]
-            row += [estimate.value, *estimate.ci95]
-        rows.append(row)
-    return TableSection("classes", "Scores by class", columns, rows, "Low and high bound the 95% interval.")
-
-
-def _structure_table(predictions: Predictions, estimates: Mapping[str, Estimate]) -> TableSection:
-    task, has = predictions.task, known_truth(predictions) > 0
-    columns = [f"{metric}{bound}" for metric in task.metrics for bound in ("", " low", " high")]
-    rows = []
-    for name, present, found in zip(task.outputs, has.T, predictions.predicted.T > 0, strict=True):
-        row: list[Any] = [
-            name,
-            *(int(cases.sum()) for cases in (present, present & ~found, found & ~present)),
+def _summary(cases: Predictions, estimates: Mapping[str, Estimate]) -> Iterator[str]:
+    task = cases.task
+    if cases.synthetic:
+        yield SYNTHETIC_WARNING
+    rows = [[name, estimates[name].value, *estimates[name].ci95] for name in task.headline]
+    yield TableSection("", "", ["metric", "value", "95% low", "95% high"], rows).to_text()
+    if "structures" in task.figures:
+        rows = [
+            [name, *(estimates[f"{each}_{name}"].value for each in task.metrics)] for name in task.outputs
         ]
-        for metric in task.metrics:
-            row += [estimates[f"{metric}_{name}"].value, *estimates[f"{metric}_{name}"].ci95]
-        rows.append(row)
-    note = (
-        "Low and high bound the 95% interval, and mae is the error of the size. A missed or a false one "
-        "has Dice 0, and the scan's diagonal as HD95. One that is rightly absent is left out."
-    )
-    return TableSection(
-        "structures", "Scores by structure", ["structure", "cases", "missed", "false", *columns], rows, note
-    )
+        yield f"\n{TableSection('', '', ['structure', *task.metrics], rows).to_text()}\n"
 
 
-def _history_sections(history: Sequence[Mapping[str, float]]) -> list[Section]:
-    if not any(key != "epoch" for row in history for key in row):
-        return []
-    return [PlotSection("Learning curves", plots.learning_curves(history))]
+def _score_parts(
+    predictions: Predictions, parts: Mapping[str, Sequence[int]], resample: Resampler
+) -> Iterator[tuple[str, Predictions, dict[str, Estimate]]]:
+    """Each part's name, cases and scores. One that is named for a patient gets their case's number."""
+    names = caveats.case_numbers(predictions)
+    for name, rows in parts.items():
+        if not (part := predictions.take(rows).answered()).withheld.all():
+            label = names[name] if name in (part.ids[0], *(part.groups or ())[:1]) else name
+            yield label, part, bootstrap(part, resamples=resample.resamples, seed=resample.seed)
+
+
+def _fold_table(predictions: Predictions, resample: Resampler) -> Results:
+    rows = {
+        name: {"cases": len(part.ids)} | {metric: scores[metric] for metric in part.task.headline}
+        for name, part, scores in _score_parts(predictions, predictions.folds, resample)
+    }
+    return Results("folds", "Scores by fold", "fold", rows, "The scores above pool all folds.")
+
+
+def _subgroup_table(
+    predictions: Predictions,
+    columns: Mapping[str, Mapping[str, Sequence[int]]],
+    metric: str,
+    resample: Resampler,
+) -> Results:
+    rows = {}
+    for column, subgroups in columns.items():
+        for name, part, scores in _score_parts(predictions, subgroups, resample):
+            sizes = {"cases": len(part.ids), "patients": count_units(part)}
+            remark = "small" * (sizes["patients"] < SMALL_SUBGROUP)
+            rows[f"{column}: {name}"] = {**sizes, metric: scores[metric], "remark": remark}
+    note = f"One with fewer than {SMALL_SUBGROUP} patients is marked as small."
+    return Results("subgroups", "Subgroups", "subgroup", rows, note)
+
+
+def _describe_scoring(cases: Predictions, metric: str, estimate: Estimate, resamples: int) -> str:
+    groups, (low, high) = cases.groups or [""], estimate.ci95
+    patients = f" of {count_units(cases):,} patients" * all(groups)
+    result = f"On {len(cases.ids):,} cases{patients}, the {metric} was {estimate.value:.3g}"
+    if np.isnan(low):
+        return "" if np.isnan(estimate.value) else f"{result}."
+    unit = "patients, or cases where none was known" if any(groups) else "cases"
+    unit = "patients" if all(groups) else unit
+    others = "exact for limits of agreement"
+    if cases.task.gives_probabilities:
+        others = "Wilson's for shares and average precision"
+    return (
+        f"{result} (95% interval {low:.3g} to {high:.3g}). Intervals count {unit}. "
+        f"They are {others}, and otherwise Student's from {resamples:,} bootstrap resamples, on a logit or "
+        "log scale for bounded scores."
+    )

@@ -1,70 +1,143 @@
-"""Plots of one run, and of differences between runs. Each returns a Matplotlib figure."""
+"""The plots of an evaluation and of a comparison, as sections of a report."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
-from sklearn.metrics import confusion_matrix, precision_recall_curve, roc_curve
+from sklearn import metrics
 
 from afpe_monai.analysis.canvas import BLUE, GREY, ORANGE, PAGE_WIDTH, new_panels, plain
-from afpe_monai.analysis.metrics import known_truth, score
+from afpe_monai.analysis.clinical import BINS, NORMAL_95, calibration_stages, claims
 from afpe_monai.analysis.predictions import Predictions
+from afpe_monai.analysis.report import PlotSection
+from afpe_monai.tasks import Multiclass
+
+MOST_PANELS = 15  # The time to lay out one figure grows with the square of its panels.
+POINTS: dict[str, Any] = {"s": 12, "color": BLUE, "alpha": 0.45, "linewidths": 0, "rasterized": True}
+GUIDE: dict[str, Any] = {"color": GREY, "linestyle": "--", "linewidth": 1}
 
 
-def learning_curves(history: Sequence[Mapping[str, float]]) -> Figure:
+def evaluation_plots(cases: Predictions) -> list[PlotSection]:
+    """The figures that the task names, and those of calibration or agreement."""
+    task, true, scorable = cases.task, cases.truth, cases.scorable
+    known = ~np.isnan(true)
+    outputs = {
+        name: (true[known[:, i], i], cases.predicted[known[:, i], i]) for i, name in enumerate(task.outputs)
+    }
+    scored = {name: pair for (name, pair), ok in zip(outputs.items(), scorable, strict=True) if ok}
+    sections = []
+    if "scatter" in task.figures:
+        sections += _panels(
+            "Predicted against true", "The dashed line is a perfect prediction.", _scatter, outputs
+        )
+    if "confusion" in task.figures:
+        note = "Numbers of cases, shaded by their share of the true class."
+        sections.append(PlotSection("Confusion matrix", _confusion(cases), note))
+    curves = partial(_panels, panels=scored, columns=5)
+    note = "Each class against the rest. The dashed line is chance."
+    if "roc" in task.figures:
+        sections += curves("ROC curves", note, _roc)
+    if "precision-recall" in task.figures:
+        sections += curves("Precision-recall curves", note, _precision_recall)
+    if not task.gives_probabilities:
+        note = "The lines are the bias and the limits of agreement."
+        return sections + _panels("Bland–Altman", note, _bland_altman, scored)
+    stages = {
+        f"{stage} calibration": claims(cases, own)[1:] for stage, own in calibration_stages(cases).items()
+    }
+    claim = "the likeliest class" if isinstance(task, Multiclass) else "each finding"
+    note = f"The probability of {claim} against how often it is true. A point's area shows its count."
+    return sections + _panels("Reliability", note, _reliability, stages)
+
+
+def learning_curves(history: Sequence[Mapping[str, float]]) -> list[PlotSection]:
     """One panel for each entry of the rows besides `epoch`. `scale_0`, `scale_1`, ... share a panel."""
-    panel_keys: dict[str, list[str]] = {}
+    keys: dict[str, list[str]] = {}
     for key in dict.fromkeys(key for row in history for key in row if key != "epoch"):
-        panel_keys.setdefault("scales" if key.startswith("scale_") else key, []).append(key)
+        keys.setdefault("scales" if key.startswith("scale_") else key, []).append(key)
 
-    figure, panels = new_panels(len(panel_keys), columns=3, size=(PAGE_WIDTH / 3, 2.5))
-    for panel, (title, keys) in zip(panels, panel_keys.items(), strict=True):
-        for key in keys:
-            rows = [row for row in history if key in row]
-            panel.plot(
-                [row["epoch"] for row in rows],
-                [row[key] for row in rows],
-                marker="." if len(rows) < 30 else None,
-                label=key.replace("scale_", "axis "),
-            )
-        if title == "scales":
+    def draw(panel: Axes, *own: str) -> None:
+        for key in own:
+            epochs, values = zip(*((row["epoch"], row[key]) for row in history if key in row), strict=True)
+            panel.plot(epochs, values, marker="." * (len(epochs) < 30), label=key.replace("scale_", "axis "))
+        if own[0].startswith("scale_"):
             panel.legend(frameon=False, fontsize=9)
-        panel.set_title(plain(title), fontsize=10)
         panel.set_xlabel("Epoch")
         panel.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
-    return figure
+
+    return _panels("Learning curves", "", draw, keys)
 
 
-def class_curves(predictions: Predictions, roc: bool, outputs: Sequence[int]) -> Figure:
-    """A panel for each of these classes: its ROC curve, or its precision-recall curve."""
-    metric = "auroc" if roc else "auprc"
-    scores, truth = score(predictions), known_truth(predictions)
-
-    figure, panels = new_panels(len(outputs), columns=5, size=(2.0, 2.25) if len(outputs) > 3 else (3.0, 3.2))
-    for panel, output in zip(panels, outputs, strict=True):
-        known = ~np.isnan(truth[:, output])
-        true, predicted = truth[known, output], predictions.predicted[known, output]
-        if roc:
-            false_positive_rate, recall, _ = roc_curve(true, predicted)
-            panel.plot(false_positive_rate, recall, color=BLUE)
-        else:
-            precision, recall, _ = precision_recall_curve(true, predicted)
-            panel.plot(recall, precision, color=BLUE, drawstyle="steps-post")
-        panel.plot([0, 1], [0, 1] if roc else [true.mean()] * 2, color=GREY, linestyle="--", linewidth=1)
-        name = predictions.task.outputs[output]
-        panel.set_title(f"{plain(name, 24)}\n{metric.upper()} {scores[f'{metric}_{name}']:.3f}", fontsize=9)
-        panel.set(xlim=(-0.03, 1.03), ylim=(-0.03, 1.03), xticks=[0, 0.5, 1], yticks=[0, 0.5, 1])
-    figure.supxlabel("False-positive rate" if roc else "Recall", fontsize=10)
-    figure.supylabel("True-positive rate" if roc else "Precision", fontsize=10)
-    return figure
+def _panels(
+    title: str, note: str, draw: Callable[..., str | None], panels: Mapping[str, Sequence], columns: int = 3
+) -> list[PlotSection]:
+    """Call `draw(panel, *values)` for each named panel. What it returns goes under the name."""
+    sections, names = [], list(panels)
+    side = PAGE_WIDTH / (columns if len(names) > 3 else 3)
+    for start in range(0, len(names), MOST_PANELS):
+        page = names[start : start + MOST_PANELS]
+        figure, axes = new_panels(len(page), columns=columns, size=(side, side + 0.2))
+        for panel, name in zip(axes, page, strict=True):
+            lines = plain(name, round(11 * side)), draw(panel, *panels[name])
+            panel.set_title("\n".join(filter(None, lines)), fontsize=10)
+        sections.append(PlotSection(title, figure, note))
+    return sections
 
 
-def confusion(predictions: Predictions) -> Figure:
+def _unit_square(panel: Axes, xlabel: str, ylabel: str, guide: Sequence[float] = (0, 1)) -> None:
+    panel.plot([0, 1], guide, **GUIDE)
+    panel.set(xlim=(-0.03, 1.03), ylim=(-0.03, 1.03), xticks=[0, 0.5, 1], yticks=[0, 0.5, 1])
+    panel.set(xlabel=xlabel, ylabel=ylabel)
+
+
+def _roc(panel: Axes, true: np.ndarray, predicted: np.ndarray) -> str:
+    panel.plot(*metrics.roc_curve(true, predicted)[:2], color=BLUE)
+    _unit_square(panel, "False-positive rate", "True-positive rate")
+    return f"AUROC {metrics.roc_auc_score(true, predicted):.3f}"
+
+
+def _precision_recall(panel: Axes, true: np.ndarray, predicted: np.ndarray) -> str:
+    precision, recall, _ = metrics.precision_recall_curve(true, predicted)
+    panel.plot(recall, precision, color=BLUE, drawstyle="steps-post")
+    _unit_square(panel, "Recall", "Precision", [true.mean()] * 2)
+    return f"AUPRC {metrics.average_precision_score(true, predicted):.3f}"
+
+
+def _reliability(panel: Axes, stated: np.ndarray, happened: np.ndarray) -> None:
+    bins = np.minimum((stated * BINS).astype(int), BINS - 1)
+    _, bins, counts = np.unique(bins, return_inverse=True, return_counts=True)
+    x, y = (np.bincount(bins, values) / counts for values in (stated, happened))
+    panel.plot(x, y, color=BLUE, linewidth=1)
+    panel.scatter(x, y, s=6 + 200 * counts / counts.sum(), color=BLUE, clip_on=False)
+    _unit_square(panel, "Probability", "Observed rate")
+
+
+def _scatter(panel: Axes, true: np.ndarray, predicted: np.ndarray) -> None:
+    panel.scatter(true, predicted, **POINTS)
+    bounds = (*panel.get_xlim(), *panel.get_ylim())
+    limits = (min(bounds), max(bounds))
+    panel.plot(limits, limits, **GUIDE)
+    panel.set(xlim=limits, ylim=limits, aspect="equal", xlabel="True", ylabel="Predicted")
+
+
+def _bland_altman(panel: Axes, true: np.ndarray, predicted: np.ndarray) -> None:
+    errors = predicted - true
+    panel.scatter((predicted + true) / 2, errors, **POINTS)
+    reach = NORMAL_95 * errors.std(ddof=1) if len(errors) > 1 else 0
+    for offset, style in ((0, "-"), (-reach, "--"), (reach, "--")):
+        panel.axhline(errors.mean() + offset, color=ORANGE, linestyle=style, linewidth=1)
+    panel.set(xlabel="Mean of predicted and true", ylabel="Predicted minus true")
+
+
+def _confusion(predictions: Predictions) -> Figure:
     """Counts of cases by true and predicted class, shaded by their share of the true class."""
-    truth, names = known_truth(predictions), [plain(name) for name in predictions.task.outputs]
+    truth, names = predictions.truth, [plain(name) for name in predictions.task.outputs]
     known, classes = ~np.isnan(truth).any(axis=1), np.arange(len(names))
-    counts = confusion_matrix(
+    counts = metrics.confusion_matrix(
         truth[known].argmax(axis=1), predictions.predicted[known].argmax(axis=1), labels=classes
     )
     shares = counts / np.maximum(counts.sum(axis=1, keepdims=True), 1)
@@ -78,26 +151,6 @@ def confusion(predictions: Predictions) -> Figure:
     panel.set_xticks(classes, names, rotation=45, ha="right", rotation_mode="anchor")
     panel.set_yticks(classes, names)
     panel.set(xlabel="Predicted", ylabel="True")
-    return figure
-
-
-def predicted_against_true(predictions: Predictions, outputs: Sequence[int]) -> Figure:
-    """A scatter plot for each of these outputs, with the line of equality."""
-    names = [predictions.task.outputs[output] for output in outputs]
-    figure, panels = new_panels(len(names), columns=3, size=(min(4.2, PAGE_WIDTH / min(len(names), 3)), 4.0))
-    for panel, name, predicted, true in zip(
-        panels,
-        names,
-        predictions.predicted[:, outputs].T,
-        known_truth(predictions)[:, outputs].T,
-        strict=True,
-    ):
-        panel.scatter(true, predicted, s=12, color=BLUE, alpha=0.45, linewidths=0, rasterized=True)
-        bounds = (*panel.get_xlim(), *panel.get_ylim())
-        limits = (min(bounds), max(bounds))
-        panel.plot(limits, limits, color=GREY, linestyle="--", linewidth=1)
-        panel.set(xlim=limits, ylim=limits, aspect="equal", xlabel="True", ylabel="Predicted")
-        panel.set_title(plain(name), fontsize=10)
     return figure
 
 

@@ -1,7 +1,8 @@
 """Predictions beside their true values, and the file predictions.csv."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -13,28 +14,39 @@ from afpe_monai.tables import Row, Table, is_missing, name_key, read_table, writ
 from afpe_monai.tasks import Task, build_task
 from afpe_monai.tasks.segmentation import CASE_METRICS, UNITS, Segmentation
 
+MASK_COLUMNS = ("image", "mask_label", "label_name")
 OWN_COLUMNS = (
     "group",
-    "image",
-    "mask_label",
-    "label_name",
     "unfamiliar",
     "synthetic",
     "not_learned",
     "fold",
     "segmentation",
     "note",
+    *MASK_COLUMNS,
 )
 EXTRAS = ("uncalibrated", "positive", "low", "high")
 OWN_PREFIXES = tuple(f"{name}_" for name in ("pred", "true", "disagreement", *CASE_METRICS, *EXTRAS))
+_BY_CASE = (
+    "ids",
+    "predicted",
+    "true",
+    "groups",
+    "facts",
+    "unfamiliar",
+    "measures",
+    "extras",
+    "label_maps",
+    "features",
+)
 logger = logging.getLogger(__name__)
 
 ROUNDING = 0.05  # How far from 1 the class probabilities of a case may sum, once rounded for a file.
-_SUMMARY_IDS = frozenset(
-    {"total", "totals", "subtotal", "grandtotal", "sum", "count", "mean", "average", "avg", "median", "std"}
+# The ids of rows that people add in a spreadsheet, and that would pass for cases.
+_SUMMARY_ID = re.compile(
+    r"((sub|grand)?totals?|sum|count|mean|average|avg|median|std|summe|gesamt|mittelwert|somme|moyenne|suma"
+    r"|soma|promedio|m[eé]dia|totale|totaal|gemiddelde|合[計计]|平均|):?"
 )
-_TOTAL_ROUNDING = 1e-3  # Relative. A spreadsheet saves a total as rounded as it shows it.
-_FEWEST_SUMMED_ROWS = 4  # With fewer, a case may well equal their sum.
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,6 +103,37 @@ class Predictions:
         """Which cases were given no number, for a stated reason. NaN without one is a network's failure."""
         return np.isnan(self.predicted).all(axis=1) & np.array(list(map(bool, self.notes)), dtype=bool)
 
+    @property
+    def truth(self) -> np.ndarray:
+        """The true values that scores rest on: NaN where unknown, and for a `withheld` case."""
+        if self.true is None:
+            raise InputError("These predictions have no true values, so they cannot be scored. Add labels.")
+        return np.where(self.withheld[:, None], np.nan, np.asarray(self.true, dtype=np.float64))
+
+    @property
+    def scorable(self) -> np.ndarray:
+        """Which outputs were learned, and have true values that vary."""
+        return self.task.varies(self.truth) & ~np.isin(self.task.outputs, self.unlearned)
+
+    @property
+    def has_scores(self) -> bool:
+        return bool(np.isfinite(self.predicted).all() and self.scorable.any())
+
+    @property
+    def patients(self) -> np.ndarray:
+        """Each case's patient as a number from 0 up. A case without a group stands alone."""
+        pairs = zip(self.ids, self.groups or [""] * len(self.ids), strict=True)
+        keys = [f"group {group.casefold()}" if group else f"case {case}" for case, group in pairs]
+        return np.unique(keys, return_inverse=True)[1]
+
+    @property
+    def folds(self) -> dict[str, list[int]]:
+        """The rows of each fold of a cross-validation."""
+        rows: dict[str, list[int]] = {}
+        for row, fold in enumerate(self.facts.get("fold", ())):
+            rows.setdefault(str(fold), []).append(row)
+        return rows
+
     def answered(self) -> "Predictions":
         """Without the `withheld` cases, unless no other is left."""
         withheld = self.withheld
@@ -100,22 +143,13 @@ class Predictions:
         """These cases, in this order. `columns` reorder the arrays alone, and not the task's outputs."""
         cells = np.ix_(rows, range(len(self.task.outputs)) if columns is None else columns)
 
-        def pick(values: Sequence[Any] | None) -> Any:
-            return None if values is None else [values[row] for row in rows]
+        def pick(values: Any) -> Any:
+            if isinstance(values, Mapping):
+                return {name: pick(own) for name, own in values.items()}
+            return values[cells] if getattr(values, "ndim", 1) == 2 else [values[row] for row in rows]
 
-        return replace(
-            self,
-            ids=pick(self.ids),
-            predicted=self.predicted[cells],
-            true=None if self.true is None else self.true[cells],
-            groups=pick(self.groups),
-            facts={name: pick(values) for name, values in self.facts.items()},
-            unfamiliar=pick(self.unfamiliar),
-            measures={name: values[cells] for name, values in self.measures.items()},
-            extras={name: values[cells] for name, values in self.extras.items()},
-            label_maps=pick(self.label_maps),
-            features=pick(self.features),
-        )
+        present = {name: getattr(self, name) for name in _BY_CASE if getattr(self, name) is not None}
+        return replace(self, **pick(present))
 
     def describe(self, row: int) -> str:
         """One case's prediction in a few words, with its note."""
@@ -134,68 +168,49 @@ class Predictions:
         }
 
     def write(self, path: Path) -> None:
-        columns: dict[str, list | np.ndarray] = {"id": self.ids}
+        columns: dict[str, Any] = {"id": self.ids}
         if self.groups and any(self.groups):
             columns["group"] = self.groups
-        columns |= {name: list(values) for name, values in self.facts.items()}
-        for index, name in enumerate(self.task.columns):
-            columns[f"pred_{name}"] = self.predicted[:, index]
-        if self.true is not None:
-            for name, true in zip(self.task.columns, self.true.T, strict=True):
-                columns[f"true_{name}"] = _with_whole_flags(true)
-        for extra, values in self.extras.items():
-            for name, own in zip(self.task.columns, values.T, strict=True):
-                columns[f"{extra}_{name}"] = _with_whole_flags(own)
-        for metric, values in self.measures.items():
-            columns |= {f"{metric}_{name}": values[:, index] for index, name in enumerate(self.task.outputs)}
+        columns |= self.facts
+        for kind, values in {
+            "pred": self.predicted,
+            "true": self.true,
+            **self.extras,
+            **self.measures,
+        }.items():
+            names = self.task.outputs if kind in self.measures else self.task.columns
+            for name, own in zip(names, values.T, strict=True) if values is not None else ():
+                has_flags = kind in ("true", "positive")
+                columns[f"{kind}_{name}"] = [int(x) if has_flags and x in (0, 1) else x for x in own]
         if self.unfamiliar is not None:
             columns["unfamiliar"] = [int(bool(reason)) for reason in self.unfamiliar]
-        if self.synthetic:
-            columns["synthetic"] = ["yes"] * len(self.ids)
-        if self.unlearned:
-            columns["not_learned"] = ["|".join(self.unlearned)] * len(self.ids)
+        constant = {"synthetic": "yes" * self.synthetic, "not_learned": "|".join(self.unlearned)}
+        columns |= {name: [cell] * len(self.ids) for name, cell in constant.items() if cell}
         write_table(path, list(columns), zip(*columns.values(), strict=True))
 
 
-def _with_whole_flags(values: np.ndarray) -> list[Any]:
-    return [int(value) if value in (0, 1) else value for value in values]
-
-
 def join_predictions(parts: Sequence[Predictions]) -> Predictions:
-    """The cases of all `parts`, which share a task."""
-    first = parts[0]
+    """The cases of all `parts`, which share a task. What only some parts have is blank for the others."""
 
-    def arrays(kind: str, stand_in: Callable[[Predictions, str], np.ndarray]) -> dict[str, np.ndarray]:
-        names = dict.fromkeys(name for part in parts for name in getattr(part, kind))
-        return {
-            name: np.concatenate([getattr(part, kind).get(name, stand_in(part, name)) for part in parts])
-            for name in names
-        }
+    def join(name: str, found: Sequence[Any]) -> Any:
+        if (model := next((own for own in found if own is not None), None)) is None:
+            return None
+        if isinstance(model, Mapping):
+            keys = dict.fromkeys(key for own in found for key in own)
+            return {key: join(key, [own.get(key) for own in found]) for key in keys}
+        pairs = list(zip(parts, found, strict=True))
+        if getattr(model, "ndim", 1) == 2:
+            factor = 1 if name == "uncalibrated" else np.nan
+            return np.concatenate([part.predicted * factor if own is None else own for part, own in pairs])
+        blank = None if name in ("label_maps", "features") else ""
+        return [cell for part, own in pairs for cell in ([blank] * len(part.ids) if own is None else own)]
 
-    def missing(part: Predictions, name: str) -> np.ndarray:
-        return part.predicted if name == "uncalibrated" else np.full_like(part.predicted, np.nan)
-
-    def listed(own: Callable[[Predictions], Sequence[Any] | None], blank: object) -> Any:
-        cells = [cell for part in parts for cell in own(part) or [blank] * len(part.ids)]
-        return cells if any(map(own, parts)) else None
-
-    groups = listed(lambda part: part.groups, "") or []
-    facts = dict.fromkeys(name for part in parts for name in part.facts)
-    flagged = all(part.unfamiliar is not None for part in parts)
+    task = parts[0].task
     return Predictions(
-        first.task,
-        [name for part in parts for name in part.ids],
-        np.concatenate([part.predicted for part in parts]),
-        None if first.true is None else np.concatenate([part.true for part in parts]),
-        groups if any(groups) else None,
-        any(part.synthetic for part in parts),
-        tuple(name for name in first.task.outputs if any(name in part.unlearned for part in parts)),
-        {name: listed(lambda part: part.facts.get(name), "") or [] for name in facts},  # noqa: B023
-        [reason for part in parts for reason in part.unfamiliar or ()] if flagged else None,
-        arrays("measures", missing),
-        arrays("extras", missing),
-        listed(lambda part: part.label_maps, None),
-        listed(lambda part: part.features, None),
+        task,
+        synthetic=any(part.synthetic for part in parts),
+        unlearned=tuple(name for name in task.outputs if any(name in part.unlearned for part in parts)),
+        **{name: join(name, [getattr(part, name) for part in parts]) for name in _BY_CASE},
     )
 
 
@@ -218,7 +233,10 @@ def read_predictions(path: Path, task: Task | None = None) -> Predictions:
     if true_columns and (unpaired := sorted(predicted_columns.keys() ^ true_columns.keys())):
         raise InputError(f"{path} needs both pred_{unpaired[0]} and true_{unpaired[0]}, and has only one.")
     ids = table.column("id")
-    table = _without(table, [row for row in table.rows if name_key(row[ids]).rstrip(":") in _SUMMARY_IDS])
+    summaries = {row.line: row for row in table.rows if _SUMMARY_ID.fullmatch(name_key(row[ids]))}
+    for row in summaries.values():
+        logger.warning("%s: the row %r is left out, as its id is not a case's.", table.where(row), row[ids])
+    table = replace(table, rows=[row for row in table.rows if row.line not in summaries])
     if not table.rows:
         raise InputError(f"{path} has no cases under its header.")
 
@@ -227,66 +245,42 @@ def read_predictions(path: Path, task: Task | None = None) -> Predictions:
     true = _numbers(table, [true_columns[name] for name in outputs]) if true_columns else None
     if true is not None and np.isinf(true).any():
         raise InputError(f"{path} has an infinite true value. Leave an unknown one empty.")
-    if true is not None and _ends_in_summary(predicted, true, has_id=bool(table.rows[-1][ids])):
-        table, predicted, true = _without(table, table.rows[-1:]), predicted[:-1], true[:-1]
     groups = ["" if is_missing(group) else group for group in _texts(table, "group")]
     segmentation, measures = _segmentation_in(table, outputs) or (None, {})
     task = task or segmentation or build_task(_infer_kind(path, predicted, true), outputs)
-    extras = {extra: _prefixed(table, f"{extra}_") for extra in EXTRAS}
+    unlearned = "|".join(["", *_texts(table, "not_learned")[:1], ""])
     return Predictions(
         task,
         _texts(table, "id"),
         predicted,
         true,
         groups if any(groups) else None,
-        any(mark.lower() in ("yes", "true", "1") for mark in _texts(table, "synthetic")),
-        tuple(
-            name
-            for name in task.outputs
-            if any(f"|{name}|" in f"|{cell}|" for cell in _texts(table, "not_learned")[:1])
-        ),
-        {name: _texts(table, name) for name in ("fold", "note") if table.find(name)},
-        ["flagged" * (cell == "1") for cell in _texts(table, "unfamiliar")] or None,
-        measures,
-        {
-            extra: _numbers(table, [found[name] for name in outputs])
-            for extra, found in extras.items()
-            if found.keys() >= set(outputs)
-        },
+        synthetic=any(mark.lower() in ("yes", "true", "1") for mark in _texts(table, "synthetic")),
+        unlearned=tuple(name for name in task.outputs if f"|{name}|" in unlearned),
+        facts={name: _texts(table, name) for name in ("fold", "note") if table.find(name)},
+        unfamiliar=["flagged" * (cell == "1") for cell in _texts(table, "unfamiliar")] or None,
+        measures=measures,
+        extras=_arrays(table, EXTRAS, outputs),
     )
+
+
+def _arrays(table: Table, kinds: Sequence[str], names: Sequence[str]) -> dict[str, np.ndarray]:
+    """Those of `kinds` that have a column KIND_NAME for each of `names`."""
+    found = {kind: _prefixed(table, f"{kind}_") for kind in kinds}
+    return {
+        kind: _numbers(table, [own[name] for name in names])
+        for kind, own in found.items()
+        if own.keys() >= set(names)
+    }
 
 
 def _segmentation_in(table: Table, columns: Sequence[str]) -> tuple[Task, dict[str, np.ndarray]] | None:
     """The task and each case's scores, if the table has sizes such as pred_liver_ml beside dice_liver."""
     names, units = zip(*(column.rpartition("_")[::2] for column in columns), strict=True)
-    scores = {metric: _prefixed(table, f"{metric}_") for metric in CASE_METRICS}
-    scores = {metric: found for metric, found in scores.items() if set(names) <= found.keys()}
-    if "dice" not in scores or len(set(units)) > 1 or units[0] not in UNITS:
+    measures = _arrays(table, CASE_METRICS, names)
+    if "dice" not in measures or len(set(units)) > 1 or units[0] not in UNITS:
         return None
-    measures = {metric: _numbers(table, [found[name] for name in names]) for metric, found in scores.items()}
     return Segmentation(names, unit=units[0]), measures
-
-
-def _without(table: Table, summaries: list[Row]) -> Table:
-    """Leave out the totals and means that people add in a spreadsheet, which would pass for cases."""
-    for row in summaries:
-        name = row[table.column("id")]
-        logger.warning("%s: the row %r is left out, as it sums up the others.", table.where(row), name)
-    return replace(table, rows=[row for row in table.rows if row not in summaries])
-
-
-def _ends_in_summary(predicted: np.ndarray, true: np.ndarray, *, has_id: bool) -> bool:
-    """Whether the last row holds the total of every column, or the mean of every column."""
-    if len(true) <= _FEWEST_SUMMED_ROWS or _holds_only(true[-1], 0, 1) or np.isnan(predicted[-1]).all():
-        return False
-    values = np.hstack([predicted, true])
-    values = values[:, np.isfinite(values[-1])]
-    last, totals = values[-1], np.nansum(values[:-1], axis=0)
-    if np.allclose(last, totals, rtol=_TOTAL_ROUNDING, atol=0):
-        return True
-    # A case may lie at the mean of a measurement, but not at that of zeros and ones.
-    means = totals / np.maximum(1, (~np.isnan(values[:-1])).sum(axis=0))
-    return (not has_id or _holds_only(true[:-1], 0, 1)) and np.allclose(last, means, atol=ROUNDING)
 
 
 def _prefixed(table: Table, prefix: str) -> dict[str, str]:

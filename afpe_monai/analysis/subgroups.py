@@ -1,14 +1,11 @@
-"""The main score within each value of a column of the manifest, such as a site."""
+"""Dividing cases by a column of the manifest, such as a site or an age."""
 
 import re
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
+import pandas as pd
 
-from afpe_monai.analysis.bootstrap import Resampler, bootstrap, count_units
-from afpe_monai.analysis.clinical import Findings
-from afpe_monai.analysis.predictions import Predictions
 from afpe_monai.data.cases import Case
 from afpe_monai.data.folds import cells_of
 from afpe_monai.data.sources.manifest import as_names
@@ -17,7 +14,6 @@ from afpe_monai.tables import is_missing, parse_number
 
 MOST_NUMBERS = 8  # A column with more different numbers is cut into quarters.
 MOST_SUBGROUPS = 100
-FEW_UNITS = 30
 SPREADSHEET_ERROR = re.compile(r"#[A-Z].*[!?]|Err:\d+")
 UNKNOWN = "(unknown)"
 
@@ -40,51 +36,20 @@ def find_subgroups(column: str, cells: Sequence[str]) -> dict[str, list[int]]:
     ]
     unknown = f"(unknown, or {', '.join(stray[:3])}{', …' * (len(stray) > 3)})" if stray else UNKNOWN
     numbers = {cell: number for cell, number in numbers.items() if cell not in stray}
-    values = np.array([numbers[cell] for cell in cells if cell in numbers], float)
-    is_numeric = bool(len(values)) and np.isfinite(values).all()
-    edges = np.unique(np.quantile(values, [0.25, 0.5, 0.75], method="lower") if is_numeric else [])
-    is_cut = is_numeric and len(np.unique(values)) > MOST_NUMBERS
-    rows: dict[object, list[int]] = defaultdict(list)
-    for row, cell in enumerate(cells):
-        if cell in numbers:
-            number = numbers[cell] or 0
-            rows[edges.searchsorted(number) if is_cut else number if is_numeric else cell.casefold()].append(
-                row
-            )
-    if len(rows) > MOST_SUBGROUPS:
-        raise InputError(f"{column} has {len(rows)} different values, too many for subgroups. Merge some.")
-
-    def name(own: list[int]) -> str:
-        if not is_cut:
-            return cells[own[0]]
-        inside = np.array([numbers[cells[row]] for row in own], float)
-        return f"{inside.min():g} to {inside.max():g}"
-
-    missing = [row for row, cell in enumerate(cells) if cell not in numbers]
-    named = {name(rows[key]): rows[key] for key in sorted(rows)}  # type: ignore[type-var]
-    return named | ({unknown: missing} if missing else {})
-
-
-def add_subgroups(
-    findings: Findings,
-    cases: Predictions,
-    metric: str,
-    columns: Mapping[str, Mapping[str, Sequence[int]]],
-    resample: Resampler,
-    case_names: Mapping[str, str],
-) -> None:
-    rows = {}
-    for column, subgroups in columns.items():
-        for name, own in subgroups.items():
-            part = cases.take(own)
-            estimate = bootstrap(part, resamples=resample.resamples, seed=resample.seed)[metric]
-            units = count_units(part)
-            label = case_names.get(name, name) if name in (part.ids[0], *(part.groups or ())[:1]) else name
-            rows[f"{column}: {label}"] = {
-                "cases": len(own),
-                "patients": units,
-                metric: estimate,
-                "remark": "small" * (units < FEW_UNITS),
-            }
-    note = f"One with fewer than {FEW_UNITS} patients is marked as small."
-    findings.add_table("subgroups", "Subgroups", "subgroup", rows, note)
+    known = {row: cell for row, cell in enumerate(cells) if cell in numbers}
+    keys = pd.Series({row: cell.casefold() for row, cell in known.items()})
+    values = pd.Series({row: numbers[cell] for row, cell in known.items()}, dtype=float)
+    if is_measure:
+        keys = np.searchsorted(values.quantile([0.25, 0.5, 0.75], "lower"), values)
+    elif values.notna().all():
+        keys = values
+    subgroups = {
+        f"{own.min():g} to {own.max():g}" if is_measure else cells[own.index[0]]: own.index.tolist()
+        for _, own in values.groupby(keys)
+    }
+    if len(subgroups) > MOST_SUBGROUPS:
+        raise InputError(
+            f"{column} has {len(subgroups)} different values, too many for subgroups. Merge some."
+        )
+    missing = [row for row in range(len(cells)) if row not in known]
+    return subgroups | ({unknown: missing} if missing else {})

@@ -7,11 +7,10 @@ import pytest
 from scipy import special, stats
 
 from afpe_monai.analysis import clinical
-from afpe_monai.analysis.bootstrap import Resampler, bootstrap, count_units
-from afpe_monai.analysis.intervals import wilson_interval
+from afpe_monai.analysis.bootstrap import Resampler, bootstrap, count_units, wilson_interval
 from afpe_monai.analysis.metrics import score
 from afpe_monai.analysis.predictions import Predictions
-from afpe_monai.analysis.significance import over_cases
+from afpe_monai.analysis.verdict import over_cases
 from afpe_monai.tasks import Multiclass, Multilabel, Regression, Segmentation
 
 LEAST_COVERAGE = 0.92
@@ -81,7 +80,7 @@ def simulate(kind, patients, each, random):
 
 
 def estimates(run, resamples):
-    found, resample = bootstrap(run, resamples=resamples), Resampler.of(run, resamples, 0)
+    found, resample = bootstrap(run, resamples=resamples), Resampler(run, resamples, 0)
     if not run.task.gives_probabilities:
         return found | clinical.agreement(run.predicted[:, 0] - run.true[:, 0], resample)
     found["sensitivity"] = resample.share(np.where(run.true[:, 0] == 1, run.predicted[:, 0] > 0.4, np.nan))

@@ -44,7 +44,7 @@ def test_a_weight_is_a_repeated_case(kind):
     scores = build_scorer(run)(np.stack([np.bincount(draw, minlength=120) for draw in draws], 1, dtype=float))
     for index, draw in enumerate(draws):
         expected = expected_scores(kind, run.true[draw], run.predicted[draw])
-        assert {name: values[index] for name, values in scores.items()} == pytest.approx(expected, abs=1e-12)
+        assert {name: scores[name][index] for name in expected} == pytest.approx(expected, abs=1e-12)
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -101,6 +101,7 @@ def test_a_row_that_sums_up_is_named_and_left_out(tmp_path, caplog, text, summar
     "text",
     [
         MEASUREMENTS + "5,25,25",
+        MEASUREMENTS + "Totalis,100,100",
         "id,pred_a,true_a\n1,1,1\n2,2,2\n3,3,3",
         "id,pred_a,true_a\n1,0.1,0\n2,0.1,1\n3,0.1,0\n4,0.1,0\n5,0.4,1",
     ],

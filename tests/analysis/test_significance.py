@@ -1,26 +1,25 @@
 from collections import Counter, defaultdict
 from dataclasses import replace
+from itertools import combinations
 
 import numpy as np
 import pytest
 from scipy import stats
 from scipy.special import expit
 
-from afpe_monai.analysis import significance
 from afpe_monai.analysis.bootstrap import bootstrap
 from afpe_monai.analysis.predictions import Predictions
-from afpe_monai.analysis.significance import by_cases, holm
+from afpe_monai.analysis.verdict import holm, over_cases, over_resamples
 from afpe_monai.tasks import build_task
 from tests.analysis.examples import example
 
 
 def estimate(runs, metric, resamples):
-    return {str(i): bootstrap(run, resamples=resamples)[metric] for i, run in enumerate(runs)}
+    return [bootstrap(run, resamples=resamples)[metric] for run in runs]
 
 
-def compare_pairs(runs, units, test="paired"):
-    _, differences = by_cases({name: [run] for name, run in runs.items()}, units, "r2")
-    return significance.compare_pairs(differences, runs if test == "paper" else None)
+def p_value(a, b, units, test="paired"):
+    return (over_resamples(a, b) if test == "paper" else over_cases([a], [b], units, "r2")).p
 
 
 def test_holm():
@@ -34,25 +33,25 @@ def test_on_a_mean_the_default_is_students_paired_test_with_a_third_of_its_freed
     expected = 2 * stats.t.sf(
         abs(stats.ttest_rel(*(np.abs(run.predicted - run.true)[:, 0] for run in runs)).statistic), 24 / 3
     )
-    (pair,) = compare_pairs(estimate(runs, "mae", 50_000), 25)
-    assert pair.p == pytest.approx(expected, rel=0.05)
+    assert p_value(*estimate(runs, "mae", 50_000), 25) == pytest.approx(expected, rel=0.05)
 
 
 def test_the_papers_test_is_students_over_resamples():
     runs = estimate([example("regression", seed=seed) for seed in (0, 1)], "r2", 50)
-    (pair,) = compare_pairs(runs, 120, "paper")
-    assert pair.p == pytest.approx(stats.ttest_rel(runs["0"].replicates, runs["1"].replicates).pvalue)
+    assert p_value(*runs, 120, "paper") == pytest.approx(
+        stats.ttest_rel(runs[0].replicates, runs[1].replicates).pvalue
+    )
 
 
 @pytest.mark.parametrize("test", ["paired", "paper"])
 def test_identical_runs_do_not_differ(test):
-    (pair,) = compare_pairs(estimate([example("multiclass")] * 2, "auroc", 20), 120, test)
-    assert (pair.difference.value, pair.p) == (0, 1)
+    assert p_value(*estimate([example("multiclass")] * 2, "auroc", 20), 120, test) == 1
 
 
 def test_a_clear_difference_survives_many_pairs():
     runs = [example("regression", noise=3 if seed == 0 else 1, seed=seed) for seed in range(12)]
-    assert all(pair.significant for pair in compare_pairs(estimate(runs, "mae", 100), 120) if pair.a == "0")
+    raw = [p_value(a, b, 120) for a, b in combinations(estimate(runs, "mae", 100), 2)]
+    assert max(holm(raw)[:11]) < 0.05
 
 
 def equally_good_runs(kind, patients, random):
@@ -79,8 +78,7 @@ def false_positive_rates(kind, metrics, patients, experiments=500):
                 ("groups ignored", ungrouped, 3 * patients, "paired"),
                 ("paper", grouped, patients, "paper"),
             ]:
-                (pair,) = compare_pairs({"a": a[metric], "b": b[metric]}, units, test)
-                found[metric][method] += pair.significant
+                found[metric][method] += p_value(a[metric], b[metric], units, test) < 0.05
     return {
         metric: {method: count / experiments for method, count in found[metric].items()} for metric in metrics
     }
