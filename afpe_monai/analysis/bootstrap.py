@@ -81,7 +81,7 @@ def bootstrap(predictions: Predictions, *, resamples: int = 1000, seed: int = 0)
         counts = np.array([resample.patients(own) for own in rows.T])
         # A mean over outputs is as uncertain as its rarest ones make it.
         scored = counts[counts > 0]
-        overall = min(resample.patients(rows.any(axis=1)), len(scored) ** 2 / ((1 / scored).sum() or 1))
+        overall = min(resample.patients(rows.sum(axis=1) > 0), len(scored) ** 2 / ((1 / scored).sum() or 1))
         names = [metric, *(f"{metric}_{output}" for output in predictions.task.outputs)]
         for name, patients in zip(names, [overall, *counts], strict=True):
             if name in estimates:

@@ -142,7 +142,7 @@ def compare(
 
 def _pair_sections(pairs: Sequence[Pair], metric: str, method: str) -> Iterator[Section]:
     """The table and the plot of paired differences."""
-    rows = []
+    rows: list[list[Any]] = []
     for a, b, difference, interval, p_raw, p in pairs:
         better = a if (difference > 0) == higher_is_better(metric) else b
         rows.append([a, b, difference, *interval, p_raw, p, better * (p < ALPHA)])

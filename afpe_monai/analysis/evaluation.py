@@ -138,7 +138,7 @@ def _summary(cases: Predictions, estimates: Mapping[str, Estimate]) -> Iterator[
     task = cases.task
     if cases.synthetic:
         yield SYNTHETIC_WARNING
-    rows = [[name, estimates[name].value, *estimates[name].ci95] for name in task.headline]
+    rows: list[list[Any]] = [[name, estimates[name].value, *estimates[name].ci95] for name in task.headline]
     yield TableSection("", "", ["metric", "value", "95% low", "95% high"], rows).to_text()
     if "structures" in task.figures:
         rows = [

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 from monai.metrics.utils import get_code_to_measure_table
@@ -81,7 +82,7 @@ def _border(
         tuple(slice(step, step + size - 1) for step, size in zip(corner, mask.shape, strict=True))
         for corner in np.ndindex(bits.shape)
     ]
-    codes = sum(mask[corner] * bit for corner, bit in zip(corners, bits.flat, strict=True))
+    codes: Any = sum(mask[corner] * bit for corner, bit in zip(corners, bits.flat, strict=True))
     on_border = np.nonzero((codes != 0) & (codes != len(area_of_code) - 1))
     known = np.mean([labelled[corner][on_border] for corner in corners], axis=0)
     return np.transpose(on_border) * spacing, area_of_code[codes[on_border]] * known

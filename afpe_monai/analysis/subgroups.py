@@ -27,10 +27,11 @@ def subgroups_of(
 def find_subgroups(column: str, cells: Sequence[str]) -> dict[str, list[int]]:
     """The rows of each subgroup. Spellings that differ in case, and equal numbers, are one.
 
-    A spreadsheet's error is missing. So is any text among more than `MOST_NUMBERS` different numbers.
+    A spreadsheet's error is missing. So is any text in a column that is mostly numbers, and is cut.
     """
     numbers = {cell: parse_number(cell) for cell in cells if not is_missing(cell)}
-    is_measure = len(set(numbers.values()) - {None}) > MOST_NUMBERS
+    texts = list(numbers.values()).count(None)
+    is_measure = len(set(numbers.values()) - {None}) > max(MOST_NUMBERS, texts)
     stray = [
         cell for cell, n in numbers.items() if n is None and (is_measure or SPREADSHEET_ERROR.fullmatch(cell))
     ]

@@ -158,6 +158,8 @@ def test_a_spreadsheets_error_is_a_missing_number_and_is_named():
     found = find_subgroups("bmi", [*map(str, range(20, 40)), "#DIV/0!", ""])
     assert list(found) == ["20 to 24", "25 to 29", "30 to 34", "35 to 39", "(unknown, or #DIV/0!)"]
     assert found["(unknown, or #DIV/0!)"] == [20, 21]
+    assert len(find_subgroups("site", list("123456789ABCDEFGHIJ"))) == 19
+    assert find_subgroups("site", ["", "NA"]) == {"(unknown)": [0, 1]}
     assert list(find_subgroups("stage", ["2", "#REF!", "2b"])) == ["2", "2b", "(unknown, or #REF!)"]
 
 
