@@ -138,7 +138,7 @@ def write_study_report(record: Record, folder: Path) -> str:
         note = "A point for each run. The grey bar is their mean, plus and minus the deviation over cases."
         sections.append(PlotSection("Runs and test cases", spread_plot(entries, metric), note))
         sections += [_run_table(finished, metric), *(_score_table(entries, name) for name in others)]
-    cautions = []
+    cautions = list(record.get("caveats", ()))
     if missing := len(record["runs"]) - len(finished):
         cautions.append(f"{missing} of {len(record['runs'])} runs have not finished, and are left out.")
     if any(len(entry.runs) == 1 for entry in entries):

@@ -31,7 +31,7 @@ def write_search_report(
     best = next(trial for trial in record["trials"] if trial["number"] == record["best"])
     winner = _trial_table("best", "Best trial", [best], record, [metric])
     sections: list[Section] = [winner, PlotSection("Search landscape", landscape, "Complete trials only.")]
-    cautions = [OPTIMISM]
+    cautions = [*record.get("caveats", ()), OPTIMISM]
     if len(axes) > 1:
         try:
             _add_ratios(sections, complete, next(iter(find_task(record["task"]).metrics)), axes, box_shapes)

@@ -1,8 +1,11 @@
 """One run of a study or a cross-validation: train, score the test split, and write result.json."""
 
+import hashlib
+import json
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,12 +14,17 @@ from afpe_monai.bundle.folder import METADATA_KEY, Bundle
 from afpe_monai.bundle.references import as_plain_text
 from afpe_monai.data.cases import Cohort
 from afpe_monai.data.folds import Folds, check_classes, fold_column, make_folds
+from afpe_monai.data.identity import case_digest
+from afpe_monai.errors import InputError
 from afpe_monai.experiments.processes import Job
 from afpe_monai.experiments.recipe import Recipe, evaluate
-from afpe_monai.files import write_json
+from afpe_monai.files import read_json, write_json
 from afpe_monai.versioning import stamp
 
 logger = logging.getLogger(__name__)
+
+DATA = "data_digest"
+DEFAULT_FOLDS = 5
 
 
 def result_file(folder: Path) -> Path:
@@ -26,21 +34,83 @@ def result_file(folder: Path) -> Path:
 
 def has_begun(folder: Path) -> bool:
     """Whether a run has anything to lose. Until then, a setting that made it fail can be mended."""
-    return result_file(folder).is_file() or Bundle(folder / "bundle").checkpoint.is_file()
+    trained = Bundle(folder / "bundle")
+    return any(file.is_file() for file in (result_file(folder), trained.checkpoint, trained.weights))
+
+
+def data_digest(cohort: Cohort, folds: Folds | None = None) -> str:
+    """Sums up each case's files, spacing, label, patient, split and fold, wherever the files lie."""
+    cases = {
+        split: [
+            (case.id, cohort.synthetic or case_digest(case), case.spacing, case.target, case.patient)
+            for case in own
+        ]
+        for split, own in cohort.splits.items()
+    }
+    members = [[case.id for case in own] for own in (folds or {}).values()]
+    return hashlib.sha256(json.dumps([cases, members], sort_keys=True, default=float).encode()).hexdigest()[
+        :12
+    ]
+
+
+def refuse_other_data(before: str | None, now: str, cohort: Cohort, runs: Iterable[Path], where: str) -> None:
+    """Compare two of `data_digest`. Release 0.2.0 stored none, so there the runs' own fingerprints count."""
+    same = before in (None, now)
+    if before is None and not cohort.synthetic:
+        cases = {(case_digest(case), case.patient) for own in cohort.splits.values() for case in own}
+        files = filter(Path.is_file, (run / "bundle" / "fingerprint.json" for run in runs))
+        same = all((row["content"][0], row["group"]) in cases for f in files for row in read_json(f)["cases"])
+    if not same:
+        raise InputError(
+            f"{where} was begun with other data: a scan, a label map, a label, a patient or a fold has "
+            "changed. Restore it, or start a new one elsewhere."
+        )
+
+
+def refuse_unused(output: Path, reasons: Mapping[str, str], *used: str) -> None:
+    """Refuse a typed setting that has no effect on a run, unless the command itself has `used` it."""
+    # An experiment that was begun with one can go on only with the same settings.
+    if (unused := sorted(reasons.keys() - used)) and not any(map(has_begun, output.glob("*/*"))):
+        raise InputError(f"{unused[0]} has no effect: {reasons[unused[0]]}. Leave it out.")
+
+
+@contextmanager
+def recorded_warnings() -> Iterator[list[str]]:
+    """The package's warnings during the block. A handler would not survive a bundle's logging.conf."""
+    make, found = logging.getLogRecordFactory(), []
+
+    def make_and_keep(*args: Any, **kwargs: Any) -> logging.LogRecord:
+        record = make(*args, **kwargs)
+        if record.levelno == logging.WARNING and record.name.startswith("afpe_monai"):
+            found.append(record.getMessage())
+        return record
+
+    logging.setLogRecordFactory(make_and_keep)
+    try:
+        yield found
+    finally:
+        logging.setLogRecordFactory(make)
 
 
 def job_for(recipe: Recipe, overrides: Mapping[str, Any], folder: Path, resamples: int, name: str) -> Job:
     return Job(name, partial(_train_and_score, recipe, overrides, folder, resamples), folder / "log.txt")
 
 
-def plan_folds(cohort: Cohort, asked: int | str, seed: int) -> tuple[int | str, Folds]:
-    """What the folds go by, and their cases. A manifest's own `fold` column comes before a number."""
-    by = asked
-    if isinstance(asked, int) and (column := fold_column(cohort)):
-        by = column
+def plan_folds(cohort: Cohort, asked: int | str | None, seed: int) -> tuple[int | str, Folds]:
+    """What the folds go by, and their cases. The data's own column `fold` comes before a number."""
+    by = (
+        asked
+        if isinstance(asked, str)
+        else fold_column(cohort) or (DEFAULT_FOLDS if asked is None else asked)
+    )
     folds = make_folds(cohort, by, seed)
-    if by != asked:
-        logger.info("The manifest's column %s names the %d folds.", by, len(folds))
+    if isinstance(by, str) and by != asked:
+        if asked not in (None, DEFAULT_FOLDS, len(folds)):
+            raise InputError(
+                f"--folds {asked} has no effect: the column {by} names {len(folds)} folds. "
+                f"Give --folds {by}, or remove that column."
+            )
+        logger.info("The column %s names the %d folds.", by, len(folds))
     check_classes(cohort, folds, are_drawn=isinstance(by, int))
     return by, folds
 
@@ -53,8 +123,9 @@ def in_fold(by: int | str, index: int) -> dict[str, Any]:
 def _train_and_score(recipe: Recipe, overrides: Mapping[str, Any], folder: Path, resamples: int) -> None:
     started = time.monotonic()
     trained = Bundle(folder / "bundle")
-    recipe.train(trained, overrides)
-    scored = evaluate(trained, "test", folder / "test", resamples)
+    with recorded_warnings() as warnings:
+        recipe.train(trained, overrides)
+        scored = evaluate(trained, "test", folder / "test", resamples)
     best_epoch, validation = trained.metadata[METADATA_KEY]["best_epoch"], trained.metadata["eval_metrics"]
     kept = [*trained.task.headline, *(name.removeprefix("val_") for name in validation)]
     result = {
@@ -67,6 +138,7 @@ def _train_and_score(recipe: Recipe, overrides: Mapping[str, Any], folder: Path,
         "cpu_seconds": round(time.process_time(), 1),
         "validation": validation,
         "metrics": {name: scored["metrics"][name] for name in kept},
+        "warnings": list(dict.fromkeys(warnings)),
     }
     best = trained.history()[best_epoch - 1]
     if scales := [value for name, value in best.items() if name.startswith("scale_")]:

@@ -15,7 +15,9 @@ from optuna.study import StudyDirection
 from optuna.trial import TrialState
 
 from afpe_monai.analysis.report import check_report_folder
+from afpe_monai.data.cases import Cohort
 from afpe_monai.experiments.recipe import refuse_changes
+from afpe_monai.experiments.runs import DATA, data_digest, refuse_other_data
 from afpe_monai.files import writing
 from afpe_monai.tasks.base import higher_is_better
 from afpe_monai.versioning import check_format, stamp
@@ -36,10 +38,11 @@ class Storage:
             self.lock = FileLock(folder / ".lock")
             self._journal = JournalStorage(JournalFileBackend(str(folder / JOURNAL), cast(Any, self.lock)))
 
-    def open(self, metric: str, settings: Mapping[str, Any]) -> None:
-        """Begin the search, or check that it was begun with the same settings."""
+    def open(self, metric: str, settings: Mapping[str, Any], cohort: Cohort) -> None:
+        """Begin the search, or check that it was begun with the same settings and data."""
         direction = StudyDirection.MAXIMIZE if higher_is_better(metric) else StudyDirection.MINIMIZE
         now = {**stamp("search"), "metric": metric, **settings}
+        data = data_digest(cohort)
         with self.lock:
             study = optuna.create_study(
                 storage=self._journal, study_name=STUDY_NAME, direction=direction, load_if_exists=True
@@ -47,7 +50,11 @@ class Storage:
             before = check_format("search", study.user_attrs.get("settings", now), self.folder / JOURNAL)
             # While all trials have failed, the setting that made them fail can be mended.
             if self.count() or before["metric"] != metric:
-                refuse_changes(before, now, f"The search in {self.folder}")
+                refuse_changes(before, now, where := f"The search in {self.folder}")
+                refuse_other_data(
+                    study.user_attrs.get(DATA), data, cohort, self.folder.glob("trials/*"), where
+                )
+            study.set_user_attr(DATA, data)
             study.set_user_attr("settings", now)
 
     def study(self, **options: Any) -> optuna.Study:

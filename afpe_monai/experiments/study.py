@@ -10,7 +10,6 @@ from typing import Any
 from afpe_monai.analysis.bootstrap import check_resamples
 from afpe_monai.analysis.report import check_report_folder, format_cell
 from afpe_monai.analysis.study import judge_study, write_study_report
-from afpe_monai.bundle.resolve import warn_of_idle
 from afpe_monai.bundle.settings import check_values
 from afpe_monai.errors import InputError, list_problems
 from afpe_monai.experiments.grid import Cell, Variants, list_cells
@@ -24,7 +23,17 @@ from afpe_monai.experiments.recipe import (
     refuse_changes,
     refuse_reserved,
 )
-from afpe_monai.experiments.runs import has_begun, in_fold, job_for, plan_folds, result_file
+from afpe_monai.experiments.runs import (
+    DATA,
+    data_digest,
+    has_begun,
+    in_fold,
+    job_for,
+    plan_folds,
+    refuse_other_data,
+    refuse_unused,
+    result_file,
+)
 from afpe_monai.files import claim, read_json, write_json
 from afpe_monai.versioning import check_format, stamp
 
@@ -39,6 +48,7 @@ class Run:
     seed: int
     overrides: Mapping[str, Any]
     setup: Setup
+    data: str
     same_as: str | None
     fold: int | None = None
 
@@ -65,6 +75,9 @@ def study(
     """
     check_resamples(resamples)
     runs = _list_runs(recipe, variants, list_cells(variants, datasets, anisotropies), seeds, folds)
+    idle, typed = [run.setup.idle for run in runs], [*recipe.settings, *runs[0].cell.condition]
+    unused = {name: idle[0][name] for name in typed if all(name in each for each in idle)}
+    refuse_unused(output, unused, *["split_seed"] * (folds is not None))
     with claim(output, "study"), resumable():
         record = _open_record(output, recipe, variants, runs, resamples, folds)
         distinct = [run for run in runs if "same_as" not in record["runs"][run.name]]
@@ -102,6 +115,7 @@ def _list_runs(
     checker, setups = Checker(recipe), {}
     parts: dict[Cell, dict[int | None, dict[str, Any]]] = {cell: {None: {}} for cell in cells}
     by_data: dict[str | None, Any] = {}
+    data = {}
     for cell in cells:
         refuse_reserved({**recipe.settings, **variants[cell.variant]}, list(cell.condition))
         setups[cell] = setup = checker.check(variants[cell.variant] | cell.condition)
@@ -109,8 +123,7 @@ def _list_runs(
             parts[cell] = _fold_overrides(setup, folds, by_data, cell.dataset)
         elif not setup.cohort.splits["test"]:
             raise InputError(f"{setup.cohort.name} has no test cases. Add some, or change the split.")
-    idle = [setup.idle for setup in setups.values()]
-    warn_of_idle({name: idle[0][name] for name in recipe.settings if all(name in each for each in idle)})
+        data[cell] = data_digest(setup.cohort, by_data.get(cell.dataset))
     if len(metrics := {setup.metric for setup in setups.values()}) > 1:
         raise InputError(f"A study has one metric, not {', '.join(sorted(metrics))}. Make a study for each.")
     runs = []
@@ -120,7 +133,7 @@ def _list_runs(
             overrides = variants[cell.variant] | cell.condition | {"seed": seed}
             for fold, part in parts[cell].items():
                 same_as = None if first == cell else first.run_name(seed, fold)
-                runs.append(Run(cell, seed, overrides | part, setup, same_as, fold))
+                runs.append(Run(cell, seed, overrides | part, setup, data[cell], same_as, fold))
     if len({run.name for run in runs}) < len(runs):
         raise InputError("Two variants have names that differ only in case or punctuation. Rename one.")
     return runs
@@ -130,8 +143,9 @@ def _fold_overrides(
     setup: Setup, folds: int | str, seen: dict[str | None, Any], dataset: str | None
 ) -> dict[int | None, dict[str, Any]]:
     by, cases = plan_folds(setup.cohort, folds, setup.config["split_seed"])
-    members = [[case.id for case in own] for own in cases.values()]
-    if seen.setdefault(dataset, members) != members:
+    both = cases, seen.setdefault(dataset, cases)
+    members, first = ([[case.id for case in own] for own in each.values()] for each in both)
+    if members != first:
         raise InputError(
             "The rows would get different folds. Give them the same cases, labels and split_seed."
         )
@@ -156,6 +170,8 @@ def _open_record(
         "resamples": resamples,
         "synthetic": any(run.setup.cohort.synthetic for run in runs),
         "variants": {name: portable(overrides, ["download_url"]) for name, overrides in variants.items()},
+        "caveats": list(dict.fromkeys(text for run in runs for text in run.setup.cohort.caveats)),
+        DATA: {},
         "runs": {},
     } | ({} if folds is None else {"folds": folds})
     path = output / "study.json"
@@ -167,6 +183,9 @@ def _open_record(
         }
         if record["runs"]:
             refuse_changes(_shared(earlier), _shared(record), f"The study in {output}")
+            record[DATA] = {name: earlier.get(DATA, {}).get(name) for name in record["runs"]}
+            record["caveats"] = list(dict.fromkeys([*earlier.get("caveats", ()), *record["caveats"]]))
+            _check_data(output, record, runs)
         for row in record["runs"].values():
             record["variants"].setdefault(row["variant"], earlier["variants"][row["variant"]])
 
@@ -177,6 +196,7 @@ def _open_record(
             del rows[run.name]  # Release 0.1.0 took rows for twins that differ in `amp` or the like.
         row = {**asdict(run.cell), "seed": run.seed, "digest": run.setup.digest}
         row |= {} if run.fold is None else {"fold": run.fold}
+        record[DATA][run.name] = run.data
         if run.name not in rows:
             source = run.same_as and rows[run.same_as].get("same_as", run.same_as)
             rows[run.name] = row | ({"same_as": source} if source else {})
@@ -186,6 +206,21 @@ def _open_record(
                 "version of the bundle. Restore them, or start a new study elsewhere."
             )
     return record
+
+
+def _check_data(output: Path, record: Mapping[str, Any], runs: Sequence[Run]) -> None:
+    """A row keeps its data. If all rows are new, one of them must have the data of an earlier row."""
+    for dataset in {run.cell.dataset for run in runs}:
+        rows = {name: row for name, row in record["runs"].items() if row["dataset"] == dataset}
+        now = {run.cell.variant: run for run in runs if run.cell.dataset == dataset}
+        pairs = [(name, now[row["variant"]]) for name, row in rows.items() if row["variant"] in now]
+        if not pairs and not {record[DATA][name] for name in rows} & {run.data for run in now.values()}:
+            pairs = [(name, next(iter(now.values()))) for name in list(rows)[:1]]
+        for name, run in pairs:
+            folders = [_folder(output, name, rows[name])]
+            refuse_other_data(
+                record[DATA][name], run.data, run.setup.cohort, folders, f"The study in {output}"
+            )
 
 
 def _folder(output: Path, name: str, row: Mapping[str, Any] | None = None) -> Path:
@@ -209,6 +244,8 @@ def _update(output: Path, record: dict[str, Any]) -> str:
         if path.is_file():
             result = check_format("result", read_json(path), path)
             record["versions"] = result["versions"]
-            row |= {key: value for key, value in result.items() if key not in ("format_version", "versions")}
+            row |= {
+                key: result[key] for key in result if key not in ("format_version", "versions", "warnings")
+            }
     write_json(output / "study.json", record)
     return write_study_report(record, output)

@@ -17,12 +17,12 @@ from afpe_monai.analysis.report import format_cell
 from afpe_monai.analysis.search import read_box_shapes
 from afpe_monai.analysis.tuning import write_search_report
 from afpe_monai.bundle.folder import Bundle
-from afpe_monai.bundle.resolve import warn_of_idle
 from afpe_monai.bundle.settings import check_values
 from afpe_monai.errors import InputError, list_problems, unknown_name
 from afpe_monai.experiments.processes import Job, run_jobs
 from afpe_monai.experiments.progress import Progress, resumable
 from afpe_monai.experiments.recipe import DIGEST, Checker, Recipe, Setup, evaluate, portable, refuse_reserved
+from afpe_monai.experiments.runs import refuse_unused
 from afpe_monai.experiments.space import Space, find_space, tidy
 from afpe_monai.experiments.storage import Storage
 from afpe_monai.files import write_json
@@ -83,7 +83,7 @@ def tune(
     refuse_reserved(recipe.settings, ["scales"])
     box_shapes = read_box_shapes(boxes) if boxes else None
     space, setup = find_space(Checker(recipe), low, high, log)
-    warn_of_idle({name: why for name, why in setup.idle.items() if name != "tied_axes"})
+    refuse_unused(output, setup.idle, "tied_axes")
     if boxes and list(space.ranges) != ["row", "column"]:
         raise InputError("--boxes needs a search of a row and a column scale, as chestx_afpe has.")
     search = Search(recipe, space, setup.metric, sampler, seed)
@@ -97,7 +97,7 @@ def tune(
     failures: list[str] = []
 
     with closing(Storage(output)) as storage, resumable():
-        storage.open(setup.metric, {**method, **portable(recipe.changes), DIGEST: setup.digest})
+        storage.open(setup.metric, {**method, **portable(recipe.changes), DIGEST: setup.digest}, setup.cohort)
 
         def queue() -> Iterator[Job]:
             while (number := storage.claim(trials - len(failures))) is not None:
@@ -180,6 +180,7 @@ def _write_results(
             "settings": portable(search.recipe.changes),
             "data": Path(setup.cohort.name).name,
             "synthetic": setup.cohort.synthetic,
+            "caveats": list(setup.cohort.caveats),
             "task": setup.cohort.task.kind,
             "metric": setup.metric,
             "best": best and best.number,

@@ -42,18 +42,9 @@ def arguments(manifest, output, *more, stock=False):
     settings = tiny(
         "organ3d_afpe", stock, manifest=manifest, targets="label", intensity="hu", average_epochs=0
     )
-    return [
-        "crossval",
-        "organ3d_afpe",
-        "--folds",
-        3,
-        "--resamples",
-        20,
-        "--output",
-        output,
-        *flags(settings),
-        *more,
-    ]
+    del settings["phantoms"]
+    options = ["--folds", 3, "--resamples", 20, "--output", output]
+    return ["crossval", "organ3d_afpe", *options, *flags(settings), *more]
 
 
 @pytest.fixture(scope="module")
@@ -95,7 +86,15 @@ def test_the_scores_are_pooled_by_fold_and_by_subgroup(done):
         "site: C": 8,
     }
     assert record["calibration"].keys() == {"before", "after"}
-    assert "3-fold cross-validation" in record["methods"]
+
+
+def test_the_methods_say_what_the_folds_did(done):
+    methods = read_json(done / "metrics.json")["methods"]
+    splits = [row["split"] for member in members(done) for row in read_table(member.split_file).rows]
+    assert "3-fold cross-validation" in methods
+    assert "stratified by label" in methods
+    assert "split by patient (the column patient_id)" in methods
+    assert f"{splits.count('val') / 60:.0%} were set aside" in methods
 
 
 def test_the_ensemble_averages_its_calibrated_members_and_says_how_they_differ(done, manifest, tmp_path):
@@ -159,7 +158,9 @@ def test_the_manifests_folds_are_kept_and_a_frozen_backbone_is_stored_once(manif
         "--image_size",
         28,
     ]
-    run(*arguments(tmp_path / "list.csv", tmp_path / "cv", *backbone, stock=True))
+    command = arguments(tmp_path / "list.csv", tmp_path / "cv", *backbone, stock=True)
+    assert "--folds 3 has no effect" in refusal(*command)
+    run(*command, "--folds", 2)
     folds = {row["id"]: row["fold"] for row in read_table(tmp_path / "cv/predictions.csv").rows}
     assert folds == {str(path): fold for path, _, fold in rows}
     shutil.rmtree(tmp_path / "backbone")
@@ -172,10 +173,12 @@ def test_the_manifests_folds_are_kept_and_a_frozen_backbone_is_stored_once(manif
     run("export", tmp_path / "cv/ensemble", "--output", tmp_path / "model.ts")
 
 
-def test_a_rare_class_is_named_before_any_training(manifest, tmp_path):
+def test_a_rare_class_and_an_unused_setting_are_named_before_any_training(manifest, tmp_path):
     rows = [(manifest.parent / f"{n}.nii", "rare" if n < 2 else "ab"[n % 2]) for n in range(24)]
     write_table(tmp_path / "list.csv", ("image", "label"), rows)
     assert "rare: 2 patient(s)" in refusal(*arguments(tmp_path / "list.csv", tmp_path / "cv"))
+    unused = arguments(manifest, tmp_path / "cv", "--temperature", 5)
+    assert "temperature has no effect" in refusal(*unused)
     assert not (tmp_path / "cv").exists()
 
 

@@ -154,6 +154,7 @@ def test_a_failed_run_costs_only_itself_and_can_be_mended(tmp_path):
         (["--anisotropies", "0"], "anisotropy must be"),
         (["--anisotropies", "2", "--anisotropy", "3"], "anisotropy is set for each run"),
         (["--temperatures", "-1"], "temperature of spe must be"),
+        (["--encodings", "afpe,none", "--temperature", "5"], "temperature has no effect"),
         (["--jobs", "0"], "jobs must be"),
         (["--resamples", "1"], "resamples must be"),
         (["--dataset_dir", "nowhere"], "does not exist"),

@@ -1,0 +1,118 @@
+"""Experiments refuse data that has changed, and their reports carry its caveats but none of its names."""
+
+import html
+import shutil
+
+import nibabel
+import numpy as np
+import pytest
+
+from afpe_monai.files import read_json
+from afpe_monai.tables import read_table, write_table
+from tests.data.readers.builders import write_nifti
+from tests.runs import flags, tiny
+from tests.zoo.commands import refusal, run
+
+OPTIONS = {
+    "crossval": ["--resamples", 20],
+    "study": ["--resamples", 20, "--encodings", "afpe", "--folds", "fold"],
+    "tune": ["--trials", 1],
+}
+
+
+def command(name, folder):
+    settings = tiny("organ3d_afpe", manifest=folder / "list.csv", targets="label", intensity="hu", epochs=1)
+    del settings["phantoms"]
+    return [name, "organ3d_afpe", "--output", folder / name, *OPTIONS[name], *flags(settings)]
+
+
+@pytest.fixture(scope="module")
+def done(tmp_path_factory):
+    """Scans of unknown patients, one of which holds a NaN."""
+    folder, rows = tmp_path_factory.mktemp("Hospital"), []
+    for index in range(24):
+        voxels = np.random.default_rng(index).normal(0, 90, (8, 8, 6)).astype(np.float32)
+        voxels[0, 0, 0] = np.nan if index == 3 else 0
+        write_nifti(folder / f"Jane Doe {index}.nii", voxels)
+        rows.append((f"Jane Doe {index}.nii", "ab"[index % 2], "xy"[index // 12]))
+    write_table(folder / "list.csv", ("image", "label", "fold"), rows)
+    for name in OPTIONS:
+        run(*command(name, folder))
+    return folder
+
+
+@pytest.fixture
+def moved(done, tmp_path):
+    return shutil.copytree(done, tmp_path / "moved")
+
+
+def edit(folder, **cells):
+    first, *rest = map(dict, read_table(folder / "list.csv").rows)
+    rows = [first | cells, *({name: str(n) for name in cells} | row for n, row in enumerate(rest))]
+    write_table(folder / "list.csv", list(rows[0]), [[row[name] for name in rows[0]] for row in rows])
+
+
+CHANGES = {
+    "scan": lambda folder: write_nifti(folder / "Jane Doe 0.nii", np.full((8, 8, 6), -50, np.int16)),
+    "label": lambda folder: edit(folder, label="b"),
+    "patient": lambda folder: edit(folder, patient_id="P"),
+    "fold": lambda folder: edit(folder, fold="y"),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [(name, change) for name in OPTIONS for change in CHANGES if (name, change) != ("tune", "fold")],
+)
+def test_changed_data_is_refused(name, change, moved):
+    CHANGES[change](moved)
+    assert "was begun with other" in refusal(*command(name, moved))
+
+
+def test_a_new_row_of_a_study_needs_the_data_of_the_old_ones(moved):
+    CHANGES["scan"](moved)
+    assert "other data" in refusal(*command("study", moved), "--encodings", "none")
+
+
+def test_a_record_of_release_0_2_0_is_checked_by_its_runs_fingerprints(tmp_path, request, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(request.config.rootpath / "tests/stored/0.2.0", tmp_path / "stored"))
+    scan = nibabel.load("scans/0.nii.gz")
+    nibabel.Nifti1Image(np.roll(scan.dataobj, 1, axis=0), scan.affine).to_filename("scans/0.nii.gz")
+    assert "other data" in refusal("crossval", "run", "--folds", 2, "--output", "crossval")
+
+
+def test_shifted_label_maps_with_the_same_voxel_counts_are_refused(tmp_path):
+    labels = np.zeros((16, 16, 3), np.uint8)
+    labels[4:8, 4:8] = 1
+    for index in range(12):
+        write_nifti(tmp_path / f"{index}.nii", np.random.default_rng(index).normal(labels))
+        write_nifti(tmp_path / f"map{index}.nii", labels)
+    rows = [(f"{index}.nii", f"map{index}.nii", index) for index in range(12)]
+    write_table(tmp_path / "list.csv", ("image", "segmentation", "patient_id"), rows)
+    settings = tiny("segment_afpe", manifest=tmp_path / "list.csv", epochs=1, image_size=16)
+    del settings["phantoms"]
+    options = ["--folds", 2, "--resamples", 20, "--output", tmp_path / "cv", *flags(settings)]
+    run("crossval", "segment_afpe", *options)
+    write_nifti(tmp_path / "map5.nii", np.roll(labels, 3, axis=0))
+    assert "other data" in refusal("crossval", "segment_afpe", *options)
+
+
+def test_reports_have_the_caveats_but_no_names_and_claim_no_patients(done):
+    record = read_json(done / "crossval/metrics.json")
+    assert "No patient was known" in record["methods"]
+    assert "by patient" not in record["methods"]
+    assert any(text.startswith("In fold") and "NaN in 1 of 384 voxels" in text for text in record["warnings"])
+    for fold, name in enumerate("xy"):
+        for text in read_json(done / f"crossval/folds/{fold}/test/metrics.json")["warnings"]:
+            assert text in record["warnings"] or any(
+                name in each.partition(":")[0] and each.endswith(text) for each in record["warnings"]
+            )
+    [caveat] = read_json(done / "study/study.json")["caveats"]
+    assert "patient" in caveat
+    assert caveat in record["warnings"]
+    for name in OPTIONS:
+        page = html.unescape((done / name / "report.html").read_text())
+        assert caveat in page
+        assert "Doe" not in page
+        assert "Hospital" not in page
+    assert "Doe" not in (done / "study/study.json").read_text()
