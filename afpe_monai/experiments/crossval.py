@@ -1,11 +1,9 @@
 """`afpe-monai crossval`: each case is predicted once, by the model of the folds that it is not in."""
 
-import logging
 import re
 import shutil
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -24,16 +22,21 @@ from afpe_monai.bundle.settings import check_values
 from afpe_monai.data.cases import Case, Cohort
 from afpe_monai.data.folds import Folds, held_back
 from afpe_monai.data.sources.splitting import write_split
-from afpe_monai.errors import InputError, list_problems
-from afpe_monai.experiments import runs
+from afpe_monai.errors import InputError
 from afpe_monai.experiments.ensembling import write_ensemble
-from afpe_monai.experiments.processes import run_jobs
-from afpe_monai.experiments.progress import Progress, resumable
-from afpe_monai.experiments.recipe import DIGEST, Checker, Recipe, Setup, evaluate, portable, refuse_changes
+from afpe_monai.experiments.recipe import DIGEST, Checker, Recipe, Setup, evaluate
+from afpe_monai.experiments.runner import (
+    DATA,
+    Runner,
+    data_digest,
+    describe_result,
+    in_fold,
+    plan_folds,
+    recorded_warnings,
+    result_file,
+)
 from afpe_monai.files import atomic_path, claim, read_json, write_json
 from afpe_monai.versioning import check_format, stamp
-
-logger = logging.getLogger(__name__)
 
 RECORD = "crossval.json"
 HIDDEN = "[name in log.txt]"
@@ -52,79 +55,92 @@ def crossval(
     jobs: int = 1,
     resamples: int = 1000,
 ) -> str:
-    """Train the folds that `output` lacks, write the results and the ensemble, and return a summary."""
+    """Train the folds that `output` lacks, and write the pooled results and the ensemble.
+
+    Args:
+        folds: Their number, or the column that names them. By default the data's own folds, or five.
+        subgroups: Columns of the manifest to give the main metric by.
+        seed: Seeds the training and the bootstrap.
+        jobs: How many folds train at once.
+
+    Returns:
+        A summary to print.
+    """
     check_resamples(resamples)
     check_values({"seed": seed})
+    runner = Runner("cross-validation", "folds", recipe, output, jobs)
     setup = Checker(recipe).check({"seed": seed})
-    runs.refuse_unused(output, setup.idle, "split_seed")
-    with runs.recorded_warnings() as warnings:
-        by, cases = runs.plan_folds(setup.cohort, folds, setup.config["split_seed"])
-    listed = [case for own in cases.values() for case in own]
-    subgroups_of(listed, subgroups)
-    overrides = [{"seed": seed, **runs.in_fold(by, index)} for index in range(len(cases))]
-    folders = [output / "folds" / str(index) for index in range(len(cases))]
-    check_report_folder(
-        output, "cross-validation", RECORD, "folds", "ensemble", "predictions.csv", "metrics.json"
-    )
-    with claim(output, "cross-validation"), resumable():
-        _open_record(output, recipe, setup, {"folds": by, "seed": seed}, cases)
+    runner.refuse_unused(setup.idle, "split_seed")
+    with recorded_warnings() as warnings:
+        by, cases = plan_folds(setup.cohort, folds, setup.config["split_seed"])
+    listed = {case.id: case for own in cases.values() for case in own}
+    subgroups_of(list(listed.values()), subgroups)
+    overrides = [{"seed": seed, **in_fold(by, index)} for index in range(len(cases))]
+    folders = {name: runner.folder(index) for index, name in enumerate(cases)}
+    check_report_folder(output, runner.kind, RECORD, "folds", "ensemble", "predictions.csv", "metrics.json")
+    with claim(output, runner.kind):
+        _open_record(runner, setup, {"folds": by, "seed": seed}, cases)
         waiting = [
-            row
-            for row in zip(cases, overrides, folders, strict=True)
-            if not runs.result_file(row[2]).is_file()
+            runner.job(index, f"fold {name}", overrides[index], resamples)
+            for index, name in enumerate(cases)
+            if not result_file(folders[name]).is_file()
         ]
         if waiting and setup.config.get("intensity") == "auto":
             _check_one_intensity(recipe, overrides)
-        _train(recipe, waiting, len(cases), setup.metric, jobs, resamples)
+        done = len(cases) - len(waiting)
+        runner.run(
+            waiting,
+            len(cases),
+            done,
+            lambda job, failed: "" if failed else describe_result(job, setup.metric),
+        )
+        runner.raise_failures(len(cases))
 
-        members = [Bundle(folder / "bundle") for folder in folders]
-        methods = _describe(members, setup, by, listed)
-        cautions = [*setup.cohort.caveats, *warnings]
+        members = [Bundle(folder / "bundle") for folder in folders.values()]
+        methods = _describe(members, setup, by, list(listed.values()))
+        facts = runner.describe([setup.cohort])
+        context = {name: facts[name] or None for name in ("bundle", "overlays", "settings")}
+        context["data"] = Path(setup.cohort.name).name
+        cautions = [*facts["caveats"], *warnings]
         options: dict[str, Any] = {"seed": seed, "resamples": resamples}
-        context = {
-            "bundle": recipe.bundle.name,
-            "data": Path(setup.cohort.name).name,
-            "overlays": [file.name for file in recipe.overlays] or None,
-            "settings": portable(recipe.settings),
-        }
-        for name in sorted(file.parent.name for file in folders[0].glob("test/*/predictions.csv")):
-            if all((folder / "test" / name).is_dir() for folder in folders):
-                derived = _pool(cases, folders, f"test/{name}")
+        for name in sorted(file.parent.name for file in runner.folder(0).glob("test/*/predictions.csv")):
+            if all((folder / "test" / name).is_dir() for folder in folders.values()):
+                derived = _pool(folders, f"test/{name}")
                 write_evaluation(derived, output / name, context, cautions=cautions, **options)
-        pooled = _pool(cases, folders, "test", setup.cohort)
-        by_id = {case.id: case for case in listed}
+        pooled = _pool(folders, "test", setup.cohort)
         summary = write_evaluation(
             pooled,
             output,
             context | {"split": f"{len(cases)} folds"},
             metric=setup.metric,
             decisions=Decisions(sensitivity=setup.config.get("sensitivity")),
-            subgroups=subgroups_of([by_id[name] for name in pooled.ids], subgroups),
+            subgroups=subgroups_of([listed[name] for name in pooled.ids], subgroups),
             methods=methods,
-            cautions=[*cautions, *_fold_warnings(cases, folders, setup.cohort)],
+            cautions=[*cautions, *_fold_warnings(folders, setup.cohort)],
             **options,
         )
         ensemble = Bundle(output / "ensemble")
         write_ensemble(members, ensemble, pooled, f"{methods} {ENSEMBLE}")
         test = held_back(setup.cohort)
         if setup.cohort.generated_split:
-            write_split(ensemble.split_file, replace(setup.cohort, splits={"train": listed, "test": test}))
+            splits = {"train": list(listed.values()), "test": test}
+            write_split(ensemble.split_file, replace(setup.cohort, splits=splits))
         scored = _score_test(ensemble, output, setup.metric, resamples, subgroups) if test else ""
     return f"Out of fold:\n{summary}\n{scored}Ensemble: {ensemble.root}"
 
 
-def _open_record(output: Path, recipe: Recipe, setup: Setup, design: Mapping[str, Any], cases: Folds) -> None:
-    settings = {"bundle": recipe.bundle.name, **design, **portable(recipe.changes), DIGEST: setup.digest}
-    settings |= {name: setup.config.get(name) for name in ("calibration_temperature", "sensitivity")}
+def _open_record(runner: Runner, setup: Setup, design: Mapping[str, Any], cases: Folds) -> None:
+    path, begun, data = runner.output / RECORD, runner.begun(), data_digest(setup.cohort, cases)
+    earlier = check_format("crossval", read_json(path), path) if begun else {}
+    decisions = {name: setup.config.get(name) for name in ("calibration_temperature", "sensitivity")}
+    settings = runner.check_settings(earlier.get("settings"), {**design, **decisions, DIGEST: setup.digest})
+    runner.check_data(earlier.get(DATA), data, setup.cohort, begun)
     members = {name: [case.id for case in own] for name, own in cases.items()}
-    data = runs.data_digest(setup.cohort, cases)
-    if (path := output / RECORD).is_file() and any(map(runs.has_begun, output.glob("folds/*"))):
-        earlier = check_format("crossval", read_json(path), path)
-        refuse_changes(earlier["settings"], settings, where := f"The cross-validation in {output}")
-        runs.refuse_other_data(earlier.get(runs.DATA), data, setup.cohort, output.glob("folds/*"), where)
-        if earlier["folds"] != members:
-            raise InputError(f"The cases in {output} were in other folds. Restore them, or start elsewhere.")
-    write_json(path, {**stamp("crossval"), "settings": settings, runs.DATA: data, "folds": members})
+    if earlier.get("folds", members) != members:
+        raise InputError(
+            f"The cases in {runner.output} were in other folds. Restore them, or start elsewhere."
+        )
+    write_json(path, {**stamp("crossval"), "settings": settings, DATA: data, "folds": members})
 
 
 def _check_one_intensity(recipe: Recipe, overrides: Sequence[Mapping[str, Any]]) -> None:
@@ -135,36 +151,9 @@ def _check_one_intensity(recipe: Recipe, overrides: Sequence[Mapping[str, Any]])
         )
 
 
-def _train(
-    recipe: Recipe,
-    waiting: Sequence[tuple[str, Any, Path]],
-    total: int,
-    metric: str,
-    jobs: int,
-    resamples: int,
-) -> None:
-    logger.info("%d folds, and %d left to train.", total, len(waiting))
-    progress, failures = Progress(total, total - len(waiting), jobs), []
-    work = (
-        runs.job_for(recipe, overrides, folder, resamples, f"fold {name}")
-        for name, overrides, folder in waiting
-    )
-    with closing(run_jobs(work, jobs)) as ended:
-        for job, failure in ended:
-            if failure:
-                failures.append(f"{job.log}: {failure}")
-                progress.announce(f"{job.name} FAILED: {failure}")
-            else:
-                score = read_json(runs.result_file(job.log.parent))["metrics"][metric]["value"]
-                progress.announce(f"{job.name}: {metric} {format_cell(score)}")
-    if failures:
-        heading = f"{len(failures)} of {total} folds failed. Repeat the command to try them again."
-        raise InputError(list_problems(heading, failures))
-
-
-def _pool(names: Folds, folders: Sequence[Path], part: str, cohort: Cohort | None = None) -> Predictions:
+def _pool(folders: Mapping[str, Path], part: str, cohort: Cohort | None = None) -> Predictions:
     folds = []
-    for name, folder in zip(names, folders, strict=True):
+    for name, folder in folders.items():
         own = read_predictions(folder / part / "predictions.csv", cohort.task if cohort else None)
         folds.append(replace(own, facts={"fold": [name] * len(own.ids)}))
     return join_predictions(folds)
@@ -198,11 +187,11 @@ def _describe(members: Sequence[Bundle], setup: Setup, by: int | str, cases: Seq
     return " ".join(filter(None, sentences))
 
 
-def _fold_warnings(folds: Folds, folders: Sequence[Path], cohort: Cohort) -> list[str]:
+def _fold_warnings(folders: Mapping[str, Path], cohort: Cohort) -> list[str]:
     """What the folds warned of in training and scoring, but for the cohort's caveats, once for all folds."""
     private, warned = _private_names(cohort), defaultdict(list)
-    for name, folder in zip(folds, folders, strict=True):
-        files = runs.result_file(folder), folder / "test" / "metrics.json"
+    for name, folder in folders.items():
+        files = result_file(folder), folder / "test" / "metrics.json"
         texts = [text for file in files for text in read_json(file).get("warnings", ())]
         own = [_anonymize(text, private) for text in texts if not text.startswith(cohort.caveats)]
         # Warnings about single files differ only in their numbers, so the first stands for its kind.

@@ -18,7 +18,7 @@ from afpe_monai.errors import InputError, find_input_error
 from afpe_monai.terminal import print_error
 
 # Imported once, by the server that the children are forked from. Every optimiser imports the last.
-PRELOADED = ["afpe_monai.experiments.runs", "afpe_monai.experiments.tune", "torch._dynamo"]
+PRELOADED = ["afpe_monai.experiments.runner", "afpe_monai.experiments.tune", "torch._dynamo"]
 ATTEMPT = "--- start ---\n"
 CAUSE = "--- failed: "
 # In the text of a traceback, the line that names the error.

@@ -1,6 +1,6 @@
 import pytest
 
-from afpe_monai.analysis.tuning import write_search_report
+from afpe_monai.analysis.search import write_search_report
 
 
 def search_record():

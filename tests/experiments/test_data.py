@@ -5,10 +5,11 @@ import shutil
 
 import nibabel
 import numpy as np
+import pandas as pd
 import pytest
 
 from afpe_monai.files import read_json
-from afpe_monai.tables import read_table, write_table
+from afpe_monai.tables import write_table
 from tests.data.readers.builders import write_nifti
 from tests.runs import flags, tiny
 from tests.zoo.commands import refusal, run
@@ -46,17 +47,17 @@ def moved(done, tmp_path):
     return shutil.copytree(done, tmp_path / "moved")
 
 
-def edit(folder, **cells):
-    first, *rest = map(dict, read_table(folder / "list.csv").rows)
-    rows = [first | cells, *({name: str(n) for name in cells} | row for n, row in enumerate(rest))]
-    write_table(folder / "list.csv", list(rows[0]), [[row[name] for name in rows[0]] for row in rows])
+def edit(folder, column, value, rows=0):
+    table = pd.read_csv(folder / "list.csv")
+    table.loc[rows, column] = value
+    table.to_csv(folder / "list.csv", index=False)
 
 
 CHANGES = {
     "scan": lambda folder: write_nifti(folder / "Jane Doe 0.nii", np.full((8, 8, 6), -50, np.int16)),
-    "label": lambda folder: edit(folder, label="b"),
-    "patient": lambda folder: edit(folder, patient_id="P"),
-    "fold": lambda folder: edit(folder, fold="y"),
+    "label": lambda folder: edit(folder, "label", "b"),
+    "patient": lambda folder: edit(folder, "patient_id", [f"P{n}" for n in range(24)], slice(None)),
+    "fold": lambda folder: edit(folder, "fold", "y"),
 }
 
 

@@ -7,19 +7,14 @@ import pytest
 
 from afpe_monai import InputError, experiments, load_bundle
 from afpe_monai.cli import main
-from afpe_monai.data.cases import Cohort
 from afpe_monai.experiments.recipe import Checker, Recipe
-from afpe_monai.experiments.space import find_space
-from afpe_monai.experiments.storage import Storage
-from afpe_monai.experiments.tune import Search, run_trial, tune
+from afpe_monai.experiments.tune import Search, Storage, find_space, run_trial, tune
 from afpe_monai.files import read_json
-from afpe_monai.tasks import Regression
 from afpe_monai.workflow import Bundle
 from tests.experiments.killing import kill_midway, stalling_overlay
 from tests.runs import assert_same_weights, evaluate, flags, tiny, train
 
 ORGAN = "organ3d_afpe"
-COHORT = Cohort("none", Regression(("size",)), {})
 
 
 def recipe(name=ORGAN, **settings):
@@ -82,7 +77,7 @@ def test_changed_settings_are_refused(killed, capsys, options, name):
 
 def test_failed_trials_are_replaced_by_the_next_call(tmp_path):
     with pytest.raises(InputError, match="2 of 2 trials failed"):
-        tune(recipe(finetune_from=str(tmp_path / "missing")), tmp_path, trials=2)
+        tune(recipe(loss={"_target_": "NoSuchLoss"}), tmp_path, trials=2)
     assert not (tmp_path / "best_scales.json").exists()
     tune(recipe(), tmp_path, trials=1)
     states = [trial["state"] for trial in read_json(tmp_path / "search.json")["trials"]]
@@ -91,8 +86,8 @@ def test_failed_trials_are_replaced_by_the_next_call(tmp_path):
 
 def test_workers_share_the_trials_and_take_over_only_abandoned_ones(tmp_path):
     with closing(Storage(tmp_path)) as first, closing(Storage(tmp_path)) as second:
-        first.open("mae", {}, COHORT)
-        second.open("mae", {}, COHORT)
+        first.open("mae")
+        second.open("mae")
         assert [first.claim(3), second.claim(3), first.claim(3), second.claim(3)] == [0, 1, 2, None]
         first.study().tell(0, 1.0)
         first.close()
@@ -104,7 +99,7 @@ def test_workers_share_the_trials_and_take_over_only_abandoned_ones(tmp_path):
 def test_only_tpe_stops_a_trial_that_falls_behind(tmp_path, sampler, state, epochs):
     space, _ = find_space(Checker(recipe()), None, None, False)
     with closing(Storage(tmp_path)) as storage:
-        storage.open("auroc", {}, COHORT)
+        storage.open("auroc")
         storage.study().add_trials([optuna.create_trial(value=1, intermediate_values={1: 1})] * 5)
         run_trial(Search(recipe(), space, "auroc", sampler, 0), tmp_path, storage.claim(6))
         assert storage.study().trials[5].state.name == state
@@ -135,6 +130,7 @@ def test_a_range_of_lengths():
         (["--sampler", "tp"], "Did you mean 'tpe'"),
         (["--trials", "0"], "trials must be"),
         (["--temperature", "5"], "temperature has no effect"),
+        (["--finetune_from", "organ3d_afpe"], "nothing to search"),
         (["--log", "false"], "log must be"),
         (["--scales", "1"], "scales is set for each run"),
         (["--encoding", "spe"], "has no scales"),
