@@ -4,6 +4,7 @@ import copy
 import logging
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,17 +17,20 @@ from afpe_monai.bundle.folder import Bundle, shipped_bundles
 from afpe_monai.bundle.metadata import derive_metadata
 from afpe_monai.bundle.weights import load_strictly
 from afpe_monai.encodings.fourier import fourier_features
-from afpe_monai.errors import InputError
+from afpe_monai.errors import InputError, missing_extra, unknown_name
 from afpe_monai.files import read_json
 from afpe_monai.networks import AFPEViT
-from afpe_monai.tensor_files import save_tensors
+from afpe_monai.tensor_files import load_tensors, save_tensors
 from afpe_monai.zoo.folders import atomic_folder, files_in
-from afpe_monai.zoo.lightning import download_checkpoint, read_checkpoint
 
 logger = logging.getLogger(__name__)
 
 Weights = dict[str, Tensor]
 
+REPOSITORY = "afpe/afpe"
+ENUMS = ("PosEncType", "ModelType", "OptimizerType", "SchedulerType", "PatchEmbeddingType")
+# What the authors call each encoding, and what the paper does.
+ENCODING_NAMES = {"isofpe": "afpe", "fourier": "ifpe", "sincos": "spe"}
 # For each bundle, how the authors' keys begin, and how ours do. "#" stands for a block's number.
 RENAMED = {
     "chestx_afpe": {
@@ -95,6 +99,67 @@ def import_checkpoint(file: Path | None, name: str | None, output: Path, heads: 
         write_bundle(source, bundle, config, derive_metadata(source, source.task, data, provenance))
         save_tensors(network.state_dict(), bundle.weights)
     logger.info("Wrote the bundle %s: %s with the encoding %s.", output, source.name, encoding)
+
+
+def read_checkpoint(file: Path) -> tuple[Weights, str]:
+    """The network's weights, and the name of the encoding that it was trained with."""
+    if not file.is_file():
+        raise InputError(f"{file} is not a file. To fetch one from the authors' repository, give --name.")
+    checkpoint = _load(file)
+    try:
+        weights = {
+            key.removeprefix("model."): tensor.float()
+            for key, tensor in checkpoint.get("state_dict").items()
+            if key.startswith("model.")
+        }
+        encoding = str(checkpoint["hyper_parameters"]["posenc"])
+    except (AttributeError, KeyError, TypeError) as error:
+        raise InputError(
+            f"{file} is not one of the authors' checkpoints, which have a state_dict and a posenc setting."
+        ) from error
+    if not all(tensor.isfinite().all() for tensor in weights.values()):
+        raise InputError(f"{file} holds weights that are NaN or infinite. Use another checkpoint.")
+    return weights, ENCODING_NAMES.get(encoding, encoding)
+
+
+def download_checkpoint(name: str) -> Path:
+    """The file `name`, with or without its suffix, from the authors' repository on Hugging Face."""
+    try:
+        from huggingface_hub import HfApi
+    except ImportError as error:
+        raise missing_extra("huggingface_hub", "hub") from error
+    hub = HfApi()
+    try:
+        files = hub.list_repo_files(REPOSITORY)
+        matches = [name] if name in files else [file for file in files if file.rpartition(".")[0] == name]
+        if len(matches) == 1:
+            return Path(hub.hf_hub_download(REPOSITORY, matches[0]))
+    except Exception as error:  # which kinds depends on the HTTP client that the hub's version uses
+        raise InputError(
+            f"Cannot fetch {name} from {hub.endpoint}/{REPOSITORY} ({type(error).__name__}). "
+            "Try again, or download the file and give its path."
+        ) from error
+    raise unknown_name("checkpoint", name, matches or files)
+
+
+def _load(file: Path) -> Any:
+    """Read a Lightning checkpoint without running any code that it may hold."""
+    # An enum's member is pickled as `Enum(value)`, or by some Pythons as `getattr(Enum, name)`. These
+    # stand-ins turn both into text.
+    stand_ins: list[Any] = [(lambda value: value, f"posenc.enums.{name}") for name in ENUMS]
+    stand_ins.append((lambda _, name: name.lower(), "builtins.getattr"))
+    with torch.serialization.safe_globals(stand_ins):
+        try:
+            return load_tensors(file)
+        except InputError as error:
+            code = []
+            with suppress(Exception):  # torch raises many kinds for a damaged file
+                code = sorted(torch.serialization.get_unsafe_globals_in_checkpoint(file))
+            if code:
+                raise InputError(
+                    f"{file} is refused: loading it would run {code}. Nothing was run."
+                ) from error
+            raise InputError(f"{file} is damaged, or is not a checkpoint. Download it again.") from error
 
 
 def _rename(weights: Weights, beginnings: Mapping[str, str]) -> Weights:

@@ -8,55 +8,41 @@ from pathlib import Path
 from typing import Any
 
 from monai.deploy.conditions import CountCondition
-from monai.deploy.core import Application, Operator, OperatorSpec, RuntimeEnv
+from monai.deploy.core import Application, Operator, RuntimeEnv
 from pydicom import Dataset
 
 from afpe_monai.data.readers import dicom
 from afpe_monai.errors import InputError, list_problems
 from afpe_monai.files import atomic_path
-from afpe_monai.zoo.deploy.report import build_report
-from afpe_monai.zoo.deploy.scans import Scan, find_scans
-from afpe_monai.zoo.deploy.segments import build_segmentations
+from afpe_monai.zoo.deploy.scans import DicomScan, find_scans
+from afpe_monai.zoo.deploy.writers import build_report, build_segmentations
 from afpe_monai.zoo.predictor import Predictor
 from afpe_monai.zoo.serving import predict_with_warnings
 
 logger = logging.getLogger(__name__)
 
 
-class ScanSource(Operator):
-    """Emits each scan once."""
+class BundleOperator(Operator):
+    """Writes the results of one scan at each call. One that fails goes to `problems`, and stops no other."""
 
-    def __init__(self, app: Application, scans: Sequence[Scan]) -> None:
-        self._scans = iter(scans)
-        super().__init__(app, CountCondition(app, len(scans)), name="scans")
-
-    def setup(self, spec: OperatorSpec) -> None:
-        spec.output("scan")
-
-    def compute(self, op_input: Any, op_output: Any, context: Any) -> None:
-        op_output.emit(next(self._scans), "scan")
-
-
-class BundleReporter(Operator):
-    """Turns a scan into results. A scan that cannot be read goes to `problems`, and stops no other."""
-
-    def __init__(self, app: Application, predictor: Predictor, problems: list[str]) -> None:
-        self._predictor = predictor
-        self._problems = problems
-        super().__init__(app, name="bundle")
-
-    def setup(self, spec: OperatorSpec) -> None:
-        spec.input("scan")
-        spec.output("results")
+    def __init__(
+        self, app: Application, predictor: Predictor, scans: Sequence[DicomScan], output: Path
+    ) -> None:
+        self._predictor, self._scans, self._output = predictor, iter(scans), output
+        self.problems: list[str] = []
+        super().__init__(app, CountCondition(app, len(scans)), name="bundle")
 
     def compute(self, op_input: Any, op_output: Any, context: Any) -> None:
-        scan = op_input.receive("scan")
+        scan = next(self._scans)
         try:
-            op_output.emit((scan, self._results(scan)), "results")
+            for result in self._results(scan):
+                with atomic_path(path := self._output / f"{result.SOPInstanceUID}.dcm") as scratch:
+                    result.save_as(scratch, enforce_file_format=True)
+                logger.info("Wrote the %s of %s to %s.", result.Modality, scan.case.id, path)
         except InputError as error:
-            self._problems.append(str(error))
+            self.problems.append(f"{scan.case.id}: " * (scan.case.id not in str(error)) + str(error))
 
-    def _results(self, scan: Scan) -> list[Dataset]:
+    def _results(self, scan: DicomScan) -> list[Dataset]:
         """A segmentation gives a DICOM SEG. What moves gives a report too, and a video that alone.
 
         A scan that gets no label map or number has a report that says why.
@@ -73,42 +59,6 @@ class BundleReporter(Operator):
         return results
 
 
-class ReportWriter(Operator):
-    """Writes each result whole, under the name of its new UID."""
-
-    def __init__(self, app: Application, folder: Path, problems: list[str]) -> None:
-        self._folder = folder
-        self._problems = problems
-        super().__init__(app, name="writer")
-
-    def setup(self, spec: OperatorSpec) -> None:
-        spec.input("results")
-
-    def compute(self, op_input: Any, op_output: Any, context: Any) -> None:
-        scan, results = op_input.receive("results")
-        try:
-            for result in results:
-                with atomic_path(path := self._folder / f"{result.SOPInstanceUID}.dcm") as scratch:
-                    result.save_as(scratch, enforce_file_format=True)
-                logger.info("Wrote the %s of %s to %s.", result.Modality, scan.case.id, path)
-        except InputError as error:
-            self._problems.append(f"{scan.case.id}: {error}")
-
-
-class ReportApp(Application):
-    """Reports on `scans`. After a run, `problems` says which got no report, and why."""
-
-    def __init__(self, predictor: Predictor, scans: Sequence[Scan], output: Path) -> None:
-        self._predictor, self._scans, self._output = predictor, scans, output
-        self.problems: list[str] = []
-        super().__init__([sys.executable, __name__])  # By default Holoscan would parse our command line.
-
-    def compose(self) -> None:
-        reporter = BundleReporter(self, self._predictor, self.problems)
-        self.add_flow(ScanSource(self, self._scans), reporter)
-        self.add_flow(reporter, ReportWriter(self, self._output, self.problems))
-
-
 def write_reports(
     bundle: str | None, source: str | None, output: str | None, modalities: Sequence[str], **settings: Any
 ) -> None:
@@ -118,8 +68,10 @@ def write_reports(
     scans, problems = find_scans(predictor, Path(source or defaults.input), modalities)
     total = len(scans) + len(problems)
     if scans:
-        app = ReportApp(predictor, scans, Path(output or defaults.output))
+        app = Application([sys.executable, __name__])  # By default Holoscan would parse our command line.
+        operator = BundleOperator(app, predictor, scans, Path(output or defaults.output))
+        app.add_operator(operator)
         app.run()
-        problems += app.problems
+        problems += operator.problems
     if problems:
         raise InputError(list_problems(f"{len(problems)} of {total} scans got no report:", problems))

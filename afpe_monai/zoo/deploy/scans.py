@@ -25,7 +25,7 @@ _IDENTITY = ("PatientID", "PatientName", "StudyInstanceUID")
 
 
 @dataclass(frozen=True, eq=False)
-class Scan:
+class DicomScan:
     """A series of slices, a radiograph or a cine, with the header of each file that it is read from."""
 
     case: Case
@@ -34,7 +34,7 @@ class Scan:
 
 def find_scans(
     predictor: Predictor, source: Path, modalities: Sequence[str] = ()
-) -> tuple[list[Scan], list[str]]:
+) -> tuple[list[DicomScan], list[str]]:
     """The scans in `source` that the bundle is meant for, and what is wrong with those that cannot be used.
 
     Args:
@@ -59,7 +59,7 @@ def find_scans(
             problems.append(str(error))
             continue
         if (modality := dicom.modality(headers[0]) or "OT") in modalities or ANY in modalities:
-            scans.append(Scan(case, headers))
+            scans.append(DicomScan(case, headers))
         else:
             logger.warning("Skipping %s. To predict it too, add %s to --modalities.", path, modality)
     if not scans and not problems:
@@ -87,7 +87,7 @@ def _read_headers(path: Path, scan: ScanType) -> list[Dataset]:
     return headers
 
 
-def _split_series(scans: Sequence[Scan]) -> list[Scan]:
+def _split_series(scans: Sequence[DicomScan]) -> list[DicomScan]:
     """The stacks of slices that share their series with another. Each may be only part of a volume."""
     stacks = [scan for scan in scans if dicom.frame_count(scan.headers[0]) == 1]
     series = {scan: scan.headers[0].get("SeriesInstanceUID") for scan in stacks}
