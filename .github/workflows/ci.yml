@@ -16,14 +16,34 @@ concurrency:
   cancel-in-progress: ${{ github.event_name == 'pull_request' }}
 
 jobs:
+  plan:
+    runs-on: ubuntu-latest
+    outputs:
+      scripts: ${{ steps.due.outputs.scripts }}
+      newest: ${{ steps.due.outputs.newest }}
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          fetch-depth: 0
+          persist-credentials: false
+      - id: due
+        env:
+          CI_BASE: ${{ github.event.pull_request.base.sha || github.event.before }}
+          CI_ALL: ${{ (github.event_name == 'schedule' || github.event_name == 'workflow_dispatch') && '1' || '' }}
+        run: |
+          due=$(.ci/extras | jq --raw-input . | jq --slurp --compact-output .)
+          echo "scripts=$(jq -c '["lint", "test", "test -m slow"] + . - ["test-newest"]' <<<"$due")" >>"$GITHUB_OUTPUT"
+          echo "newest=$(jq 'any(. == "test-newest")' <<<"$due")" >>"$GITHUB_OUTPUT"
+
   pinned:
+    needs: plan
     name: ${{ matrix.script }}
     runs-on: ubuntu-latest
     timeout-minutes: 45
     strategy:
       fail-fast: false
       matrix:
-        script: [lint, test, test -m slow, test-install, test-apps]
+        script: ${{ fromJSON(needs.plan.outputs.scripts) }}
     env:
       # For torch==X, pip ranks X+cpu from here above PyPI's X, which brings gigabytes of CUDA.
       PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
@@ -42,6 +62,8 @@ jobs:
       - run: scripts/${{ matrix.script }}
 
   newest:
+    needs: plan
+    if: needs.plan.outputs.newest == 'true'
     name: test-newest, torch ${{ matrix.torch || 'newest' }}
     runs-on: ubuntu-latest
     timeout-minutes: 30

@@ -123,13 +123,8 @@ def test_the_oldest_dependencies_predict_the_same(untouched, tmp_path, name, fil
     assert_predicts_as_the_checkout(untouched, bundle, tmp_path / file)
 
 
-@pytest.mark.parametrize("origin", ["wheel", "git"])
-def test_list_get_predict_and_train(environment, tmp_path, request, origin):
-    if origin == "git":
-        environment.run("pip", "uninstall", "--yes", "afpe-monai")
-        environment.install(f"git+{ROOT.as_uri()}")
-    request.getfixturevalue("untouched")
-
+def test_list_get_predict_and_train(untouched, tmp_path):
+    environment = untouched
     rows = [line.split() for line in environment.run("afpe-monai", "list").splitlines()[1:]]
     assert {row[0]: row[2] == "yes" for row in rows} == {name: name in TRAINED for name in shipped_bundles()}
 
@@ -147,11 +142,17 @@ def test_list_get_predict_and_train(environment, tmp_path, request, origin):
     environment.run(*monai_run, "training", "--config_file", config, *settings, cwd=tmp_path)
     trained = tmp_path / "runs/organ3d_afpe"
     assert (trained / "models/model.pt").is_file()
-    if origin == "wheel":
-        configs = ["configs/train.json", "configs/evaluate.json"]
-        settings = flags({"output_dir": tmp_path, "resamples": 20})
-        environment.run(*monai_run, "evaluation", "--config_file", configs, *settings, cwd=trained)
-        assert "SYNTHETIC" in (tmp_path / "report.html").read_text()
+    configs = ["configs/train.json", "configs/evaluate.json"]
+    settings = flags({"output_dir": tmp_path, "resamples": 20})
+    environment.run(*monai_run, "evaluation", "--config_file", configs, *settings, cwd=trained)
+    assert "SYNTHETIC" in (tmp_path / "report.html").read_text()
+
+
+def test_the_last_commit_installs_the_same_files_as_the_wheel(environment, wheel, tmp_path):
+    """So what the tests above show holds for it too."""
+    environment.install("--no-deps", "--target", tmp_path, f"git+{ROOT.as_uri()}")
+    packed = {name for name in zipfile.ZipFile(wheel).namelist() if name.startswith("afpe_monai/")}
+    assert {f"afpe_monai/{name}" for name in files_in(tmp_path / "afpe_monai")} == packed
 
 
 def assert_predicts_as_the_checkout(environment, bundle, file):
