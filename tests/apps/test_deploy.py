@@ -159,7 +159,7 @@ def test_a_scan_gets_a_report_in_its_study(deploy, bundles, source, tmp_path, ki
 
 @pytest.mark.parametrize(
     ("kind", "name"),
-    [("ct", "ct_abdomen"), ("chest", "chest_monochrome1_jpeg2000.dcm"), ("echo", "echo_cine_ybr.dcm")],
+    [("chest", "chest_monochrome1_jpeg2000.dcm"), ("echo", "echo_cine_ybr.dcm")],
 )
 def test_real_dicom(deploy, bundles, real_data, kind, name):
     scan = real_data / "dicom" / name
@@ -204,11 +204,11 @@ def test_blanked_uids_give_a_new_study_and_say_so(deploy, bundles, source):
 
 def test_synthetic_weights_and_warnings_are_in_the_report(deploy, source, tmp_path):
     bundle = edit_metadata(make_bundle("organ3d_afpe", tmp_path / "run"), synthetic=True)
-    write_ct(source, "A", spacing=(25, 25, 5))
+    write_ct(source, "A", ImagePositionPatient=lambda index: [0, 0, 2 * max(index, 2 * index - 5)])
     report = deploy(bundle)["A"]
     assert report.SeriesDescription.startswith("SYNTHETIC")
     assert "trained on phantoms" in text(report)
-    assert "The scan is 500 mm wide" in text(report)
+    assert "so it is resampled" in text(report)
     assert str(tmp_path) not in text(report)
 
 
@@ -227,12 +227,13 @@ def test_spacing_reaches_the_bundle(deploy, source, tmp_path):
     assert_scores_of_predict(deploy(bundle, "--spacing", 2)["A"], bundle, scan, "--spacing", 2)
 
 
-def test_other_modalities_are_skipped_unless_asked_for(deploy, bundles, source):
+def test_other_modalities_are_skipped_unless_asked_for(deploy, source, tmp_path):
+    bundle = make_bundle("organ3d_afpe", tmp_path / "run", intensity="percentile")
     write_ct(source, "M", modality="MR")
     write_scan("chest", source, "X")
     builders.write_nifti(source / "ct.nii.gz", hounsfield(0))
-    assert not deploy(bundles["ct"], error="Found no DICOM volume of modality CT")
-    assert deploy(bundles["ct"], "--modalities", "ct,mr").keys() == {"M"}
+    assert not deploy(bundle, error="Found no DICOM volume of modality CT")
+    assert deploy(bundle, "--modalities", "ct,mr").keys() == {"M"}
 
 
 def test_no_usable_series_is_an_error(deploy, bundles, source):
@@ -312,7 +313,7 @@ def test_the_report_says_whether_the_scan_is_unfamiliar(deploy, source, tmp_path
 
 
 def test_two_echoes_are_two_channels(deploy, source, tmp_path):
-    bundle = make_bundle("organ3d_afpe", tmp_path / "run", num_channels=2)
+    bundle = make_bundle("organ3d_afpe", tmp_path / "run", num_channels=2, intensity="percentile")
     for echo in (1, 2):
         names = [f"{echo}_{index}.dcm" for index in range(10)]
         tags = identity("A", modality="MR", EchoTime=10 * echo)

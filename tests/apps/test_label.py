@@ -62,7 +62,7 @@ def files(tmp_path_factory):
     Image.fromarray(builders.picture()).save(folder / "chest.png")
     builders.write_dicom(folder / "chest.dcm", builders.picture(), photometric="MONOCHROME1")
     builders.write_nifti(folder / "ct.nii.gz", hounsfield(0))
-    builders.write_nifti(folder / "wide.nii.gz", hounsfield(0), spacing=(25, 25, 5))
+    builders.write_nifti(folder / "coarse.nii.gz", hounsfield(0), spacing=(5, 8, 25))
     builders.write_nifti(folder / "mask.nii.gz", label_map(1))
     builders.write_nifti(folder / "two.nii.gz", label_map(3, 7))
     builders.write_video(folder / "echo.avi", builders.movie(40))
@@ -234,17 +234,19 @@ def test_synthetic_weights_are_marked(server, files):
     assert "SYNTHETIC" in response.json()["warnings"][0]
 
 
-def test_warnings_go_to_the_request_that_caused_them(server, files):
-    [warning] = infer(server, "organ", files / "wide.nii.gz").json()["warnings"]
-    assert warning.startswith("upload.nii.gz is 500 mm wide")
+def test_warnings_go_to_the_request_that_caused_them(server, files, tmp_path):
+    uneven = {"ImagePositionPatient": lambda index: [0, 0, 2 * max(index, 2 * index - 5)]}
+    session = open_session(server, builders.write_series(tmp_path, hounsfield(1), **uneven).iterdir())
+    [warning] = infer(server, "organ", session_id=session).json()["warnings"]
+    assert "so it is resampled" in warning
     assert infer(server, "organ", files / "ct.nii.gz").json()["warnings"] == []
 
 
 def test_the_answer_says_whether_a_case_is_unfamiliar(server, files):
-    usual, wide = (infer(server, "wary", files / name).json() for name in ("ct.nii.gz", "wide.nii.gz"))
+    usual, coarse = (infer(server, "wary", files / name).json() for name in ("ct.nii.gz", "coarse.nii.gz"))
     assert (usual["cases"][0]["unfamiliar"], usual["warnings"]) == (False, [])
-    assert wide["cases"][0]["unfamiliar"] is True
-    assert wide["warnings"][-1].startswith("upload.nii.gz is unfamiliar")
+    assert coarse["cases"][0]["unfamiliar"] is True
+    assert coarse["warnings"][-1].startswith("upload.nii.gz is unfamiliar")
     assert infer(server, "organ", files / "ct.nii.gz").json()["cases"][0]["unfamiliar"] is None
 
 
@@ -435,7 +437,7 @@ def test_no_request_deletes_replaces_or_writes_elsewhere(server, files):
         found = snapshot(server.root).items()
         return {name: data for name, data in found if name.endswith(".gz") and not name.startswith("temp/")}
 
-    before, upload = scans(), ("x.nii.gz", (files / "wide.nii.gz").read_bytes())
+    before, upload = scans(), ("x.nii.gz", (files / "coarse.nii.gz").read_bytes())
     for method, path, status in [
         ("DELETE", "/datastore/image?id=ct0", 403),
         ("DELETE", "/datastore/?id=ct0", 403),
