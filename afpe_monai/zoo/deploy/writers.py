@@ -167,17 +167,15 @@ def build_segmentations(bundle: Bundle, label_map: Path, scan: DicomScan) -> lis
     """One for a scan, or one for each time of a cine stack. Segment n is the bundle's n-th structure."""
     numbers = segment_numbers(bundle.task)
     if label_map.suffix == ".png":
-        with Image.open(label_map) as image:
-            return [
-                _segmentation(
-                    bundle, scan, scan.headers, numbers[np.asarray(image)][None], uid.generate_uid()
-                )
-            ]
+        with Image.open(label_map) as file:
+            plane = numbers[np.asarray(file)]
+        return [_segmentation(bundle, scan, scan.headers, plane[None], uid.generate_uid())]
 
     volume, path = nibabel.Nifti1Image.from_filename(label_map), Path(str(scan.case.scan))
     times = numbers[np.asarray(volume.dataobj)].reshape(*volume.shape[:3], -1).T
     stacks = split_channels(by_position([s for each in scan.headers for s in slices_of(path, each)]), path)
-    to_index, series, results = np.linalg.inv(LPS_TO_RAS @ volume.affine), uid.generate_uid(), []
+    to_index, series = np.linalg.inv(LPS_TO_RAS @ volume.affine), uid.generate_uid()
+    results: list[Dataset] = []
     for planes, stack in zip(times, stacks, strict=False):
         for parts in _citable_together(stack):
             # A series with two slice steps was segmented on an even grid.

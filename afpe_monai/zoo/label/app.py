@@ -19,6 +19,7 @@ from monailabel.main import Main
 from afpe_monai.data.readers.formats import SUFFIXES
 from afpe_monai.errors import InputError, unknown_name
 from afpe_monai.files import cache_root, write_text
+from afpe_monai.terminal import quiet_libraries
 from afpe_monai.version import __version__
 from afpe_monai.zoo.label import access
 from afpe_monai.zoo.label.task import BundleTask
@@ -40,6 +41,10 @@ class App(MONAILabelApp):
         self._tasks = _load_tasks(conf)  # First, so that a wrong bundle leaves the studies untouched.
         self._uploads = Path(_private_temp_folder().name)
         super().__init__(app_dir, studies, conf, "afpe-monai", RESEARCH_ONLY, __version__)
+
+    def on_init_complete(self) -> None:
+        quiet_libraries()  # The server has set up its own logging by now.
+        super().on_init_complete()
 
     def init_infers(self) -> dict[str, BundleTask]:
         return self._tasks
