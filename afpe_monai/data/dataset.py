@@ -1,23 +1,29 @@
-"""Data sets that turn cases into network inputs."""
+"""Data sets that turn cases into network inputs, and their cache on disk."""
 
+import hashlib
 import logging
+import os
+import pickle
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from monai.data import MetaTensor
 from monai.transforms import Compose
 from torch import Tensor
 from torch.utils.data import Dataset, IterableDataset
 from tqdm import tqdm
 
-from afpe_monai.data import cache
 from afpe_monai.data.cases import Case
+from afpe_monai.data.readers.formats import file_stamps
+from afpe_monai.data.readers.series import files_behind
 from afpe_monai.data.scan import Scan
-from afpe_monai.data.transforms.base import UnfitInput
+from afpe_monai.data.transforms.base import UnfitInput, with_pixels
 from afpe_monai.errors import (
     InputError,
     find_input_error,
@@ -26,12 +32,21 @@ from afpe_monai.errors import (
     out_of_memory,
     unusable_inputs,
 )
+from afpe_monai.files import cache_root
+from afpe_monai.tensor_files import load_tensors, save_tensors
+from afpe_monai.version import __version__
 
 logger = logging.getLogger(__name__)
 
 MEMORY_BUDGET = 2 * 2**30
+_CASE_FIELDS = ("id", "mask", "channels", "spacing", "acquisition", "segmentation", "label_map")
 
 Sample = dict[str, Any]
+CACHE_FORMAT = 4  # Raise it whenever a reader or a transform changes its result.
+KEPT = ("label", "label_indices", "source")  # What `reading` may leave beside the image.
+AFFINES = ("affine", "original_affine")
+
+Entry = dict[str, Any]
 
 
 class Preprocessor:
@@ -48,13 +63,9 @@ class Preprocessor:
     def __call__(self, case: Case) -> Any:
         if (scan := _scan_key(case)) != self._scan:
             self._scan, self._opened = scan, {}
-        sample: Sample = {"id": case.id, "image": case.scan, "mask": case.mask, "mask_label": case.label}
-        sample.update(
-            channels=case.channels, spacing=case.spacing, group=case.patient, label_map=case.label_map
-        )
-        sample.update(path=case.scan if isinstance(case.scan, Path) else None)
-        sample.update(acquisition=case.acquisition)
-        sample.update(segmentation=case.segmentation, opened=self._opened, warnings=[])
+        sample: Sample = {name: getattr(case, name) for name in _CASE_FIELDS}
+        sample.update(image=case.scan, path=case.scan if isinstance(case.scan, Path) else None)
+        sample.update(mask_label=case.label, group=case.patient, opened=self._opened, warnings=[])
         try:
             return self.transform(sample)
         except (MemoryError, RuntimeError) as error:
@@ -96,8 +107,8 @@ class CachedCases(Dataset):
             raise InputError("A data set takes the cases of the cohort. List your own files in a --manifest.")
         self.reading = Compose(reading)
         self.transform = Compose(sampling)
-        self.folder = cache.folder_for(reading)
-        self._held: dict[int, cache.Entry] = {}
+        self.folder = folder_for(reading)
+        self._held: dict[int, Entry] = {}
         self._room = self._budget = memory_budget
         self._names: dict[int, str] = {}
         self.channel_counts: dict[int, int] = {}
@@ -119,10 +130,10 @@ class CachedCases(Dataset):
         sample = {
             "id": case.id,
             "group": case.patient,
-            "image": cache.image_of(entry),
+            "image": image_of(entry),
             "label": self._label(index),
         }
-        return self.transform(sample | {key: entry[key] for key in cache.KEPT if key in entry})
+        return self.transform(sample | {key: entry[key] for key in KEPT if key in entry})
 
     def with_cases(self, cases: Sequence[Case], quiet: bool = False) -> "CachedCases":
         """Other cases with the same preprocessing, not held in memory. If `quiet`, they repeat no warning."""
@@ -150,7 +161,7 @@ class CachedCases(Dataset):
             for index in indices:
                 try:
                     self.channel_counts[index] = len(self._entry(index, preprocess)["image"])
-                except cache.UnwritableCacheError:
+                except UnwritableCacheError:
                     raise
                 except InputError as error:  # A copy, since the traceback would keep the scan in memory.
                     found.append((self.cases[index], type(error)(str(error))))
@@ -180,26 +191,26 @@ class CachedCases(Dataset):
         target = self.cases[index].target
         return self._entry(index)["label"] if target is None else torch.tensor(target, dtype=torch.float32)
 
-    def _entry(self, index: int, preprocess: Preprocessor | None = None) -> cache.Entry:
+    def _entry(self, index: int, preprocess: Preprocessor | None = None) -> Entry:
         if index in self._held:
             return self._held[index]
         case, preprocess = self.cases[index], preprocess or Preprocessor(self.reading)
         if isinstance(case.scan, Scan) and (self._room > 0 or not self._budget):  # No later run needs it.
-            return self._hold(index, cache.write_entry(preprocess(case), None))
+            return self._hold(index, write_entry(preprocess(case), None))
         first_use = index not in self._names
         if first_use:
-            self._names[index] = cache.fingerprint(case)
+            self._names[index] = fingerprint(case)
         name = self._names[index]
         path = self.folder / name[:2] / f"{name}.pt"
-        entry = cache.load_entry(path, mmap=self._room <= 0, verify=first_use)
+        entry = load_entry(path, mmap=self._room <= 0, verify=first_use)
         if entry is None:
             # Not held yet: kept among the decoder's freed buffers, entries took three times their size.
-            return cache.write_entry(preprocess(case), path)
+            return write_entry(preprocess(case), path)
         for message in entry["warnings"] if first_use and not self.quiet else ():
             logger.warning("%s", message)
         return self._hold(index, entry)
 
-    def _hold(self, index: int, entry: cache.Entry) -> cache.Entry:
+    def _hold(self, index: int, entry: Entry) -> Entry:
         if self._room > 0:
             self._held[index] = entry
             self._room -= sum(entry[key].nbytes for key in ("image", "label") if key in entry)
@@ -264,3 +275,75 @@ def _odd_channel_counts(datasets: Sequence[CachedCases]) -> list[str]:
 def _scan_key(case: Case) -> Hashable:
     image = id(case.scan) if isinstance(case.scan, np.ndarray) else case.scan
     return image, tuple(case.channels), repr(case.spacing), case.acquisition
+
+
+class UnwritableCacheError(InputError):
+    """No fault of any one case."""
+
+
+def folder_for(reading: Sequence[Callable]) -> Path:
+    settings = pickle.dumps((__version__, CACHE_FORMAT, list(reading)))
+    return cache_root() / "cases" / hashlib.sha256(settings).hexdigest()[:16]
+
+
+def fingerprint(case: Case) -> str:
+    stamps = [_stamp(source) for source in (case.scan, case.mask, case.segmentation, *case.channels)]
+    return hashlib.sha256(repr((case.label, case.spacing, case.acquisition, stamps)).encode()).hexdigest()[
+        :32
+    ]
+
+
+def write_entry(sample: Mapping[str, Any], path: Path | None) -> Entry:
+    """The part of `sample` that is kept, also saved at `path` if there is one."""
+    image = sample["image"]
+    # A clone, because saving a view would save all that it was cut from. Lists load faster than tensors.
+    entry: Entry = {
+        "image": image.as_tensor().clone(),
+        "affines": {key: image.meta[key].tolist() for key in AFFINES if key in image.meta},
+        "meta": {key: tuple(map(int, image.meta[key])) for key in ["spatial_shape"] if key in image.meta},
+        "warnings": sample.get("warnings", []),
+    }
+    entry["meta"] |= {key: bool(image.meta[key]) for key in ("has_spacing", "in_memory") if key in image.meta}
+    entry |= {key: sample[key] for key in KEPT if key in sample}
+    try:
+        if path is not None:
+            save_tensors(entry, path)
+    except (InputError, RuntimeError) as error:  # Torch raises its own error over that of a failed write.
+        reason = getattr(error.__cause__ or error.__context__, "strerror", None) or "the write failed"
+        raise UnwritableCacheError(
+            f"Cannot write the cache in {cache_root()}: {reason}. "
+            "Set AFPE_MONAI_CACHE to a folder that can be written and has room."
+        ) from error
+    return _with_arrays(entry)
+
+
+def load_entry(path: Path, mmap: bool, verify: bool) -> Entry | None:
+    if not os.path.isfile(path):  # noqa: PTH113 - `Path.is_file` raises below a folder that is closed to us.
+        return None
+    try:
+        return _with_arrays(load_tensors(path, mmap, verify))
+    except InputError:
+        logger.warning("The cache entry %s is damaged, so its case is read again.", path)
+        return None
+
+
+def image_of(entry: Entry) -> MetaTensor:
+    """With geometry of its own, since MONAI's transforms change that in place."""
+    affines = {key: torch.from_numpy(affine.copy()) for key, affine in entry["affines"].items()}
+    return with_pixels(_template(entry["image"].dim()), entry["image"], **affines, **entry["meta"])
+
+
+@lru_cache
+def _template(axes: int) -> MetaTensor:
+    """MONAI notes the number of spatial axes when a tensor is constructed, and its crops rely on that."""
+    return MetaTensor(torch.empty([1] * axes))
+
+
+def _with_arrays(entry: Entry) -> Entry:
+    return {**entry, "affines": {key: np.array(rows) for key, rows in entry["affines"].items()}}
+
+
+def _stamp(source: Path | Scan | np.ndarray | None) -> object:
+    if isinstance(source, np.ndarray):
+        return source.shape, source.dtype.str, hashlib.sha256(np.ascontiguousarray(source).data).hexdigest()
+    return source.digest if isinstance(source, Scan) else source and file_stamps(files_behind(Path(source)))

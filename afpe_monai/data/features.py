@@ -12,9 +12,17 @@ from monai.data import MetaTensor
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from afpe_monai.data import cache
 from afpe_monai.data.cases import Case
-from afpe_monai.data.dataset import MEMORY_BUDGET, CachedCases, Sample
+from afpe_monai.data.dataset import (
+    AFFINES,
+    MEMORY_BUDGET,
+    CachedCases,
+    Entry,
+    Sample,
+    image_of,
+    load_entry,
+    write_entry,
+)
 from afpe_monai.errors import InputError
 from afpe_monai.files import cache_root
 from afpe_monai.networks.ensemble import Ensemble
@@ -28,7 +36,7 @@ class Stored(NamedTuple):
 
     path: Path
     size: tuple[int, ...]
-    geometry: cache.Entry
+    geometry: Entry
 
 
 def cached_features(
@@ -126,20 +134,20 @@ class CachedFeatures(CachedCases):
         digest.update(pixels.numpy().data)
         name = digest.hexdigest()[:32]
         path = self._feature_folder / name[:2] / f"{name}.pt"
-        if (entry := cache.load_entry(path, mmap=False, verify=True)) is None:
+        if (entry := load_entry(path, mmap=False, verify=True)) is None:
             with torch.no_grad():
                 extracted = self.network.extract(pixels[None].to(self.network.feature_mean.device))[0]
-            entry = cache.write_entry({"image": MetaTensor(extracted.cpu())}, path)
+            entry = write_entry({"image": MetaTensor(extracted.cpu())}, path)
         if entry["image"].nbytes <= self._feature_room and path not in self._features:
             self._features[path] = entry["image"]
             self._feature_room -= entry["image"].nbytes
-        affines = {key: np.array(image.meta[key].tolist()) for key in cache.AFFINES if key in image.meta}
+        affines = {key: np.array(image.meta[key].tolist()) for key in AFFINES if key in image.meta}
         meta = {key: value for key, value in image.meta.items() if key not in affines}
         return Stored(path, tuple(pixels.shape[1:]), {"affines": affines, "meta": meta})
 
     def _load(self, stored: Stored) -> MetaTensor:
         if (features := self._features.get(stored.path)) is None:
-            if (entry := cache.load_entry(stored.path, mmap=True, verify=False)) is None:
+            if (entry := load_entry(stored.path, mmap=True, verify=False)) is None:
                 raise InputError(f"{stored.path} left the cache during the run. Go on with --resume True.")
             features = entry["image"]
-        return cache.image_of(stored.geometry | {"image": features})
+        return image_of(stored.geometry | {"image": features})

@@ -21,7 +21,7 @@ Box = tuple[slice, ...]
 
 
 class Region(NamedTuple):
-    """A bounding box, and which of its voxels are marked."""
+    """A bounding box, and which of its voxels are foreground."""
 
     box: Box
     marked: np.ndarray
@@ -76,7 +76,7 @@ def bounding_box(mask: np.ndarray) -> Box:
 
 
 def separate_parts(mask: np.ndarray, name: str) -> str | None:
-    """A warning, if `mask` is not in one piece."""
+    """A warning, if `mask` has several connected components."""
     parts, count = ndimage.label(mask, structure=np.ones((3, 3, 3)))
     if count == 1:
         return None

@@ -22,9 +22,18 @@ from afpe_monai.data.source_grid import Source, stack_order, thick_axis
 from afpe_monai.data.transforms.base import Sample, once
 from afpe_monai.data.transforms.cropping import CropToMaskd
 from afpe_monai.data.transforms.loading import ACQUIRED, AS_STORED, LoadScand
-from afpe_monai.data.transforms.scaling import MEANINGS, WINDOWED, channels_of
+from afpe_monai.data.transforms.scaling import (
+    BY_MODALITY,
+    MEANINGS,
+    RANGES,
+    SAMPLED_VOXELS,
+    SMALL,
+    WINDOWED,
+    Values,
+    channels_of,
+    thinned,
+)
 from afpe_monai.data.transforms.stacks import read_class_indices
-from afpe_monai.data.values import BY_MODALITY, RANGES, SAMPLED_VOXELS, SMALL, Values, thinned
 from afpe_monai.errors import InputError
 from afpe_monai.tasks.segmentation import UNLABELLED, Segmentation
 
@@ -63,7 +72,7 @@ def fit_preprocessing(kind: str, cohort: Cohort, settings: Mapping[str, Any]) ->
         Plain JSON values for `intensity`, `window`, `pixel_size`, `colour` and `slice_axis`, and for
         `value_range` and `axes` where these are `None`. They are stored in place of those settings.
     """
-    wanted = [name for name in FITTED if "auto" in np.ravel(settings.get(name)).tolist()]
+    wanted = [name for name in FITTED if "auto" in np.ravel(settings.get(name, "")).tolist()]
     wanted += [name for name in ("value_range", "axes") if settings.get(name, "") in (None, "auto")]
     cases, axes = cohort.splits["train"], None if "axes" in wanted else settings.get("axes")
     load = LoadScand(kind, settings.get("spacing"), axes=axes or "LPS")

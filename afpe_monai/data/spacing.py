@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from afpe_monai.data.scan import spacing_steps
 from afpe_monai.errors import InputError
 
 
@@ -13,8 +14,6 @@ def with_spacing(
     """`affine` with steps of `spacing` along its spatial `axes`."""
     if spacing is None:
         raise InputError(f"{name} states no spacing. Give it in mm, as in --spacing 0.7.")
-    if np.size(spacing) not in (1, len(axes)):
-        raise InputError(f"{name} has {len(axes)} spatial axes; got the spacing {spacing}.")
     scaled, steps = affine.copy(), affine[:-1, axes]
-    scaled[:-1, axes] = steps / np.linalg.norm(steps, axis=0) * np.asarray(spacing)
+    scaled[:-1, axes] = steps / np.linalg.norm(steps, axis=0) * spacing_steps(spacing, len(axes), name)
     return scaled

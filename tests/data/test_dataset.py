@@ -7,7 +7,7 @@ from monai.transforms import Compose
 from PIL import Image
 
 from afpe_monai import InputError
-from afpe_monai.data import CachedCases, ReadableCases, cache
+from afpe_monai.data import CachedCases, ReadableCases
 from afpe_monai.data.cases import Case
 from afpe_monai.data.dataset import check_cases
 from afpe_monai.data.scan import Scan
@@ -102,7 +102,7 @@ def test_volumes_in_memory_are_told_apart_by_their_content():
 
 def test_entries_of_another_format_are_not_used(file, reads, monkeypatch):
     assert cached(file).find_problems() == []
-    monkeypatch.setattr(cache, "CACHE_FORMAT", 0)
+    monkeypatch.setattr("afpe_monai.data.dataset.CACHE_FORMAT", 0)
     assert cached(file).find_problems() == []
     assert reads == [file, file]
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 from monai.transforms import Compose
 from nibabel.affines import apply_affine, from_matvec
+from PIL import ExifTags, Image
 from scipy import ndimage
 from scipy.spatial.transform import Rotation
 
@@ -252,3 +253,19 @@ def test_the_next_patients_label_maps_are_refused(real_data):
     for image, other in zip(images, labels[1:], strict=False):
         with pytest.raises(InputError, match=other.name):
             labels_on(image, other)
+
+
+@pytest.mark.parametrize("columns", [6, 4])
+def test_the_label_map_of_a_rotated_photo_must_fit_one_way_only(tmp_path, columns):
+    pixels = np.tri(4, columns, -1, np.uint8)
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    Image.fromarray(pixels * 200).save(tmp_path / "photo.png", exif=exif)
+    Image.fromarray(pixels).save(tmp_path / "labels.png")
+    steps = [t.LoadScand("image"), t.ToStackd(None, [columns, 4], Segmentation(("a",), (1,), unit="px"))]
+    case = Case(tmp_path / "photo.png", segmentation=tmp_path / "labels.png")
+    if columns == 4:
+        with pytest.raises(InputError, match="both as stored and as shown"):
+            Preprocessor(Compose(steps))(case)
+    else:
+        assert np.array_equal(Preprocessor(Compose(steps))(case)["label"][0], np.rot90(pixels, -1))

@@ -9,10 +9,17 @@ from afpe_monai.data.transforms.augmentation import (
     RandBatchWarpd,
 )
 from afpe_monai.data.transforms.base import UnfitInput
-from afpe_monai.data.transforms.clips import Clipsd, RandClipd, ResampleFramesd
 from afpe_monai.data.transforms.cropping import CropToMaskd
-from afpe_monai.data.transforms.grid import DropSlicesd, FitSized, RandCropd, RandDropSlicesd
 from afpe_monai.data.transforms.loading import LoadScand, Standardized
+from afpe_monai.data.transforms.resampling import (
+    Clipsd,
+    DropSlicesd,
+    FitSized,
+    RandClipd,
+    RandCropd,
+    RandDropSlicesd,
+    ResampleFramesd,
+)
 from afpe_monai.data.transforms.scaling import WindowVolumed
 from afpe_monai.data.transforms.shapes import (
     HullPointsd,

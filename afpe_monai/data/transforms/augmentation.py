@@ -52,9 +52,11 @@ class BatchAugmentation(Transform, RandomizableTrait):
         batch: dict[str, Any] = dict(data)
         batch |= {key: batch[key].clone() for key in ("image", "spacing", "origin") if key in batch}
         for row, size in enumerate(data["size"].tolist()):
-            views = {key: batch[key][row : row + 1] for key in ("spacing", "origin") if key in batch}
+            views: dict[str, Tensor] = {
+                key: batch[key][row : row + 1] for key in ("spacing", "origin") if key in batch
+            }
             views["image"] = batch["image"][(slice(row, row + 1), slice(None), *map(slice, size))]
-            for key, value in self.change(cast(Batch, views)).items():
+            for key, value in cast(dict, self.change(cast(Batch, views))).items():
                 views[key][:] = value
         return cast(Batch, batch)
 

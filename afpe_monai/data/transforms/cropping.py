@@ -8,10 +8,10 @@ from monai.data import MetaTensor
 from nibabel.affines import apply_affine, voxel_sizes
 from scipy import ndimage
 
-from afpe_monai.data.grids import Grid, corners, inside, is_crop_or_resampling, same_voxels
 from afpe_monai.data.label_map import LabelMap
 from afpe_monai.data.masks import Region, bounding_box
 from afpe_monai.data.readers.guards import format_shape
+from afpe_monai.data.source_grid import Grid, corners, inside, is_crop_or_resampling, same_voxels
 from afpe_monai.data.transforms.base import (
     ImageTransform,
     Sample,
@@ -60,7 +60,6 @@ class CropToMaskd(ImageTransform):
         if (count := np.count_nonzero(region.marked)) < FEW_VOXELS:
             raise UnfitInput(f"Its mask marks only {count} voxel(s), too few to tell anything by.")
         crop = take(image, region.box)
-        crop.meta["cut_out"] = True
         check_contrast(crop)
         return crop
 
@@ -138,28 +137,28 @@ def _place(region: Region, grid: Grid, scan: Grid, sample: Sample) -> Region:
     start = np.floor(reach.min(axis=0)).astype(int).clip(0)
     stop = (np.ceil(reach.max(axis=0)).astype(int) + 1).clip(max=scan.shape)
     to_mask = _shift([TIE] * 3) @ scan.indices_in(grid) @ _shift(start.tolist())
-    marked = _nearest(region.marked, to_mask, tuple(stop - start))
-    if not marked.any():
+    foreground = _nearest(region.marked, to_mask, tuple(stop - start))
+    if not foreground.any():
         raise InputError(f"What {grid.name} marks for {name_of(sample)} is thinner than the scan's voxels.")
-    box = bounding_box(marked)
+    box = bounding_box(foreground)
     moved = (slice(first + part.start, first + part.stop) for first, part in zip(start, box, strict=True))
-    return Region(tuple(moved), marked[box])
+    return Region(tuple(moved), foreground[box])
 
 
-def _nearest(marked: np.ndarray, matrix: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+def _nearest(foreground: np.ndarray, matrix: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     if not np.allclose(matrix[:3, :3], np.diag(matrix.diagonal()[:3]), atol=1e-7):
-        return ndimage.affine_transform(marked, matrix, output_shape=shape, order=0, mode="grid-constant")
+        return ndimage.affine_transform(foreground, matrix, output_shape=shape, order=0, mode="grid-constant")
     # Parallel axes, the usual case, need only indexing, which is many times faster.
-    marked = np.pad(marked, 1)
+    foreground = np.pad(foreground, 1)
     for axis in reversed(range(3)):
         indices = np.rint(matrix[axis, axis] * np.arange(shape[axis]) + matrix[axis, 3]).astype(int)
-        marked = marked.take(indices + 1, axis, mode="clip")
-    return marked
+        foreground = foreground.take(indices + 1, axis, mode="clip")
+    return foreground
 
 
-def _some_indices(marked: np.ndarray) -> np.ndarray:
-    places = np.flatnonzero(marked)
-    return np.column_stack(np.unravel_index(places[:: len(places) // 100_000 + 1], marked.shape))
+def _some_indices(foreground: np.ndarray) -> np.ndarray:
+    places = np.flatnonzero(foreground)
+    return np.column_stack(np.unravel_index(places[:: len(places) // 100_000 + 1], foreground.shape))
 
 
 def _shift(offset: list[float]) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""From a case's files to one image."""
+"""From a case's files to one image, with its further scans as channels."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,13 +9,14 @@ import numpy as np
 import torch
 from monai.data import MetaTensor
 from nibabel.affines import voxel_sizes
+from scipy import ndimage
 
-from afpe_monai.data.channels import join_pictures, join_volumes
 from afpe_monai.data.label_map import LabelMap
 from afpe_monai.data.readers import read_volume
+from afpe_monai.data.readers.guards import format_shape
 from afpe_monai.data.scan import Scan, axes_affine
 from afpe_monai.data.scans import VIDEO, VOLUME, ScanType, scan_type
-from afpe_monai.data.source_grid import thick_axis
+from afpe_monai.data.source_grid import Grid, same_voxels, thick_axis
 from afpe_monai.data.spacing import with_spacing
 from afpe_monai.data.transforms.base import (
     ImageTransform,
@@ -28,6 +29,7 @@ from afpe_monai.data.transforms.base import (
     scan_name_of,
     with_pixels,
 )
+from afpe_monai.data.transforms.scaling import channels_of
 from afpe_monai.errors import InputError, unknown_name
 
 AS_STORED = "as_stored"
@@ -36,6 +38,7 @@ ACQUIRED = "acquired"
 PLANES = {"x": ("sagittal", "PIL"), "y": ("coronal", "LIP"), "z": ("axial", "LPS")}
 TOO_THICK = 2  # Times the pixels' width, past which a stack gives no fair slices of another plane.
 SPACING_TOLERANCE = 0.02  # People round what they type.
+LEAST_OVERLAP = 0.1  # Of the smaller field of view.
 
 
 @dataclass
@@ -50,7 +53,7 @@ class LoadScand(ImageTransform):
             header states none or is the identity.
         needs_spacing: Refuse a scan that is left without a spacing.
         num_channels: Refuse a case with another number of channels.
-        colour: Give a picture's red, green and blue. Any other scan's grey values serve for all three.
+        colour: Give a colour image's red, green and blue. Any other scan's grey values serve for all three.
         axes: Where the axes of NumPy files point, such as "LPS" or "SPL". With `None` such files are unfit.
             With "as_stored" they alone are fit, as for a model that was trained on them in an unknown order.
         slice_axis: The axis of a volume to put last: "x" (sagittal slices), "y" (coronal) or "z" (axial),
@@ -88,15 +91,12 @@ class LoadScand(ImageTransform):
                 raise InputError(
                     f"{name_of(sample)} lists channels, but a label map has none. Leave them out."
                 )
-            images = [kind.load(each) for each in further]
-            images = [scan, *(aligned(each, scan) if kind.has_slices else each for each in images)]
-            join = join_volumes if kind.has_slices else join_pictures
-            pixels, meta = join(images, [scan_name_of(sample), *map(str, further)])
-            scan = with_pixels(scan, pixels, **meta)
+            join = _join_volumes if kind.has_slices else _join_images
+            scan = join([scan, *map(kind.load, further)], [scan_name_of(sample), *map(str, further)])
         if self.num_channels not in (None, len(scan)) and not kind.is_label_map:
             raise InputError(
                 f"{scan_name_of(sample)} has {len(scan)} channel(s), but the bundle takes "
-                f"{self.num_channels}. {_channel_mend(kind, self.num_channels)}"
+                f"{self.num_channels}. {_channel_hint(kind, self.num_channels)}"
             )
         return self._slices_last(scan) if kind is VOLUME and self.slice_axis else scan
 
@@ -193,8 +193,50 @@ def _in_colour(scan: MetaTensor, sample: Sample) -> MetaTensor:
     return with_pixels(scan, torch.cat([scan.as_tensor()] * 3)) if len(scan) == 1 else scan
 
 
-def _channel_mend(kind: ScanType, wanted: int | None) -> str:
+def _channel_hint(kind: ScanType, wanted: int | None) -> str:
     if wanted == 1:
         return "Give one image for each case."
     one_file = f", or one 4D file of {wanted} volumes" * kind.has_slices
     return f"Give a --manifest with a column for each of the bundle's `channels`{one_file}."
+
+
+def _join_volumes(images: Sequence[MetaTensor], names: Sequence[str]) -> MetaTensor:
+    """All channels on the grid of the first image. `meta["channels"]` has each as its file holds it."""
+    images = [images[0], *(aligned(image, images[0]) for image in images[1:])]
+    target, *_ = grids = [Grid.of(image, name) for image, name in zip(images, names, strict=True)]
+    placed, channels = [], []
+    for image, grid in zip(images, grids, strict=True):
+        is_in_place = same_voxels(target, grid)
+        if not is_in_place and (share := max(target.share_in(grid), grid.share_in(target))) < LEAST_OVERLAP:
+            raise InputError(
+                f"{grid.name} barely overlaps {target.name} ({share:.0%}). "
+                "Check that both are of one study, or register them."
+            )
+        for channel in channels_of(image):
+            placed.append(channel.voxels if is_in_place else _resample(channel.voxels, grid, target))
+            channels.append(channel)
+    return with_pixels(images[0], torch.from_numpy(np.stack(placed)), channels=channels)
+
+
+def _join_images(images: Sequence[MetaTensor], names: Sequence[str]) -> MetaTensor:
+    """Radiographs and videos do not say where they lie, so only equal ones can be stacked."""
+    first = images[0]
+    for image, name in zip(images, names, strict=True):
+        if image.shape[1:] != first.shape[1:]:
+            size, usual = format_shape(image.shape[1:]), format_shape(first.shape[1:])
+            raise InputError(f"{name} is {size}, but {names[0]} is {usual}. Give a case's channels one size.")
+        if "timestamps" in first.meta:
+            durations = [video.meta["timestamps"][-1] for video in (image, first)]
+            if not np.isclose(durations[0], durations[1], rtol=0.02):
+                raise InputError(
+                    f"{name} lasts {durations[0]:.3g} s, but {names[0]} lasts {durations[1]:.3g} s. "
+                    "Give a case's channels one frame rate."
+                )
+    return with_pixels(first, torch.cat([image.as_tensor() for image in images]))
+
+
+def _resample(values: np.ndarray, grid: Grid, target: Grid) -> np.ndarray:
+    """Linear within the field of view, to its voxels' outer faces, and the least value outside it."""
+    options = {"matrix": target.indices_in(grid), "output_shape": target.shape}
+    seen = ndimage.affine_transform(np.ones(grid.shape, bool), order=0, mode="grid-constant", **options)
+    return np.where(seen, ndimage.affine_transform(values, order=1, mode="nearest", **options), values.min())

@@ -23,7 +23,7 @@ from afpe_monai.data.source_grid import Source, stack_order
 from afpe_monai.data.structures import place_values
 from afpe_monai.data.transforms.base import ImageTransform, Sample, aligned, name_of, take, with_pixels
 from afpe_monai.data.transforms.cropping import place_labels
-from afpe_monai.data.transforms.grid import compact, resize_planes
+from afpe_monai.data.transforms.resampling import compact, resize_planes
 from afpe_monai.errors import InputError
 from afpe_monai.tasks.segmentation import UNLABELLED, Segmentation
 
@@ -123,16 +123,16 @@ def read_class_indices(
     """The sample's label map as the task's class indices, on the grid of `image` with its axes in `order`."""
     path = sample["segmentation"]
     if source.timestamps is not None:
-        raise InputError(f"{name_of(sample)} is a video. To train, save its labelled frames as pictures.")
+        raise InputError(f"{name_of(sample)} is a video. To train, save its labelled frames as 2D images.")
     if source.is_volume:
         label_map = LabelMap(aligned(MASK.load(path), image), str(path))
         values, names = place_labels(label_map, image, sample).transpose(order), label_map.label_names
     else:
-        values, names = _read_picture(path, source, sample), {}
+        values, names = _read_label_image(path, source, sample), {}
     labels = np.zeros(source.shape, np.uint8)
-    places = place_values(task, names)
-    known = np.array(sorted(places))
-    channels = np.array([places[value] for value in known], np.uint8)
+    indices = place_values(task, names)
+    known = np.array(sorted(indices))
+    channels = np.array([indices[value] for value in known], np.uint8)
     for row, target in zip(values, labels, strict=True):  # A whole CT's indices would take gigabytes.
         nearest = known.searchsorted(row).clip(max=len(known) - 1)
         target[:] = np.where(known[nearest] == row, channels[nearest], 0)
@@ -141,7 +141,7 @@ def read_class_indices(
     return labels
 
 
-def _read_picture(path: Path | Scan, source: Source, sample: Sample) -> np.ndarray:
+def _read_label_image(path: Path | Scan, source: Source, sample: Sample) -> np.ndarray:
     values = path.voxels[0] if isinstance(path, Scan) else read_label_picture(Path(path))
     if list(values.shape) != source.stored_shape:
         raise InputError(

@@ -11,7 +11,7 @@ from afpe_monai.data import CachedCases, Scan, fit_preprocessing
 from afpe_monai.data import transforms as t
 from afpe_monai.data.cases import Case, Cohort
 from afpe_monai.data.dataset import Preprocessor
-from afpe_monai.data.grids import source_indices
+from afpe_monai.data.source_grid import source_indices
 from afpe_monai.tasks import Regression, Segmentation
 from tests.data.readers.builders import write_nifti
 from tests.data.transforms.test_scaling import OTHER_SCALES, body, ramp, ringing_mr

@@ -7,7 +7,7 @@ from monai.data import MetaTensor
 from afpe_monai import InputError
 from afpe_monai.data.readers import read_volume
 from afpe_monai.data.transforms import UnfitInput, WindowVolumed
-from afpe_monai.data.values import Values
+from afpe_monai.data.transforms.scaling import Values
 
 WINDOW = (-160, 240)
 

@@ -72,7 +72,8 @@ def test_through_a_given_spacing_in_a_picture(axis, tmp_path):
 
 
 def test_through_cutting_a_clip(tmp_path):
-    case = Case(write_cine(tmp_path / "a.dcm", np.indices(SHAPE, np.uint8)[0]), (1.0,), id="a")
+    frames = np.indices(SHAPE, np.uint8)[0, :23]  # The last tick then falls on a frame.
+    case = Case(write_cine(tmp_path / "a.dcm", frames), (1.0,), id="a")
     reading = [t.LoadScand("video"), t.FitSized([None, 8, 8]), t.ResampleFramesd(25)]
     image, indices = traced(case, reading, [t.RandClipd(3, 2, 0)])
     np.testing.assert_allclose(indices[..., 0], image[0], atol=1e-6)
