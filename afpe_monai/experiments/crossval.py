@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from afpe_monai.analysis.bootstrap import check_resamples
+from afpe_monai.analysis.cautions import anonymize
 from afpe_monai.analysis.decisions import Decisions
 from afpe_monai.analysis.evaluation import write_evaluation
 from afpe_monai.analysis.predictions import Predictions, join_predictions, read_predictions
@@ -155,7 +156,7 @@ def _pool(folders: Mapping[str, Path], part: str, cohort: Cohort | None = None) 
     folds = []
     for name, folder in folders.items():
         own = read_predictions(folder / part / "predictions.csv", cohort.task if cohort else None)
-        folds.append(replace(own, facts={"fold": [name] * len(own.ids)}))
+        folds.append(replace(own, facts={**own.facts, "fold": [name] * len(own.ids)}))
     return join_predictions(folds)
 
 
@@ -193,7 +194,11 @@ def _fold_warnings(folders: Mapping[str, Path], cohort: Cohort) -> list[str]:
     for name, folder in folders.items():
         files = result_file(folder), folder / "test" / "metrics.json"
         texts = [text for file in files for text in read_json(file).get("warnings", ())]
-        own = [_anonymize(text, private) for text in texts if not text.startswith(cohort.caveats)]
+        own = [
+            anonymize(text, {each: HIDDEN for each in private if each in text})
+            for text in texts
+            if not text.startswith(cohort.caveats)
+        ]
         # Warnings about single files differ only in their numbers, so the first stands for its kind.
         kinds = {re.sub(r"[\d.]+", "", text) if HIDDEN in text else text: text for text in reversed(own)}
         for text in reversed(kinds.values()):
@@ -201,20 +206,13 @@ def _fold_warnings(folders: Mapping[str, Path], cohort: Cohort) -> list[str]:
     return [f"In fold {', '.join(names)}: {text}" for text, names in warned.items()]
 
 
-def _private_names(cohort: Cohort) -> list[str]:
-    """The cases' patients, ids, files and folders, the longest first. A bare number names nobody."""
+def _private_names(cohort: Cohort) -> set[str]:
+    """The cases' patients, ids, files and folders."""
     cases = [case for own in cohort.splits.values() for case in own]
     sources = (each for case in cases for each in (case.scan, *case.channels, case.mask, case.segmentation))
     paths = [each for each in sources if isinstance(each, Path)]
     names = {name for path in paths for name in (str(path), str(path.parent), path.name)}
-    names |= {name for case in cases for name in (case.id, case.patient or "")}
-    return sorted((name for name in names if len(name) > 1 and not name.isdigit()), key=len, reverse=True)
-
-
-def _anonymize(text: str, private: Sequence[str]) -> str:
-    for name in (name for name in private if name in text):
-        text = re.sub(rf"(?<!\w){re.escape(name)}(?!\w)", HIDDEN, text)
-    return re.sub(r"\S*[/\\][^\s:,]*[^\s:,.\d][^\s:,]*", HIDDEN, text)  # any other path
+    return {name for case in cases for name in (case.id, case.patient) if name} | names
 
 
 def _score_test(ensemble: Bundle, output: Path, metric: str, resamples: int, subgroups: Sequence[str]) -> str:

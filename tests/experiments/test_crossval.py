@@ -216,6 +216,7 @@ def test_the_other_tasks_and_a_stock_network(name, tmp_path):
     assert any(column.startswith("disagreement_") for column in table.columns)
 
 
+@pytest.mark.slow
 def test_a_study_compares_its_rows_on_the_same_folds_and_ends_in_a_verdict(done, manifest, tmp_path, capsys):
     _, *command = arguments(manifest, tmp_path / "study", "--encodings", "none,afpe")
     run("study", *command)

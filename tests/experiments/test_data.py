@@ -7,7 +7,10 @@ import nibabel
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.metrics import roc_auc_score
 
+from afpe_monai import InputError
+from afpe_monai.experiments.runner import Runner
 from afpe_monai.files import read_json
 from afpe_monai.tables import write_table
 from tests.data.readers.builders import write_nifti
@@ -68,6 +71,23 @@ CHANGES = {
 def test_changed_data_is_refused(name, change, moved):
     CHANGES[change](moved)
     assert "was begun with other" in refusal(*command(name, moved))
+
+
+def test_a_case_without_a_number_is_left_out_of_the_pooled_scores(moved):
+    table = pd.read_csv(file := moved / "crossval/folds/0/test/predictions.csv", dtype=str)
+    table.loc[0, ["pred_a", "pred_b", "note"]] = None, None, "It is not in HU."
+    table.to_csv(file, index=False)
+    run(*command("crossval", moved))
+    pooled = pd.read_csv(moved / "crossval/predictions.csv").dropna(subset="pred_a")
+    assert len(pooled) == 23
+    auroc = read_json(moved / "crossval/metrics.json")["metrics"]["auroc"]["value"]
+    assert auroc == pytest.approx(roc_auc_score(pooled["true_a"], pooled["pred_a"]))
+
+
+def test_an_unused_setting_is_refused_only_where_no_run_has_begun(done, tmp_path):
+    with pytest.raises(InputError, match="temperature has no effect"):
+        Runner("study", "runs", None, tmp_path).refuse_unused({"temperature": "it is SPE's"})
+    Runner("study", "runs", None, done / "study").refuse_unused({"temperature": "it is SPE's"})
 
 
 def test_a_new_row_of_a_study_needs_the_data_of_the_old_ones(moved):
