@@ -51,7 +51,7 @@ def deploy(source, tmp_path, capsys):
         else:
             with pytest.raises(SystemExit, match="1"):
                 main(arguments)
-            assert error in capsys.readouterr().err.rpartition("Error: ")[2]
+            assert error in capsys.readouterr().err.partition("Error: ")[2]
         return read_reports(tmp_path / "out")
 
     return run
