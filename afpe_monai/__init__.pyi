@@ -2,6 +2,8 @@ from . import analysis as analysis
 from . import data as data
 from . import tasks as tasks
 from . import workflow as workflow
+from .data.cases import Case as Case
+from .data.scan import Scan as Scan
 from .encodings import AFPE as AFPE
 from .encodings import IFPE as IFPE
 from .encodings import LFPE as LFPE
@@ -13,11 +15,13 @@ from .encodings import PositionEncoding as PositionEncoding
 from .encodings import RotaryAFPE as RotaryAFPE
 from .encodings import build_encoding as build_encoding
 from .errors import InputError as InputError
+from .experiments.train import fit as fit
 from .networks import AFPESliceViT as AFPESliceViT
 from .networks import AFPEUNet as AFPEUNet
 from .networks import AFPEViT as AFPEViT
 from .networks import FeretMLP as FeretMLP
 from .networks import use_encoding as use_encoding
 from .version import __version__ as __version__
-from .zoo.predictor import Predictor as Predictor
-from .zoo.predictor import load_bundle as load_bundle
+from .workflow.predictor import Predictor as Predictor
+from .workflow.predictor import load_bundle as load_bundle
+from .workflow.trainer import Trainer as Trainer

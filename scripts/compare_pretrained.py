@@ -20,8 +20,8 @@ from afpe_monai import cli
 from afpe_monai.analysis.bootstrap import bootstrap
 from afpe_monai.analysis.metrics import score
 from afpe_monai.analysis.predictions import Predictions, read_predictions
+from afpe_monai.bundle.config import resolve
 from afpe_monai.bundle.folder import Bundle
-from afpe_monai.bundle.resolve import resolve
 from afpe_monai.data import collate
 from afpe_monai.files import read_json, write_json
 from afpe_monai.tables import read_table, write_table

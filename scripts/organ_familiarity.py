@@ -12,12 +12,12 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+from afpe_monai.workflow.familiarize import store_familiarity
 
 from afpe_monai import Predictor
+from afpe_monai.bundle.config import resolve
 from afpe_monai.bundle.folder import Bundle
-from afpe_monai.bundle.resolve import resolve
 from afpe_monai.data.cases import Case
-from afpe_monai.workflow.familiarize import store_familiarity
 
 BUNDLE = "organ3d_afpe"
 # TotalSegmentator's labels. Lung lobes are parts of the model's classes, so they count as neither kind.

@@ -5,35 +5,36 @@ Usage: .venv/bin/python scripts/update_derived.py
 
 import json
 from collections.abc import Iterator
-from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from afpe_monai.bundle.derive import TEMPLATES, derive_configs
+from afpe_monai.bundle.config import TEMPLATES, resolve
 from afpe_monai.bundle.folder import shipped_bundles
-from afpe_monai.bundle.settings import SETTINGS, expand
+from afpe_monai.bundle.settings import FIELDS, GROUPS, RULES, annotation_of, in_words
+from afpe_monai.bundle.writing import derive_configs
 from afpe_monai.files import read_json
 
 ROOT = Path(__file__).parents[1]
-LINE_LENGTH = 115
+LINE_LENGTH = 120
 INTRODUCTION = """# Settings
 
-The settings stand at the top of each config, with the bundle's defaults. [Runs](runs.md#settings)
-says how to give them. `scripts/update_derived.py` writes this page from `afpe_monai/bundle/settings.json`,
-which also checks the values.
+A bundle's `train.json` lists the settings that are particular to it, and the others have the defaults below.
+[Runs](runs.md#settings) says how to give them. `scripts/update_derived.py` writes this page from
+`afpe_monai/bundle/settings.py`, which also checks the values.
 """
 REMARKS = {
-    ("x-weights", "fix"): "Fixed by the weights.",
-    ("x-weights", "hold"): "Fixed by the weights.",
-    ("x-resume", "free"): "May change on resume.",
-    ("x-resume", "same data"): "May move before a resume.",
+    ("weights", "fix"): "Fixed by the weights.",
+    ("weights", "hold"): "Fixed by the weights.",
+    ("resume", "free"): "May change on resume.",
+    ("stages", "e"): "Evaluation only.",
+    ("stages", "i"): "Inference only.",
 }
 
 
 def derived_files() -> dict[Path, str]:
     files = {ROOT / "docs/reference/settings.md": "\n".join(settings_page())}
-    for name, bundle in shipped_bundles().items():
-        for stem, config in derive_configs(name, read_json(bundle.config("train"))).items():
+    for bundle in shipped_bundles().values():
+        for stem, config in derive_configs(resolve(bundle)).items():
             files[bundle.config(stem)] = format_json(config) + "\n"
         files[bundle.root / "configs" / "logging.conf"] = (TEMPLATES / "logging.conf").read_text()
     return files
@@ -56,28 +57,18 @@ def format_json(value: Any, indent: str = "", taken: int = 0) -> str:
 
 def settings_page() -> Iterator[str]:
     trains = {name: read_json(bundle.config("train")) for name, bundle in shipped_bundles().items()}
-    bundles = {
-        name: set(train).union(*derive_configs(name, train).values()) for name, train in trains.items()
-    }
-    overlaid = {
-        name: read_json(bundle.config("pretrained"))
-        for name, bundle in shipped_bundles().items()
-        if "pretrained" in bundle.overlays()
-    }
     yield INTRODUCTION
-    for group, settings in groupby(SETTINGS.items(), lambda item: item[1]["x-group"]):
-        yield f"## {group}\n\n| Setting | Meaning | Value | Only in |\n|---|---|---|---|"
-        for name, schema in settings:
-            schema = expand(schema)
-            remarks = [text for (key, value), text in REMARKS.items() if schema.get(key) == value]
-            meaning = " ".join([schema["description"].rstrip(".") + ".", *remarks])
-            choices = ", ".join(f"`{choice}`" for choice in schema.get("enum", ()))
-            value = choices or schema.get("title", "").removesuffix(", with a capital")
-            holders = [bundle for bundle, keys in bundles.items() if name in keys]
-            where = ", ".join(holders) * (len(holders) < len(bundles))
-            if not holders and (holders := [bundle for bundle, keys in overlaid.items() if name in keys]):
-                where = f"`pretrained.json` of {', '.join(holders)}"
-            yield f"| `{name}` | {meaning} | {value} | {where} |"
+    for group in GROUPS:
+        yield f"## {group.__name__}\n\n| Setting | Meaning | Value | Default |\n|---|---|---|---|"
+        for name in group.model_fields:
+            rules = RULES[name]
+            remarks = [text for (rule, value), text in REMARKS.items() if getattr(rules, rule) == value]
+            meaning = " ".join([rules.description.rstrip(".") + ".", *remarks])
+            value = in_words(annotation_of(name)).replace(", with a capital", "")
+            stated = {repr(train[name]) for train in trains.values() if name in train}
+            is_shared = rules.general and stated <= {repr(FIELDS[name].default)}
+            default = f"`{FIELDS[name].default}`" if is_shared else "By bundle"
+            yield f"| `{name}` | {meaning} | {value} | {default} |"
         yield ""
 
 

@@ -7,15 +7,16 @@ import torch
 from monai.bundle import ConfigParser
 from monai.bundle.utils import merge_kv
 
-from afpe_monai.bundle.derive import write_bundle
+from afpe_monai.bundle.config import resolve
 from afpe_monai.bundle.folder import METADATA_KEY, Bundle, shipped_bundles
-from afpe_monai.bundle.metadata import derive_metadata
+from afpe_monai.bundle.writing import derive_metadata, write_bundle
 from afpe_monai.data import CachedCases
 from afpe_monai.data.cases import Case
 from afpe_monai.files import read_json
-from afpe_monai.workflow import adapt
-from afpe_monai.workflow.familiarize import store_familiarity
-from afpe_monai.zoo.predictor import Predictor
+from afpe_monai.networks.plain import adapt
+from afpe_monai.workflow.datasets import reading
+from afpe_monai.workflow.predictor import Predictor
+from afpe_monai.workflow.run import fit_detector
 
 TINY_VIT = {
     "network_def#hidden_size": 24,
@@ -59,7 +60,9 @@ def make_bundle(name, folder, overlay=None, **overrides) -> Path:
     settings.update(TINY[name])
     for key, value in (read_json(source.config(overlay)) if overlay else {}).items():
         merge_kv(settings, key, value)
-    settings.update(({"backbone_config": TINY_BACKBONE} if overlay == "pretrained" else {}) | overrides)
+    settings.update(
+        ({"backbone_config": TINY_BACKBONE, "colour": False} if overlay == "pretrained" else {}) | overrides
+    )
     config = settings.get()
     parser = ConfigParser(copy.deepcopy(config))
 
@@ -70,7 +73,7 @@ def make_bundle(name, folder, overlay=None, **overrides) -> Path:
         metadata["network_data_format"]["inputs"]["image"]["spatial_shape"] = shape
     if source.task.kind == "regression":
         metadata[METADATA_KEY]["target_range"] = [[0, 1000]] * len(source.task.outputs)
-    write_bundle(source, output, config, metadata)
+    write_bundle(resolve(source, merged=config), output, metadata)
 
     with torch.random.fork_rng(), torch.no_grad():
         torch.manual_seed(config["seed"])
@@ -89,8 +92,8 @@ def make_bundle(name, folder, overlay=None, **overrides) -> Path:
 def make_familiar(bundle, scans) -> Path:
     """Give `bundle` the statistics of a run that was trained and validated on the files `scans`."""
     predictor, cases = Predictor(bundle), [Case(scan, id=str(scan), target=(0.0,)) for scan in scans]
-    val = CachedCases(cases, predictor.resolved.build("reading"), predictor.resolved.build("sampling"))
-    store_familiarity(predictor.bundle, predictor.network, cases, val)
+    val = CachedCases(cases, reading(predictor.config), predictor.config.build("sampling"))
+    fit_detector(predictor, val, cases).write(predictor.bundle)
     return bundle
 
 
@@ -98,7 +101,11 @@ def make_segmenter(folder) -> Path:
     """A segment_afpe whose random weights give each of its labels, 1 and 4, to some voxels of noise."""
     source, output = shipped_bundles()["segment_afpe"], Bundle(Path(folder))
     config = read_json(source.config("train")) | {"intensity": "percentile", "pixel_size": 1.0}
-    write_bundle(source, output, config, derive_metadata(source, source.task, "nothing", "It is random."))
+    write_bundle(
+        resolve(source, merged=config),
+        output,
+        derive_metadata(source, source.task, "nothing", "It is random."),
+    )
     with torch.random.fork_rng(), torch.no_grad():
         torch.manual_seed(0)
         network = ConfigParser(config).get_parsed_content("network_def")

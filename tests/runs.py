@@ -41,7 +41,9 @@ def configs(bundle, *names):
 
 def tiny(name, stock=False, **settings):
     """With `stock`, for a network that is not ours."""
-    own = {key: value for key, value in TINY[name].items() if not (stock and key.startswith("network_def"))}
+    ours = ("network_def", "train_tokens", "patch_size") if stock else ()
+    unused = (*ours, "phantoms") if settings.get("manifest") or settings.get("dataset_dir") else ours
+    own = {key: value for key, value in TINY[name].items() if not key.startswith(unused)}
     return {"batch_size": 16, **own, "epochs": 2, "val_interval": 1, "device": "cpu", **settings}
 
 

@@ -75,7 +75,7 @@ def test_lists_and_structures_need_no_python(work, line, value):
 
 
 def test_predict_passes_on_only_the_settings_that_were_typed(monkeypatch):
-    monkeypatch.setattr("afpe_monai.zoo.predict.predict", predict := Mock())
+    monkeypatch.setattr("afpe_monai.workflow.inference.predict", predict := Mock())
     run("predict", "run", "a")
     run("predict", "run", "--overwrite", "a", "--axes", "SPL")
     plain, typed = predict.mock_calls

@@ -9,7 +9,7 @@ from monai.bundle import run
 
 from afpe_monai import Predictor
 from afpe_monai.analysis.predictions import read_predictions
-from afpe_monai.bundle.overlap import count_learned
+from afpe_monai.bundle.provenance import count_learned
 from afpe_monai.cli import main
 from afpe_monai.data.cases import Case, Cohort
 from afpe_monai.data.sources.splitting import apply_split

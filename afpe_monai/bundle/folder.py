@@ -1,20 +1,78 @@
 """A bundle's folder, and what its metadata says about its weights."""
 
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from afpe_monai.bundle.migration import convert
+from afpe_monai.bundle.settings import FIELDS
 from afpe_monai.errors import InputError, unknown_name
-from afpe_monai.files import read_json
+from afpe_monai.files import read_json, write_json
 from afpe_monai.tasks import Task, build_task
-from afpe_monai.versioning import check_format
+from afpe_monai.versioning import check_format, stamp
 
 METADATA_KEY = "afpe_monai"
 
 
+class Description:
+    """What a model's metadata says about its weights."""
+
+    def __init__(self, metadata: dict[str, Any]) -> None:
+        self.metadata = metadata
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        """The part of the metadata that is this package's own."""
+        return self.metadata[METADATA_KEY]
+
+    @property
+    def name(self) -> str:
+        """The shipped bundle that this one is, or descends from."""
+        return self.metadata["name"]
+
+    @property
+    def task(self) -> Task:
+        names = self.metadata["network_data_format"]["outputs"]["pred"]["channel_def"]
+        channels = [names[str(index)].strip() for index in range(len(names))]
+        return build_task(self.facts["task"], channels, self.facts.get("task_options"))
+
+    @property
+    def trained_on(self) -> str:
+        return self.facts.get("trained_on", "").strip()
+
+    @property
+    def synthetic(self) -> bool:
+        """Whether the weights were trained on phantoms."""
+        return self.facts.get("synthetic", False)
+
+    @property
+    def unlearned(self) -> tuple[str, ...]:
+        """The outputs whose training targets never varied."""
+        return tuple(name.strip() for name in self.facts.get("unlearned", ()))
+
+    @property
+    def target_range(self) -> list[list[float]] | None:
+        """For a regression, the least and greatest training target of each output."""
+        return self.facts.get("target_range")
+
+    @property
+    def weights_licence(self) -> str | None:
+        """The terms of the weights, where their training data imposes any."""
+        return self.facts.get("weights_licence")
+
+    @property
+    def chosen(self) -> dict[str, Any]:
+        """What was chosen on the validation split, for the epoch that was kept."""
+        return self.facts.get("chosen", {})
+
+
 @dataclass(frozen=True)
-class Bundle:
+class Bundle(Description):
+    """A model on disk."""
+
     root: Path
 
     def __post_init__(self) -> None:
@@ -62,7 +120,7 @@ class Bundle:
         return self.root / "models" / "model.pt"
 
     @property
-    def familiarity_file(self) -> Path:
+    def ood_file(self) -> Path:
         return self.root / "models" / "familiarity.pt"
 
     @property
@@ -90,7 +148,7 @@ class Bundle:
         return self.root / "history.json"
 
     @cached_property
-    def metadata(self) -> dict[str, Any]:
+    def metadata(self) -> dict[str, Any]:  # type: ignore[override]
         path = self.config("metadata")
         metadata = read_json(path)
         if not isinstance(metadata, dict) or METADATA_KEY not in metadata:
@@ -99,62 +157,28 @@ class Bundle:
         return metadata
 
     @property
-    def name(self) -> str:
-        """The shipped bundle that this one is, or descends from."""
-        return self.metadata["name"]
-
-    @property
-    def task(self) -> Task:
-        names = self.metadata["network_data_format"]["outputs"]["pred"]["channel_def"]
-        own = self.metadata[METADATA_KEY]
-        return build_task(
-            own["task"], [names[str(i)].strip() for i in range(len(names))], own.get("task_options")
-        )
-
-    @property
-    def trained_on(self) -> str:
-        return self.metadata[METADATA_KEY].get("trained_on", "").strip()
-
-    @property
-    def synthetic(self) -> bool:
-        """Whether the weights were trained on phantoms."""
-        return self.metadata[METADATA_KEY].get("synthetic", False)
-
-    @property
-    def unlearned(self) -> tuple[str, ...]:
-        """The outputs whose training targets never varied."""
-        return tuple(name.strip() for name in self.metadata[METADATA_KEY].get("unlearned", ()))
-
-    @property
-    def intensity(self) -> str | list[str]:
-        """How the weights' training volumes were scaled."""
-        return read_json(self.config("inference")).get("intensity", "by_file")
+    def fitted(self) -> dict[str, Any]:
+        """The settings that the weights are used with. None of them is "auto"."""
+        path = self.config("inference")
+        stated = convert(read_json(path), path, strict=False) if path.is_file() else {}
+        return {name: value for name, value in stated.items() if name in FIELDS and value != "auto"}
 
     @property
     def temperature(self) -> float:
         """What the logits are divided by."""
-        return read_json(self.config("inference")).get("calibration_temperature", 1)
-
-    @property
-    def target_range(self) -> list[list[float]] | None:
-        """For a regression, the least and greatest training target of each output."""
-        return self.metadata[METADATA_KEY].get("target_range")
-
-    @property
-    def weights_licence(self) -> str | None:
-        """The terms of the weights, where their training data imposes any."""
-        return self.metadata[METADATA_KEY].get("weights_licence")
-
-    @property
-    def chosen(self) -> dict[str, Any]:
-        """What was chosen on the validation split, for the epoch that was kept."""
-        return self.metadata[METADATA_KEY].get("chosen", {})
+        return self.fitted.get("calibration_temperature", 1)
 
     def history(self) -> list[dict[str, float]]:
         if not self.history_file.is_file():
             return []
         rows = check_format("history", read_json(self.history_file), self.history_file)["epochs"]
         return [{key: float("nan") if value is None else value for key, value in row.items()} for row in rows]
+
+    def write_history(self, history: Sequence[Mapping[str, float]]) -> None:
+        rows = [
+            {name: value if math.isfinite(value) else None for name, value in row.items()} for row in history
+        ]
+        write_json(self.history_file, {**stamp("history"), "epochs": rows})
 
 
 def shipped_bundles() -> dict[str, Bundle]:

@@ -19,7 +19,7 @@ def load_weights(network: nn.Module, bundle: Bundle, device: torch.device | str 
     return adapt(network).to(device).eval()
 
 
-def load_strictly(network: nn.Module, weights: Mapping[str, Tensor], source: Path) -> None:
+def load_strictly(network: nn.Module, weights: Mapping[str, Tensor], source: Path | str) -> None:
     wanted = network.state_dict()
     differences = [f"it lacks {name}" for name in wanted if name not in weights]
     differences += [f"it has an unknown {name}" for name in weights if name not in wanted]
@@ -28,16 +28,16 @@ def load_strictly(network: nn.Module, weights: Mapping[str, Tensor], source: Pat
         for name, tensor in wanted.items()
         if name in weights and weights[name].shape != tensor.shape
     ]
-    mend = "Use the settings that it was trained with."
+    hint = "Use the settings that it was trained with."
     if differences:
         more = f", and {len(differences) - 1} more differences" if len(differences) > 1 else ""
-        raise InputError(f"{source} does not fit the network: {differences[0]}{more}. {mend}")
+        raise InputError(f"{source} does not fit the network: {differences[0]}{more}. {hint}")
     if "patch_voxels" in wanted and weights["patch_voxels"].tolist() != wanted["patch_voxels"].tolist():
-        raise InputError(f"{source} is for patches of {weights['patch_voxels'].tolist()}. {mend}")
+        raise InputError(f"{source} is for patches of {weights['patch_voxels'].tolist()}. {hint}")
     try:
         network.load_state_dict(weights)
     except InputError as error:
-        raise InputError(f"{source}: {error} {mend}") from error
+        raise InputError(f"{source}: {error} {hint}") from error
 
 
 def require_weights(bundle: Bundle) -> None:
@@ -54,8 +54,8 @@ def require_weights(bundle: Bundle) -> None:
             else ""
         )
         raise InputError(
-            f"{bundle.root} has no weights (models/model.pt).\nTrain some with `python -m monai.bundle run "
-            f"training --config_file {bundle.config('train')} --dataset_dir DATA --output_dir RUN`{imports}."
+            f"{bundle.root} has no weights (models/model.pt).\nTrain some with `afpe-monai train {bundle.name} "
+            f"--manifest list.csv --output RUN`{imports}."
         )
 
 

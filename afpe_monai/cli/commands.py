@@ -73,11 +73,11 @@ def predict(
     overwrite: Overwrite = False,
 ) -> None:
     """Predict files and folders with a trained bundle. What is not given is as in training."""
-    from afpe_monai.bundle.settings import check_values
-    from afpe_monai.zoo import predict as prediction
+    from afpe_monai.bundle.settings import check_as
+    from afpe_monai.workflow import inference
 
-    check_values({"labels": labels})
-    prediction.predict(
+    check_as("counts", **given(labels=labels))
+    inference.predict(
         bundle,
         inputs or [],
         output,
@@ -146,7 +146,7 @@ def study(
     resamples: Resamples = 1000,
 ) -> None:
     """Train and test encodings × anisotropies × seeds. Repeat the command to go on."""
-    from afpe_monai.bundle.resolve import find_overlay
+    from afpe_monai.bundle.config import find_overlay
     from afpe_monai.experiments import study as studies
     from afpe_monai.experiments.grid import list_variants
     from afpe_monai.experiments.recipe import Recipe

@@ -11,5 +11,4 @@ from .preprocessing import choose_intensity as choose_intensity
 from .preprocessing import choose_pixel_size as choose_pixel_size
 from .preprocessing import fit_preprocessing as fit_preprocessing
 from .scan import Scan as Scan
-from .sources.label_maps import load_label_maps as load_label_maps
 from .sources.medmnist import edge_length as edge_length

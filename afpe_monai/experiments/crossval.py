@@ -1,6 +1,6 @@
 """`afpe-monai crossval`: each case is predicted once, by the model of the folds that it is not in."""
 
-import re
+import logging
 import shutil
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
@@ -17,7 +17,7 @@ from afpe_monai.analysis.evaluation import write_evaluation
 from afpe_monai.analysis.predictions import Predictions, join_predictions, read_predictions
 from afpe_monai.analysis.report import check_report_folder, format_cell
 from afpe_monai.analysis.subgroups import subgroups_of
-from afpe_monai.bundle.folder import METADATA_KEY, Bundle
+from afpe_monai.bundle.folder import Bundle
 from afpe_monai.bundle.methods import describe_decisions, describe_recipe
 from afpe_monai.bundle.settings import check_values
 from afpe_monai.data.cases import Case, Cohort
@@ -31,16 +31,19 @@ from afpe_monai.experiments.runner import (
     Runner,
     data_digest,
     describe_result,
+    has_begun,
     in_fold,
     plan_folds,
-    recorded_warnings,
     result_file,
 )
 from afpe_monai.files import atomic_path, claim, read_json, write_json
 from afpe_monai.versioning import check_format, stamp
+from afpe_monai.workflow.caveats import recorded_warnings
+from afpe_monai.workflow.datasets import FITTED, fit_config
+
+logger = logging.getLogger(__name__)
 
 RECORD = "crossval.json"
-HIDDEN = "[name in log.txt]"
 ENSEMBLE = (
     "The folds' models were averaged. Any thresholds or intervals of that ensemble were set out of fold."
 )
@@ -71,7 +74,9 @@ def crossval(
     check_values({"seed": seed})
     runner = Runner("cross-validation", "folds", recipe, output, jobs)
     setup = Checker(recipe).check({"seed": seed})
-    runner.refuse_unused(setup.idle, "split_seed")
+    runner.refuse_unused(setup.unused, "split_seed")
+    if recipe.planned:
+        logger.info("%s\n", recipe.planned)
     with recorded_warnings() as warnings:
         by, cases = plan_folds(setup.cohort, folds, setup.config["split_seed"])
     listed = {case.id: case for own in cases.values() for case in own}
@@ -81,13 +86,20 @@ def crossval(
     check_report_folder(output, runner.kind, RECORD, "folds", "ensemble", "predictions.csv", "metrics.json")
     with claim(output, runner.kind):
         _open_record(runner, setup, {"folds": by, "seed": seed}, cases)
+        for override, folder in zip(overrides, folders.values(), strict=True):
+            if result_file(folder).is_file():
+                recipe.check_run(Bundle(folder / "bundle"), override, setup.cohort)
+        left = [(index, name) for index, name in enumerate(cases) if not result_file(folders[name]).is_file()]
+        shared = _shared_preprocessing(runner, setup.cohort, list(listed.values())) if left else {}
         waiting = [
-            runner.job(index, f"fold {name}", overrides[index], resamples)
-            for index, name in enumerate(cases)
-            if not result_file(folders[name]).is_file()
+            runner.job(
+                index,
+                f"fold {name}",
+                overrides[index] | ({} if has_begun(folders[name]) else shared),
+                resamples,
+            )
+            for index, name in left
         ]
-        if waiting and setup.config.get("intensity") == "auto":
-            _check_one_intensity(recipe, overrides)
         done = len(cases) - len(waiting)
         runner.run(
             waiting,
@@ -123,7 +135,7 @@ def crossval(
         ensemble = Bundle(output / "ensemble")
         write_ensemble(members, ensemble, pooled, f"{methods} {ENSEMBLE}")
         test = held_back(setup.cohort)
-        if setup.cohort.generated_split:
+        if setup.cohort.generated_split or setup.config["manifest"]:
             splits = {"train": list(listed.values()), "test": test}
             write_split(ensemble.split_file, replace(setup.cohort, splits=splits))
         scored = _score_test(ensemble, output, setup.metric, resamples, subgroups) if test else ""
@@ -144,12 +156,18 @@ def _open_record(runner: Runner, setup: Setup, design: Mapping[str, Any], cases:
     write_json(path, {**stamp("crossval"), "settings": settings, DATA: data, "folds": members})
 
 
-def _check_one_intensity(recipe: Recipe, overrides: Sequence[Mapping[str, Any]]) -> None:
-    """Each fold decides by itself, but the ensemble reads a scan only once."""
-    if len(found := {str(recipe.resolve(each).build("scaling")) for each in overrides}) > 1:
-        raise InputError(
-            f"The folds would scale their scans differently: {', '.join(sorted(found))}. Give --intensity."
-        )
+def _shared_preprocessing(runner: Runner, cohort: Cohort, cases: Sequence[Case]) -> dict[str, Any]:
+    """The ensemble reads a scan only once, so all folds get one preprocessing: that of any that has begun."""
+    begun = next(
+        (run for folder in runner.begun() if (run := Bundle(folder / "bundle")).weights.is_file()), None
+    )
+    config = runner.recipe.resolve({})
+    fitted = fit_config(config, replace(cohort, splits={"train": list(cases)}), begun).items
+    return {
+        name: fitted[name]
+        for name in FITTED
+        if name != "value_range" and fitted.get(name) != config.items.get(name)
+    }
 
 
 def _pool(folders: Mapping[str, Path], part: str, cohort: Cohort | None = None) -> Predictions:
@@ -178,7 +196,12 @@ def _describe(members: Sequence[Bundle], setup: Setup, by: int | str, cases: Seq
         sentences.append("Cases that were known to share a patient lay in one fold.")
     else:
         sentences.append("No patient was known, so one patient's cases may lie in several folds.")
-    sizes = [member.metadata[METADATA_KEY]["cases"] for member in members]
+    if (
+        any(setup.config.get(name) == "auto" for name in ("intensity", "pixel_size"))
+        and setup.config["scan_kind"] == "volume"
+    ):
+        sentences.append("The preprocessing was fitted once, to a sample of all folds' scans.")
+    sizes = [member.facts["cases"] for member in members]
     share = sum(size["val"] for size in sizes) / sum(size["train"] + size["val"] for size in sizes)
     sentences.append(
         f"Of the training folds' cases, {share:.0%} were set aside for validation, "
@@ -189,30 +212,13 @@ def _describe(members: Sequence[Bundle], setup: Setup, by: int | str, cases: Seq
 
 
 def _fold_warnings(folders: Mapping[str, Path], cohort: Cohort) -> list[str]:
-    """What the folds warned of in training and scoring, but for the cohort's caveats, once for all folds."""
-    private, warned = _private_names(cohort), defaultdict(list)
+    """What the folds warned of in reading and training, but for the cohort's caveats, once for all folds."""
+    warned = defaultdict(list)
     for name, folder in folders.items():
-        files = result_file(folder), folder / "test" / "metrics.json"
-        texts = [text for file in files for text in read_json(file).get("warnings", ())]
-        own = [
-            anonymize(text, {each: HIDDEN for each in private if each in text})
-            for text in texts
-            if not text.startswith(cohort.caveats)
-        ]
-        # Warnings about single files differ only in their numbers, so the first stands for its kind.
-        kinds = {re.sub(r"[\d.]+", "", text) if HIDDEN in text else text: text for text in reversed(own)}
-        for text in reversed(kinds.values()):
-            warned[text].append(name)
+        for text in Bundle(folder / "bundle").facts.get("caveats", ()):
+            if text.strip() not in cohort.caveats:
+                warned[text.strip()].append(name)
     return [f"In fold {', '.join(names)}: {text}" for text, names in warned.items()]
-
-
-def _private_names(cohort: Cohort) -> set[str]:
-    """The cases' patients, ids, files and folders."""
-    cases = [case for own in cohort.splits.values() for case in own]
-    sources = (each for case in cases for each in (case.scan, *case.channels, case.mask, case.segmentation))
-    paths = [each for each in sources if isinstance(each, Path)]
-    names = {name for path in paths for name in (str(path), str(path.parent), path.name)}
-    return {name for case in cases for name in (case.id, case.patient) if name} | names
 
 
 def _score_test(ensemble: Bundle, output: Path, metric: str, resamples: int, subgroups: Sequence[str]) -> str:

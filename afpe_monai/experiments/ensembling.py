@@ -9,48 +9,44 @@ import torch
 
 from afpe_monai.analysis.decisions import Decisions
 from afpe_monai.analysis.predictions import Predictions
-from afpe_monai.bundle.decisions import write_validation
-from afpe_monai.bundle.derive import copy_terms, write_bundle
-from afpe_monai.bundle.familiarity import read_familiarity
+from afpe_monai.bundle.config import Config, resolve
 from afpe_monai.bundle.folder import METADATA_KEY, Bundle
-from afpe_monai.bundle.overlap import join_learned
-from afpe_monai.bundle.references import as_plain_text
-from afpe_monai.bundle.resolve import resolve
+from afpe_monai.bundle.ood import read_detector
+from afpe_monai.bundle.provenance import write_learned
+from afpe_monai.bundle.syntax import as_plain_text
 from afpe_monai.bundle.weights import load_weights
-from afpe_monai.files import read_json
+from afpe_monai.bundle.writing import copy_terms, write_bundle
 from afpe_monai.tensor_files import save_tensors
 
 
 def write_ensemble(members: Sequence[Bundle], output: Bundle, held_out: Predictions, methods: str) -> None:
     """Its thresholds and margins come from `held_out`, the predictions out of fold."""
     first, config = members[0], _config(members)
-    write_bundle(first, output, config, _metadata(members, held_out, config, methods))
+    write_bundle(config, output, _metadata(members, held_out, config.items, methods))
     copy_terms(first, output)
-    network = resolve(output, config="inference").build("network_def")
+    network = resolve(output, stage="inference").build("network_def")
     for own, member in zip(network.members, members, strict=True):
         load_weights(own, member)
     network.temperatures.copy_(torch.tensor([member.temperature for member in members]))
     save_tensors(network.state_dict(), output.weights)
-    write_validation(output, held_out, 1.0)
-    join_learned(output, members)
-    if familiarity := read_familiarity(first):
-        familiarity.write(output)
+    held_out.write(output.validation_file)
+    write_learned(output, None, members)
+    if detector := read_detector(first):
+        detector.write(output)
 
 
-def _config(members: Sequence[Bundle]) -> dict[str, Any]:
-    configs = [read_json(member.config("train")) for member in members]
-    config = copy.deepcopy(configs[0])
-    del config["cohort"]["fold"]
-    config["network_def"] = {
+def _config(members: Sequence[Bundle]) -> Config:
+    configs = [resolve(member) for member in members]
+    first = configs[0]
+    network = {
         "_target_": "afpe_monai.workflow.ensemble",
-        "member": config["network_def"],
+        "member": first.items["network_def"],
         "count": len(members),
     }
-    if "calibration_temperature" in config:
-        config["calibration_temperature"] = 1  # Each member has its own.
-    if config.get("pixel_size"):
-        config["pixel_size"] = statistics.median_low(each["pixel_size"] for each in configs)
-    return config
+    changes = {"fold": None, "network_def": network, "calibration_temperature": 1}  # Each member has its own.
+    if first.settings.pixel_size:  # In release 0.2.0, each fold chose its own.
+        changes["pixel_size"] = statistics.median_low(each.items["pixel_size"] for each in configs)
+    return first | changes
 
 
 def _metadata(
@@ -66,7 +62,9 @@ def _metadata(
             name for name in dict.fromkeys(votes) if 2 * votes.count(name) > len(members)
         ]
     facts = {
-        name: fact for name, fact in metadata[METADATA_KEY].items() if name not in ("best_epoch", "cases")
+        name: fact
+        for name, fact in metadata[METADATA_KEY].items()
+        if name not in ("best_epoch", "cases", "caveats")
     }
     if "target_range" in facts:
         facts["target_range"] = held_out.task.target_range(held_out.true)  # type: ignore[arg-type]

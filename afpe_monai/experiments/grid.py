@@ -6,10 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from afpe_monai.bundle.derive import segments
-from afpe_monai.bundle.references import is_computed, reachable
-from afpe_monai.bundle.resolve import resolve
+from afpe_monai.bundle.config import resolve
 from afpe_monai.bundle.settings import check_as, check_values
+from afpe_monai.bundle.syntax import is_computed, reachable
 from afpe_monai.encodings import ENCODINGS
 from afpe_monai.errors import InputError
 from afpe_monai.experiments.recipe import Recipe, refuse_reserved
@@ -49,7 +48,7 @@ def list_variants(
     """The rows of a study, each with its overrides. If nothing is asked for, they are the encodings."""
     swept = {"spe": ("temperature", temperatures), "ifpe": ("scales", ifpe_scales)}
     asked = [*encodings, *(encoding for encoding, (_, values) in swept.items() if values)]
-    config = recipe.resolve({}).config
+    config = recipe.resolve({}).items
     name = str(config["encoding"])
     if "encoding" not in reachable(config, ["network_def"]):
         name = str(config["network_def"].get("_target_", "network")).rpartition(".")[2]
@@ -62,10 +61,12 @@ def list_variants(
     variants: Variants = {name: {}} if only_overlays else {}
     if asked or not files:
         refuse_reserved(recipe.settings, ["encoding"])
-    every = unet.ENCODINGS if segments(config) else ENCODINGS
+    every = unet.ENCODINGS if recipe.bundle.task.is_dense else ENCODINGS
     for encoding in asked if asked or files else every:
         check_values({"encoding": encoding})
-        overrides = {"encoding": encoding} | ({} if segments(config) else _own_scales(recipe, encoding))
+        overrides = {"encoding": encoding} | (
+            {} if recipe.bundle.task.is_dense else _own_scales(recipe, encoding)
+        )
         setting, values = swept.get(encoding, ("", ()))
         for value in values:
             check_as("positive", **{f"The {setting} of {encoding}": value})
@@ -95,7 +96,7 @@ def list_cells(
 
 def _own_scales(recipe: Recipe, encoding: str) -> dict[str, Any]:
     """Scales that a recipe states are AFPE's. The other encodings keep the bundle's default."""
-    default = resolve(recipe.bundle).config["scales"]
+    default = resolve(recipe.bundle).items["scales"]
     if encoding == "afpe" or is_computed(recipe.changes.get("scales", default)):
         return {}
     return {"scales": default if is_computed(default) else None}

@@ -4,20 +4,24 @@ import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any, cast
 
 import numpy as np
 import torch
 from monai.transforms import Compose
 from tqdm import tqdm
 
-from afpe_monai.bundle.resolve import Resolved
-from afpe_monai.data.batches import collate, geometry_of
+from afpe_monai.bundle.config import Config
+from afpe_monai.data.batches import collate, geometry_of, to_device
 from afpe_monai.data.cases import Case
-from afpe_monai.data.dataset import CachedCases, Preprocessor
+from afpe_monai.data.dataset import Preprocessor
 from afpe_monai.data.scans import ScanType
+from afpe_monai.data.transforms.augmentation import augment
 from afpe_monai.errors import InputError
 from afpe_monai.networks.plain import adapt
 from afpe_monai.terminal import format_table
+from afpe_monai.workflow.datasets import dataset
+from afpe_monai.workflow.optimization import Precision
 
 MAX_CASES = 200
 TIMED_CASES = 8
@@ -72,42 +76,40 @@ def measure(cases: Sequence[Case], load: Compose, scan: ScanType) -> Measurement
     return Measurements(sizes, spacings, bool(has_spacing.all()), int(np.median(channels)), seconds)
 
 
-def time_step(recipe: Resolved, cases: Sequence[Case]) -> float:
-    """The seconds that one case adds to an epoch: sampling, augmentation, and a pass both ways."""
-    device = recipe.build("device")
-    dataset = CachedCases(cases[:TIMED_CASES], recipe.build("reading"), recipe.build("train#sampling"))
-    network, prepare = (
-        adapt(recipe.build("network_def")).to(device),
-        recipe.build("train#trainer#prepare_batch"),
+def estimate_seconds(config: Config, measured: Measurements) -> float:
+    """For preparing each case once, and for all epochs. Scoring a sample costs half a step."""
+    settings, splits = config.settings, config.objects["cohort"].splits
+    extracting, step = _time_steps(config, splits["train"][:TIMED_CASES])
+    scored = len(splits["val"]) * (settings.clips or 1) / settings.val_interval
+    once = (measured.reading_seconds + extracting) * sum(map(len, splits.values()))
+    return once + step * (len(splits["train"]) + scored / 2) * settings.epochs
+
+
+def _time_steps(config: Config, cases: Sequence[Case]) -> tuple[float, float]:
+    """The seconds that a frozen backbone takes for one case, and that a case adds to an epoch."""
+    settings, device, data = config.settings, config.device, dataset(config, "train", cases)
+    network, count = (
+        cast(Any, adapt(config.build("network_def")).to(device)),
+        settings.samples_at_once or settings.batch_size,
     )
-    inferer, count = recipe.build("train#inferer"), recipe.build("train#dataloader#batch_size")
-    seconds = []
-    for _ in range(1 + TIMED_STEPS):
+    precision, is_frozen, seconds = Precision(settings.amp, device, network), settings.train_blocks == 0, []
+    for _ in range(2 if is_frozen else 1 + TIMED_STEPS):  # The first fills the cache.
         started = time.perf_counter()
-        image, _, _, geometry = prepare(
-            collate([dataset[row % len(dataset)] for row in range(count)]), device
+        batch = to_device(
+            collate([data[row % len(data)] for row in range(1 if is_frozen else count)]), device
         )
-        loss = inferer(image, network, **geometry).sum()
+        for transform in [] if is_frozen else config.build("train#augmentation"):
+            batch = augment(batch, transform)
+        image, geometry, extracted = batch["image"], geometry_of(batch), started
+        if is_frozen:
+            with torch.no_grad():
+                image = (
+                    network.extract(image)[:1].repeat_interleave(count, dim=0).cpu().to(device)
+                )  # waits for a GPU
+            geometry, extracted = {name: value[0] for name, value in geometry.items()}, time.perf_counter()
+        with precision.autocast(count):
+            loss = network(image, **geometry).float().sum()
         loss.backward()
         loss.item()  # waits for a GPU
-        seconds.append(time.perf_counter() - started)
-    return float(np.mean(seconds[1:])) / count  # the first step also fills the cache
-
-
-def time_frozen(recipe: Resolved, cases: Sequence[Case]) -> tuple[float, float]:
-    """The seconds that a frozen backbone takes for one case, and that the case then adds to an epoch."""
-    device = recipe.build("device")
-    dataset = CachedCases(cases[:TIMED_CASES], recipe.build("reading"), recipe.build("sampling"))
-    network, batch = recipe.build("network_def").to(device), collate([dataset[0]])
-    image, count = batch["image"].to(device), recipe.build("train#dataloader#batch_size")
-    geometry = {name: value[0].to(device) for name, value in geometry_of(batch).items()}
-    for _ in range(2):  # the first pass warms up
-        started = time.perf_counter()
-        with torch.no_grad():
-            features = network.extract(image)[:1]
-        features.sum().item()  # waits for a GPU
-        extracted = time.perf_counter()
-        loss = network(features.repeat_interleave(count, dim=0), **geometry).sum()
-        loss.backward()
-        loss.item()
-    return extracted - started, (time.perf_counter() - extracted) / count
+        seconds.append((extracted - started, (time.perf_counter() - extracted) / count))
+    return tuple(np.mean(seconds[1:], axis=0))

@@ -1,5 +1,6 @@
 """Running functions in child processes, several at once, so that a crash costs one run and no more."""
 
+import logging
 import multiprocessing
 import os
 import re
@@ -15,7 +16,7 @@ from typing import Any
 import torch
 
 from afpe_monai.errors import InputError, find_input_error
-from afpe_monai.terminal import print_error
+from afpe_monai.terminal import print_error, quiet_libraries
 
 # Imported once, by the server that the children are forked from. Every optimiser imports the last.
 PRELOADED = ["afpe_monai.experiments.runner", "afpe_monai.experiments.tune", "torch._dynamo"]
@@ -68,6 +69,9 @@ def _work(job: Job, threads: int, start_method: str) -> None:
         for descriptor in (1, 2):
             os.dup2(log.fileno(), descriptor)
     torch.set_num_threads(threads)
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("afpe_monai").setLevel(logging.INFO)
+    quiet_libraries()
     # A data loader would inherit the fork server, whose workers import torch anew in every epoch.
     multiprocessing.set_start_method(start_method, force=True)
     multiprocessing.set_forkserver_preload(["afpe_monai.workflow"])

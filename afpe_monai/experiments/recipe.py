@@ -7,38 +7,103 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ignite.engine import Engine, Events
-from monai.bundle import ConfigWorkflow
+from ignite.engine import Events
 
+from afpe_monai.bundle.config import Config, Overlay, differences, find_overlay, resolve
 from afpe_monai.bundle.folder import Bundle
-from afpe_monai.bundle.migration import NEW_SETTINGS, in_first_form
-from afpe_monai.bundle.resolve import Resolved, find_overlay, resolve
-from afpe_monai.bundle.settings import INCIDENTAL, PATHS
-from afpe_monai.data.cases import Cohort
+from afpe_monai.bundle.settings import INCIDENTAL, PATHS, Data, defaults
+from afpe_monai.bundle.syntax import as_json
+from afpe_monai.data.cases import Case, Cohort
 from afpe_monai.encodings import AFPE
 from afpe_monai.errors import InputError
+from afpe_monai.experiments.plan import make_plan
 from afpe_monai.files import read_json
 from afpe_monai.networks.base import find_positions
+from afpe_monai.workflow import evaluation
+from afpe_monai.workflow.datasets import fit_config, load_data, stored_items
+from afpe_monai.workflow.trainer import Trainer
 
 PATH_SETTINGS = (*PATHS, "finetune_from", "backbone")
 SET_FOR_EACH_RUN = ("bundle_root", "output_dir", "overwrite", "resume", "seed")
 # Changes with any setting, so it is named only when no setting explains the change.
 DIGEST = "data_and_config"
+DIGEST_LENGTH = 16  # Those of releases 0.1.0 and 0.2.0 have 12 digits, and were of another form of config.
 
 
-class Workflow(ConfigWorkflow):
-    """A config that is initialised, and so checked, but not yet run."""
+@dataclass(frozen=True)
+class Recipe:
+    """A bundle, and what the user changes in it.
 
-    def __init__(self, bundle: Bundle, resolved: Resolved) -> None:
-        super().__init__(str(bundle.config("train")), workflow_type=None, **resolved.config)
-        self.initialize()
+    Attributes:
+        planned: Why each setting of a plan was chosen, if there was one.
+    """
 
-    def call_after_epochs(self, handler: Callable[[Engine], None]) -> None:
-        """Add a handler to the trainer, but not to the config that the run saves."""
-        # The steps before the last one seed and build the network, so they must precede the trainer.
-        for step in range(len(self.parser["training"]) - 1):
-            self.parser.get_parsed_content(f"training#{step}")
-        self.parser.get_parsed_content("train#trainer").add_event_handler(Events.EPOCH_COMPLETED, handler)
+    bundle: Bundle
+    overlays: Sequence[Overlay]
+    settings: Mapping[str, Any]
+    planned: str = ""
+
+    @classmethod
+    def find(
+        cls,
+        bundle: str | None,
+        overlays: Sequence[str],
+        settings: Mapping[str, Any],
+        cases: Sequence[Case] | None = None,
+    ) -> "Recipe":
+        """Each overlay is a file, or the name of one in the bundle's configs.
+
+        With neither a bundle nor weights to start from, a bundle and an overlay are planned for the data.
+        """
+        if name := bundle or settings.get("finetune_from"):
+            source = Bundle.find(name)
+            recipe = cls(source, [find_overlay(source, overlay) for overlay in overlays], settings)
+            resolve(source, recipe.overlays)
+            return recipe
+        if overlays:
+            raise InputError("An overlay is for one bundle. Name that too.")
+        of_the_call = {
+            name: settings[name]
+            for name in (*SET_FOR_EACH_RUN, *INCIDENTAL, "val_interval")
+            if name in settings
+        }
+        plan = make_plan(
+            None, {name: value for name, value in settings.items() if name not in of_the_call}, cases
+        )
+        return cls(plan.source, [plan.overlay], {**plan.data, **of_the_call}, str(plan))
+
+    @property
+    def changes(self) -> dict[str, Any]:
+        """All that the overlays and settings change in the bundle's train.json."""
+        layers = [read_json(each) if isinstance(each, Path) else each for each in self.overlays]
+        return {name: value for layer in (*layers, self.settings) for name, value in layer.items()}
+
+    @property
+    def overlay_names(self) -> list[str]:
+        return [each.name if isinstance(each, Path) else "a plan" for each in self.overlays]
+
+    def resolve(self, overrides: Mapping[str, Any]) -> Config:
+        return resolve(self.bundle, self.overlays, {**self.settings, **overrides})
+
+    def train(
+        self,
+        output: Bundle,
+        overrides: Mapping[str, Any],
+        after_epoch: Callable[[Trainer], None] | None = None,
+    ) -> None:
+        """Train into `output`, going on from what it holds."""
+        config = self.resolve({**overrides, "output_dir": output.root, "resume": True})
+        trainer = config.build("train#trainer")
+        if after_epoch:
+            trainer.add_event_handler(Events.EPOCH_COMPLETED, after_epoch)
+        trainer.run()
+
+    def check_run(self, run: Bundle, overrides: Mapping[str, Any], cohort: Cohort) -> None:
+        """Refuse a stored run that this recipe would not have trained."""
+        if run.config("train").is_file():
+            now = fit_config(self.resolve(overrides), cohort, run).items
+            for change in differences(defaults("training") | stored_items(run), now):
+                raise InputError(f"{run.root} was begun with other settings: {change}. Repeat those.")
 
 
 @dataclass(frozen=True)
@@ -48,7 +113,7 @@ class Setup:
     Attributes:
         scales: The starting scale of each axis, as a number, for AFPE and IFPE.
         digest: Sums up the config and the cases' ids and labels, wherever the files lie.
-        idle: Why each setting that has no effect has none.
+        unused: Why each setting that has no effect has none.
     """
 
     config: Mapping[str, Any]
@@ -56,68 +121,12 @@ class Setup:
     metric: str
     scales: list[float] | None
     digest: str
-    idle: Mapping[str, str]
+    unused: Mapping[str, str]
 
     def trains_like(self, other: "Setup") -> bool:
         """The digest leaves out what may change on resuming, though that can change the scores."""
-        same_rest = all(
-            self.config.get(name) == other.config.get(name) for name in (*PATH_SETTINGS, *INCIDENTAL)
-        )
-        return same_rest and self.digest == other.digest
-
-
-@dataclass(frozen=True)
-class Recipe:
-    bundle: Bundle
-    overlays: Sequence[Path]
-    settings: Mapping[str, Any]
-
-    def __post_init__(self) -> None:
-        refuse_reserved(self.settings)
-
-    @classmethod
-    def find(cls, bundle: str, overlays: Sequence[str], settings: Mapping[str, Any]) -> "Recipe":
-        """Each overlay is a file, or the name of one in the bundle's configs."""
-        source = Bundle.find(bundle)
-        recipe = cls(source, [find_overlay(source, name) for name in overlays], settings)
-        resolve(source, recipe.overlays)
-        return recipe
-
-    @property
-    def changes(self) -> dict[str, Any]:
-        """All that the overlays and settings change in the bundle's train.json."""
-        overlaid = {name: value for file in self.overlays for name, value in read_json(file).items()}
-        return overlaid | dict(self.settings)
-
-    def resolve(self, overrides: Mapping[str, Any]) -> Resolved:
-        return resolve(self.bundle, self.overlays, {**self.settings, **overrides})
-
-    def train(
-        self,
-        output: Bundle,
-        overrides: Mapping[str, Any],
-        after_epoch: Callable[[Engine], None] | None = None,
-    ) -> None:
-        """Train into `output`, going on from what it holds."""
-        workflow = Workflow(
-            self.bundle, self.resolve({**overrides, "output_dir": output.root, "resume": True})
-        )
-        if after_epoch:
-            workflow.call_after_epochs(after_epoch)
-        workflow.run()
-
-
-def evaluate(trained: Bundle, split: str, output: Path, resamples: int, **more: Any) -> dict[str, Any]:
-    """Score one split into the folder `output`, and return its metrics.json."""
-    settings = {
-        "split": split,
-        "output_dir": str(output),
-        "overwrite": True,
-        "report": False,
-        "resamples": resamples,
-    }
-    Workflow(trained, resolve(trained, [trained.config("evaluate")], settings | more)).run()
-    return read_json(output / "metrics.json")
+        names = (*PATH_SETTINGS, *INCIDENTAL)
+        return self.digest == other.digest and all(self.config.get(n) == other.config.get(n) for n in names)
 
 
 @dataclass
@@ -127,31 +136,34 @@ class Checker:
     recipe: Recipe
     _cohorts: dict[str, Cohort] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        refuse_reserved(self.recipe.settings)
+
     def check(self, overrides: Mapping[str, Any]) -> Setup:
-        resolved = self.recipe.resolve(overrides)
-        config, positions = resolved.config, find_positions(_build_network(resolved))
-        source = repr([resolved.build(f"cohort#{name}") for name in config["cohort"]])
+        config = self.recipe.resolve(overrides)
+        positions = find_positions(_build_network(config))
+        source = repr([getattr(config.settings, name) for name in (*Data.model_fields, "pixel_size")])
         if source not in self._cohorts:
-            self._cohorts[source] = resolved.build("cohort")
+            self._cohorts[source] = load_data(config)
         cohort = self._cohorts[source]
-        metric = cohort.task.choose_metric(config["key_metric"])
+        metric = cohort.task.choose_metric(config.settings.key_metric)
         scales = (
             positions.encoding.scales.tolist() if positions and isinstance(positions.encoding, AFPE) else None
         )
-        return Setup(config, cohort, metric, scales, self._digest(resolved, cohort), resolved.idle)
+        return Setup(config.items, cohort, metric, scales, _digest(config, cohort), config.unused)
 
-    def _digest(self, resolved: Resolved, cohort: Cohort) -> str:
-        """For what release 0.1.0 could do, the digest that it stored: of its form of the config, parsed."""
-        defaults = resolve(self.recipe.bundle).config
-        unchanged = [name for name in NEW_SETTINGS if resolved.config.get(name) == defaults.get(name)]
-        config = in_first_form(resolved.config) | _plain_encoding(resolved)
-        kept = portable(
-            {name: config[name] for name in config.keys() - {*SET_FOR_EACH_RUN, *PATHS, *unchanged}}
-        )
-        settings = json.dumps(kept, sort_keys=True).replace("#", "::")
-        cases = {split: [(case.id, case.target) for case in cases] for split, cases in cohort.splits.items()}
-        text = f"[{settings}, {json.dumps(cases, sort_keys=True, default=float)}]"
-        return hashlib.sha256(text.encode()).hexdigest()[:12]
+
+def evaluate(trained: Bundle, split: str, output: Path, resamples: int, **more: Any) -> dict[str, Any]:
+    """Score one split into the folder `output`, and return its metrics.json."""
+    settings = {
+        "split": split,
+        "output_dir": output,
+        "overwrite": True,
+        "report": False,
+        "resamples": resamples,
+    }
+    evaluation.evaluate(resolve(trained, overrides=settings | more, stage="evaluation"))
+    return read_json(output / "metrics.json")
 
 
 def refuse_reserved(settings: Mapping[str, Any], reserved: Sequence[str] = SET_FOR_EACH_RUN) -> None:
@@ -170,8 +182,17 @@ def portable(settings: Mapping[str, Any], without: Sequence[str] = INCIDENTAL) -
     return json.loads(json.dumps(kept, default=str))
 
 
-def refuse_changes(before: Mapping[str, Any], now: Mapping[str, Any], where: object) -> None:
-    for name in sorted(before.keys() | now.keys(), key=lambda name: (name == DIGEST, name)):
+def is_of_old_form(digest: str | None) -> bool:
+    """Whether a stored digest cannot be compared with today's, so that `check_run` must stand in."""
+    return len(digest or "") != DIGEST_LENGTH
+
+
+def refuse_changes(before: Mapping[str, Any], now: Mapping[str, Any], where: object, old_form: bool) -> None:
+    """In a record of the `old_form`, overlays had other keys, so only the settings that both have count."""
+    names = before.keys() & now.keys() - {DIGEST} if old_form else before.keys() | now.keys()
+    for name in sorted(
+        names - ({"network_def"} if old_form else set()), key=lambda name: (name == DIGEST, name)
+    ):
         was, is_now = (repr(each[name]) if name in each else "not set" for each in (before, now))
         if (name in before, before.get(name)) != (name in now, now.get(name)):
             raise InputError(
@@ -180,23 +201,37 @@ def refuse_changes(before: Mapping[str, Any], now: Mapping[str, Any], where: obj
             )
 
 
-def _build_network(resolved: Resolved) -> Any:
+def _digest(config: Config, cohort: Cohort) -> str:
+    """A setting at its default is left out, so that a release which adds one changes no digest."""
+    items, usual = as_json(config.items) | _plain_encoding(config), defaults("training")
+    names = [
+        name
+        for name in items
+        if name not in (*SET_FOR_EACH_RUN, *PATHS) and items[name] != usual.get(name, ...)
+    ]
+    settings = portable({name: items[name] for name in names})
+    cases = {split: [(case.id, case.target) for case in cases] for split, cases in cohort.splits.items()}
+    text = json.dumps([settings, cases], sort_keys=True, default=float)
+    return hashlib.sha256(text.encode()).hexdigest()[:DIGEST_LENGTH]
+
+
+def _build_network(config: Config) -> Any:
     try:
-        return resolved.build("network_def")
+        return (config | {"colour": config.settings.colour is True}).build("network_def")
     except RuntimeError as error:
         if isinstance(error.__cause__, TypeError):
             raise InputError(f"Cannot build the network: {error.__cause__}.") from error
         raise
 
 
-def _plain_encoding(resolved: Resolved) -> dict[str, Any]:
+def _plain_encoding(config: Config) -> dict[str, Any]:
     """One spelling for equal encodings: a rule stands as its scales, and fixed IFPE as the AFPE it is."""
-    if "scales" not in resolved.config["network_def"]:
+    if "scales" not in config.items["network_def"]:
         return {}
-    encoding, scales = resolved.config["encoding"], resolved.build("network_def#scales")
+    encoding, scales = config.settings.encoding, config.build("network_def#scales")
     if isinstance(scales, list | tuple) and len(set(scales)) == 1:
         scales = scales[0]
-    if encoding == "ifpe" and resolved.config["learn_scales"] is False:
+    if encoding == "ifpe" and not config.settings.learn_scales:
         encoding = "afpe"
     if encoding == "afpe" and isinstance(scales, int | None):
         scales = float(scales or 1)

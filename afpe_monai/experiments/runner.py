@@ -4,8 +4,8 @@ import hashlib
 import json
 import logging
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -14,14 +14,14 @@ from typing import Any
 from tqdm import tqdm
 
 from afpe_monai.analysis.report import format_cell
-from afpe_monai.bundle.folder import METADATA_KEY, Bundle
-from afpe_monai.bundle.references import as_plain_text
+from afpe_monai.bundle.folder import Bundle
+from afpe_monai.bundle.syntax import as_plain_text
 from afpe_monai.data.cases import Cohort
 from afpe_monai.data.folds import Folds, check_classes, fold_column, make_folds
 from afpe_monai.data.identity import case_digest
 from afpe_monai.errors import InputError, list_problems
 from afpe_monai.experiments.processes import Job, run_jobs
-from afpe_monai.experiments.recipe import Recipe, evaluate, portable, refuse_changes
+from afpe_monai.experiments.recipe import DIGEST, Recipe, evaluate, is_of_old_form, portable, refuse_changes
 from afpe_monai.files import read_json, write_json
 from afpe_monai.versioning import stamp
 
@@ -59,18 +59,25 @@ class Runner:
         """What every record and report states. It holds no path."""
         return {
             "bundle": self.recipe.bundle.name,
-            "overlays": [file.name for file in self.recipe.overlays],
+            "overlays": self.recipe.overlay_names,
             "settings": portable(self.recipe.changes),
             "synthetic": any(cohort.synthetic for cohort in cohorts),
             "caveats": list(dict.fromkeys(text for cohort in cohorts for text in cohort.caveats)),
         }
 
-    def check_settings(self, before: Mapping[str, Any] | None, options: Mapping[str, Any]) -> dict[str, Any]:
-        """The recipe's settings with the command's `options`. They must equal any from `before`."""
+    def check_settings(
+        self, before: Mapping[str, Any] | None, options: Mapping[str, Any], digest: str | None = None
+    ) -> dict[str, Any]:
+        """The recipe's settings with the command's `options`. They must equal any from `before`.
+
+        `digest` is one of the stored record's, if `before` holds none.
+        """
         facts = self.describe([])
         now = {"bundle": facts["bundle"], **facts["settings"], **options}
         if before is not None:
-            refuse_changes(before, now, f"The {self.kind} in {self.output}")
+            refuse_changes(
+                before, now, f"The {self.kind} in {self.output}", is_of_old_form(before.get(DIGEST, digest))
+            )
         return now
 
     def check_data(self, before: str | None, now: str, cohort: Cohort, runs: Iterable[Path]) -> None:
@@ -156,24 +163,6 @@ def data_digest(cohort: Cohort, folds: Folds | None = None) -> str:
     ]
 
 
-@contextmanager
-def recorded_warnings() -> Iterator[list[str]]:
-    """The package's warnings during the block. A handler would not survive a bundle's logging.conf."""
-    make, found = logging.getLogRecordFactory(), []
-
-    def make_and_keep(*args: Any, **kwargs: Any) -> logging.LogRecord:
-        record = make(*args, **kwargs)
-        if record.levelno == logging.WARNING and record.name.startswith("afpe_monai"):
-            found.append(record.getMessage())
-        return record
-
-    logging.setLogRecordFactory(make_and_keep)
-    try:
-        yield found
-    finally:
-        logging.setLogRecordFactory(make)
-
-
 def plan_folds(cohort: Cohort, asked: int | str | None, seed: int) -> tuple[int | str, Folds]:
     """What the folds go by, and their cases. The data's own column `fold` comes before a number."""
     by = (
@@ -195,16 +184,15 @@ def plan_folds(cohort: Cohort, asked: int | str | None, seed: int) -> tuple[int 
 
 def in_fold(by: int | str, index: int) -> dict[str, Any]:
     """The override that makes a run test on that fold."""
-    return {"cohort#fold": {"by": by if isinstance(by, int) else as_plain_text(by), "index": index}}
+    return {"fold": {"by": by if isinstance(by, int) else as_plain_text(by), "index": index}}
 
 
 def _train_and_score(recipe: Recipe, overrides: Mapping[str, Any], folder: Path, resamples: int) -> None:
     started = time.monotonic()
     trained = Bundle(folder / "bundle")
-    with recorded_warnings() as warnings:
-        recipe.train(trained, overrides)
-        scored = evaluate(trained, "test", folder / "test", resamples)
-    best_epoch, validation = trained.metadata[METADATA_KEY]["best_epoch"], trained.metadata["eval_metrics"]
+    recipe.train(trained, overrides)
+    scored = evaluate(trained, "test", folder / "test", resamples)
+    best_epoch, validation = trained.facts["best_epoch"], trained.metadata["eval_metrics"]
     kept = [*trained.task.headline, *(name.removeprefix("val_") for name in validation)]
     result = {
         **stamp("result"),
@@ -216,7 +204,6 @@ def _train_and_score(recipe: Recipe, overrides: Mapping[str, Any], folder: Path,
         "cpu_seconds": round(time.process_time(), 1),
         "validation": validation,
         "metrics": {name: scored["metrics"][name] for name in kept},
-        "warnings": list(dict.fromkeys(warnings)),
     }
     best = trained.history()[best_epoch - 1]
     if scales := [value for name, value in best.items() if name.startswith("scale_")]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from afpe_monai.data.resolution import WIDEST_SLICE, decide_pixel_size
+from afpe_monai.data.preprocessing import WIDEST_SLICE, decide_pixel_size
 from afpe_monai.data.source_grid import Source
 from afpe_monai.experiments.proposal import Proposal
 

@@ -8,12 +8,13 @@ from typing import Any
 from afpe_monai.analysis.bootstrap import check_resamples
 from afpe_monai.analysis.report import check_report_folder
 from afpe_monai.analysis.study import judge_study, write_study_report
+from afpe_monai.bundle.folder import Bundle
 from afpe_monai.bundle.settings import check_values
 from afpe_monai.data.folds import Folds
 from afpe_monai.errors import InputError
 from afpe_monai.experiments.grid import Cell, Variants, list_cells
 from afpe_monai.experiments.processes import Job
-from afpe_monai.experiments.recipe import Checker, Recipe, Setup, portable, refuse_reserved
+from afpe_monai.experiments.recipe import Checker, Recipe, Setup, is_of_old_form, portable, refuse_reserved
 from afpe_monai.experiments.runner import (
     DATA,
     Runner,
@@ -71,8 +72,8 @@ def study(
     check_resamples(resamples)
     runner = Runner("study", "runs", recipe, output, jobs)
     runs = _list_runs(recipe, variants, list_cells(variants, datasets, anisotropies), seeds, folds)
-    idle, typed = [run.setup.idle for run in runs], [*recipe.settings, *runs[0].cell.condition]
-    unused = {name: idle[0][name] for name in typed if all(name in each for each in idle)}
+    reasons, typed = [run.setup.unused for run in runs], [*recipe.settings, *runs[0].cell.condition]
+    unused = {name: reasons[0][name] for name in typed if all(name in each for each in reasons)}
     runner.refuse_unused(unused, *["split_seed"] * (folds is not None))
     with claim(output, runner.kind):
         options = {"metric": runs[0].setup.metric, "resamples": resamples, "folds": folds}
@@ -159,7 +160,9 @@ def _open_record(
         }
         if record["runs"]:
             before = earlier["settings"] | {name: earlier.get(name) for name in ("bundle", *options)}
-            runner.check_settings(before, options)
+            runner.check_settings(
+                before, options, min((row["digest"] for row in record["runs"].values()), key=len)
+            )
             record[DATA] = {name: earlier.get(DATA, {}).get(name) for name in record["runs"]}
             record["caveats"] = list(dict.fromkeys([*earlier.get("caveats", ()), *record["caveats"]]))
             _check_data(runner, record, runs)
@@ -177,6 +180,11 @@ def _open_record(
         if run.name not in rows:
             source = run.same_as and rows[run.same_as].get("same_as", run.same_as)
             rows[run.name] = row | ({"same_as": source} if source else {})
+        elif is_of_old_form(rows[run.name]["digest"]):
+            if "same_as" not in rows[run.name]:
+                runner.recipe.check_run(
+                    Bundle(runner.folder(run.name) / "bundle"), run.overrides, run.setup.cohort
+                )
         elif not row.items() <= rows[run.name].items():
             raise InputError(
                 f"The run {run.name} in {runner.output} was begun with other cases, another variant or "
@@ -205,8 +213,6 @@ def _update(runner: Runner, record: dict[str, Any]) -> str:
         if path.is_file():
             result = check_format("result", read_json(path), path)
             record["versions"] = result["versions"]
-            row |= {
-                key: result[key] for key in result if key not in ("format_version", "versions", "warnings")
-            }
+            row |= {key: result[key] for key in result if key not in ("format_version", "versions")}
     write_json(runner.output / "study.json", record)
     return write_study_report(record, runner.output)

@@ -22,9 +22,17 @@ from afpe_monai.bundle.settings import check_values
 from afpe_monai.encodings.scales import states_lengths
 from afpe_monai.errors import InputError, unknown_name
 from afpe_monai.experiments.processes import Job
-from afpe_monai.experiments.recipe import DIGEST, Checker, Recipe, Setup, evaluate, refuse_reserved
+from afpe_monai.experiments.recipe import (
+    DIGEST,
+    Checker,
+    Recipe,
+    Setup,
+    evaluate,
+    is_of_old_form,
+    refuse_reserved,
+)
 from afpe_monai.experiments.runner import DATA, Runner, data_digest
-from afpe_monai.files import write_json, writing
+from afpe_monai.files import read_json, write_json, writing
 from afpe_monai.networks.positions import name_axes
 from afpe_monai.tasks.base import higher_is_better
 from afpe_monai.versioning import check_format, stamp
@@ -62,8 +70,8 @@ def find_space(checker: Checker, low: Any, high: Any, log: bool) -> tuple[Space,
     config = first.config
     if first.scales is None or second.scales is None or config["learn_scales"]:
         raise InputError("tune searches the fixed scales of 'afpe' or 'ifpe'. Leave out what changes that.")
-    if "scales" in first.idle:
-        raise InputError(f"There is nothing to search: {first.idle['scales']}.")
+    if "scales" in first.unused:
+        raise InputError(f"There is nothing to search: {first.unused['scales']}.")
     if config["coordinates"] == "physical" and (low is None or high is None):
         raise InputError("With physical coordinates, give a range such as --low '5 mm' --high '100 mm'.")
     if states_lengths(ends[0]) != states_lengths(ends[1]):
@@ -219,7 +227,7 @@ def tune(
     box_shapes = read_box_shapes(boxes) if boxes else None
     space, setup = find_space(Checker(recipe), low, high, log)
     runner = Runner("search", "trials", recipe, output, jobs)
-    runner.refuse_unused(setup.idle, "tied_axes")
+    runner.refuse_unused(setup.unused, "tied_axes")
     if boxes and list(space.ranges) != ["row", "column"]:
         raise InputError("--boxes needs a search of a row and a column scale, as chestx_afpe has.")
     search = Search(recipe, space, setup.metric, sampler, seed)
@@ -261,6 +269,12 @@ def _open_record(storage: Storage, runner: Runner, setup: Setup, method: Mapping
         settings = runner.check_settings(before if is_fixed else None, options)
         if is_fixed:
             runner.check_data(study.user_attrs.get(DATA), data, setup.cohort, runner.begun())
+        for trial in (
+            study.get_trials(states=[TrialState.COMPLETE])[:1] if is_of_old_form(before[DIGEST]) else ()
+        ):
+            run = Bundle(storage.trial_folder(trial.number) / "bundle")
+            own = read_json(run.config("train")) if run.config("train").is_file() else {}
+            runner.recipe.check_run(run, {name: own.get(name) for name in ("scales", "seed")}, setup.cohort)
         study.set_user_attr("settings", settings)
         study.set_user_attr(DATA, data)
 
@@ -275,7 +289,7 @@ def run_trial(search: Search, output: Path, number: int) -> None:
     trial.set_user_attr("scales", scales)
 
     def prune(engine: Any) -> None:
-        score = engine.state.history[-1].get(f"val_{search.metric}", math.nan)
+        score = engine.record.history[-1].get(f"val_{search.metric}", math.nan)
         if math.isfinite(score):
             trial.report(score, engine.state.epoch)
             if engine.state.epoch < engine.state.max_epochs and trial.should_prune():

@@ -1,22 +1,27 @@
-"""The `initialize` step of every config, which puts MONAI's own merge of it through `resolve`."""
+"""The `initialize` step of every config, which puts MONAI's own merge of it through `resolve`.
 
+MONAI tells a config neither its folder nor what was typed, so both are read from the call stack. Look here
+first when a new MONAI breaks something.
+"""
+
+import inspect
 import multiprocessing
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from types import FrameType
 from typing import Any
 
+import monai
 from fire.parser import DefaultParseValue
 from monai.bundle import ConfigWorkflow
 
+from afpe_monai.bundle.config import refuse_unused, resolve
 from afpe_monai.bundle.folder import Bundle
-from afpe_monai.bundle.references import as_json, is_computed
-from afpe_monai.bundle.resolve import resolve, warn_of_idle
-from afpe_monai.bundle.settings import COLUMNS, PATHS, settings_with
+from afpe_monai.bundle.settings import COLUMNS, PATHS, Stage, settings_with
+from afpe_monai.bundle.syntax import is_computed
 from afpe_monai.bundle.weights import load_strictly
-from afpe_monai.errors import InputError, unknown_name
-from afpe_monai.terminal import shorten_errors, typed_names, typed_text
-from afpe_monai.workflow.context import current_workflow, monai_call
+from afpe_monai.errors import InputError, unknown_name, unwrapped
+from afpe_monai.terminal import quiet_libraries, shorten_errors, typed_names, typed_text
 
-_TEXT_SETTINGS = settings_with("format", "path", "name or path", "columns", "text")
 _FILES_TO_RUN = {
     "training": "train.json",
     "evaluation": "train.json and evaluate.json",
@@ -25,37 +30,34 @@ _FILES_TO_RUN = {
 
 
 def configure() -> None:
-    """Check and complete the settings of the running workflow. It reads no data and writes nothing, because
-    `monai.bundle.load` runs it too."""
+    """Check and complete the running workflow's settings, and give it `@config`.
+
+    It reads no data and writes nothing, because `monai.bundle.load` runs it too.
+    """
     shorten_errors()
     # Where loaders start their workers from a server, as from Python 3.14, it imports torch once for all.
     multiprocessing.set_forkserver_preload(["afpe_monai.workflow"])
-    workflow = current_workflow()
+    workflow = _running_workflow()
     parser, overrides = workflow.parser, {}
-    merged = {name: _as_written(name, value) for name, value in _without_extras(parser.get()).items()}
-    if run := monai_call("run", "override"):
+    merged = {name: _as_written(name, value) for name, value in parser.get().items()}
+    merged = {name: value for name, value in merged.items() if name not in ("_meta_", "config")}
+    if run := _variables_of("run", "override"):
+        quiet_libraries()
         _check_run_id(workflow)
-        # Only what MONAI has lost: it drops a value of None, so `--train_tokens None` would change nothing.
-        overrides = {
-            name: None if value is None else _as_typed(name, merged[name])
-            for name, value in run[0].items()
-            if value is None or name in merged
-        }
-    resolved = resolve(
-        Bundle(workflow.config_root_path.resolve().parent),
-        [merged],
-        overrides,
-        config="train" if "train" in merged else "inference",
-        run_id=workflow.run_id,
+        overrides = _typed(run[0], merged, parser)
+    stage: Stage = (
+        "evaluation" if "evaluation" in merged else "training" if "train" in merged else "inference"
     )
-    warn_of_idle(resolved.idle)
-    parser.update(resolved.config)
-    if parser.get("output#_target_", "").endswith("TrainingRun"):
-        parser["output#config"] = lambda: as_json(_without_extras(parser.get()))
-    collector = "validate#collector" if "evaluation" in parser else "collector"
-    if parser.get(f"{collector}#_target_", "").endswith("CollectPredictions"):
-        parser[f"{collector}#bundle"] = "@bundle"  # here, so that stored configs flag unfamiliar cases too
-    if load := monai_call(
+    config = resolve(
+        Bundle(workflow.config_root_path.resolve().parent), (), overrides, stage=stage, merged=merged
+    )
+    refuse_unused(config.unused)
+    parser.set(
+        {"_meta_": parser.get("_meta_", {}), **config.items, "config": config, "device": config.device}
+    )
+    # MONAI would say only which item failed, and not why.
+    workflow.run = unwrapped()(workflow.run)  # type: ignore[method-assign]
+    if load := _variables_of(
         "load", "net_override", "copy_model_args", "key_in_ckpt", "model_dict", "full_path"
     ):
         # MONAI would return the network in training mode, with random weights where the file's do not fit.
@@ -65,12 +67,13 @@ def configure() -> None:
             load_strictly(network, weights, path)
 
 
-def _without_extras(config: Mapping[str, Any]) -> dict[str, Any]:
-    """`config` without MONAI's copy of the metadata, and without what `configure` hands to `TrainingRun`."""
-    kept = {name: value for name, value in config.items() if name != "_meta_"}
-    if isinstance(output := kept.get("output"), dict):
-        kept["output"] = {name: value for name, value in output.items() if name != "config"}
-    return kept
+def _typed(override: Mapping[str, Any], merged: Mapping[str, Any], parser: Any) -> dict[str, Any]:
+    """The overrides again, with what MONAI has lost: it drops `None`, and Fire reads `1e3` as a number."""
+    return {
+        name: None if value is None else _as_typed(name, merged[name]) if name in merged else parser[name]
+        for name, value in override.items()
+        if value is None or name in merged or name.startswith("network_def#")
+    }
 
 
 def _as_written(name: str, value: Any) -> Any:
@@ -83,7 +86,7 @@ def _as_written(name: str, value: Any) -> Any:
 
 def _as_typed(name: str, value: Any) -> Any:
     """A path or a name as it stood on the command line, unless it was quoted or a list."""
-    text = typed_text(name) if name in _TEXT_SETTINGS else None
+    text = typed_text(name) if name in settings_with("form") else None
     if text is not None and name in COLUMNS:
         return typed_names(text)
     if text is None or text.startswith(("'", '"', "[")):
@@ -96,7 +99,35 @@ def _check_run_id(workflow: ConfigWorkflow) -> None:
     if workflow.run_id in workflow.parser and workflow.run_id not in ("train", "validate"):
         if workflow.run_id == "training" and "evaluation" in workflow.parser:
             raise InputError("evaluate.json is for `run evaluation`. Leave it out to train.")
-        return
-    if workflow.run_id not in _FILES_TO_RUN:
+    elif workflow.run_id not in _FILES_TO_RUN:
         raise unknown_name("command", workflow.run_id, _FILES_TO_RUN)
-    raise InputError(f"`run {workflow.run_id}` needs {_FILES_TO_RUN[workflow.run_id]} as --config_file.")
+    else:
+        raise InputError(f"`run {workflow.run_id}` needs {_FILES_TO_RUN[workflow.run_id]} as --config_file.")
+
+
+def _running_workflow() -> ConfigWorkflow:
+    for frame in _frames():
+        if isinstance(workflow := frame.f_locals.get("self"), ConfigWorkflow):
+            return workflow
+    raise InputError("This needs a ConfigWorkflow. Run the config with `python -m monai.bundle run`.")
+
+
+def _variables_of(function: str, *names: str) -> list[Any] | None:
+    """Those variables of `monai.bundle.<function>`, if that is what is running the config."""
+    code = inspect.unwrap(getattr(monai.bundle, function)).__code__
+    for frame in _frames():
+        if frame.f_code is code:
+            if missing := [name for name in names if name not in frame.f_locals]:
+                raise InputError(
+                    f"afpe-monai does not work with MONAI {monai.__version__}, whose monai.bundle.{function} "
+                    f"has no {missing[0]}. Upgrade afpe-monai, or install MONAI 1.6."
+                )
+            return [frame.f_locals[name] for name in names]
+    return None
+
+
+def _frames() -> Iterator[FrameType]:
+    frame = inspect.currentframe()
+    while frame is not None:
+        yield frame
+        frame = frame.f_back

@@ -7,17 +7,17 @@ from typing import Any
 import torch
 from torch import distributed, nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.data import DistributedSampler
 
 from afpe_monai.networks.plain import PlainNetwork
 
 
-def join_processes() -> None:
+def join_processes(device: torch.device | str) -> None:
+    """Join the process group. On CUDA, each process then has a GPU of its own."""
     if "LOCAL_RANK" not in os.environ or distributed.is_initialized():
         return
-    if torch.cuda.is_available():
+    if on_gpus := torch.device(device).type == "cuda":
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    distributed.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
+    distributed.init_process_group("cpu:gloo,cuda:nccl" if on_gpus else "gloo")
 
 
 def leave_processes() -> None:
@@ -51,11 +51,6 @@ def parallel(network: nn.Module) -> nn.Module:
         return network
     # MONAI's ViT, for one, holds layers that it never runs.
     return DistributedDataParallel(network, find_unused_parameters=isinstance(network, PlainNetwork))
-
-
-def shuffled_shard(dataset: Any, seed: int) -> DistributedSampler:
-    """This process's share of the cases to train on, drawn afresh in each epoch."""
-    return DistributedSampler(dataset, world_size(), rank(), seed=seed)
 
 
 def shard(dataset: Sized) -> range:

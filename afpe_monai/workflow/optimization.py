@@ -1,157 +1,200 @@
-"""Handlers that steer training. Each goes by the step count, so that a resumed run repeats exactly."""
+"""What a training step is made of: the loss, the optimiser, its schedule, the precision and the EMA."""
 
+import copy
+import logging
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
-from ignite.engine import Engine, Events
-from ignite.handlers import ParamScheduler
-from monai.transforms import Randomizable
 from torch import Tensor, nn
-from torch.optim import Optimizer
-from torch.optim.swa_utils import AveragedModel
+from torch.utils.flop_counter import FlopCounterMode
 
-from afpe_monai.networks.backbone import find_backbone
-from afpe_monai.networks.unet import AFPEUNet
-from afpe_monai.workflow.distributed import rank
+from afpe_monai.bundle.config import Config
+from afpe_monai.errors import InputError
+from afpe_monai.networks.base import Network
+from afpe_monai.tasks import Multiclass, Segmentation, Task
+from afpe_monai.tasks.segmentation import without_unlabelled
 
+logger = logging.getLogger(__name__)
 
-def parameter_groups(
-    network: nn.Module,
-    scale_learning_rate: float,
-    backbone_learning_rate: float | None = None,
-    attention_learning_rate: float | None = None,
-) -> list[dict[str, Any]]:
-    """The network's parameters. Learned scales and a backbone get their own rates, and no weight decay.
-
-    With `attention_learning_rate`, so do the attention blocks of an `AFPEUNet`.
-    """
-    backbone = find_backbone(network)
-    slower = set(backbone.parameters()) if backbone and backbone_learning_rate else set()
-    slower_rate = backbone_learning_rate
-    if attention_learning_rate and isinstance(network, AFPEUNet):
-        slower, slower_rate = set(network.attention.parameters()), attention_learning_rate
-    weights: list[nn.Parameter] = []
-    scales: list[nn.Parameter] = []
-    blocks: list[nn.Parameter] = []
-    for name, parameter in network.named_parameters():
-        if parameter not in slower:
-            (scales if name.endswith("log_gain") else weights).append(parameter)
-        elif parameter.requires_grad:
-            blocks.append(parameter)
-    apart = ((scales, scale_learning_rate), (blocks, slower_rate))
-    return [
-        {"params": weights},
-        *({"params": own, "lr": rate, "weight_decay": 0.0} for own, rate in apart if own),
-    ]
+DIVERGED = "The loss is no longer finite, so training stops. Lower --learning_rate."
+# Floating-point operations for one case. Below about this, converting to bfloat16 costs what it saves.
+LEAST_FLOPS = 2 * 10**8
 
 
-def split_batch(batch_size: int, samples_at_once: int) -> tuple[int, int]:
-    """The size and number of the passes whose gradients add up to one batch."""
-    passes = math.ceil(batch_size / samples_at_once)
-    return math.ceil(batch_size / passes), passes
-
-
-class Schedule(ParamScheduler):
-    """Raise the learning rates linearly for `warmup_epochs`, then lower them.
+class TaskLoss(nn.Module):
+    """The mean loss over the known targets. It stops a run whose loss is no longer finite.
 
     Args:
-        decay: The factor for each further epoch, or "cosine" to reach zero with the last one.
+        task: What the network predicts.
+        loss: Replaces the task's own. It gets one-hot targets, or class indices if it has `to_onehot_y`.
+        class_weights: For the task's own loss: "balanced", or one number for each class.
+        targets: Those of the training cases, which "balanced" counts.
     """
 
-    def __init__(self, optimizer: Optimizer, warmup_epochs: float, decay: float | str) -> None:
-        super().__init__(optimizer, "lr")
-        self.peaks = [group["lr"] for group in optimizer.param_groups]
-        self.warmup_epochs = warmup_epochs
-        self.decay = decay
-        self._factor = 1.0
+    weights: Tensor | None
 
-    def attach(self, engine: Engine, event: Any = Events.ITERATION_STARTED) -> None:
-        engine.add_event_handler(event, self._set_rates)
+    def __init__(
+        self,
+        task: Task,
+        loss: Callable[[Tensor, Tensor], Tensor] | None = None,
+        class_weights: str | Sequence[float] | None = None,
+        targets: Any = (),
+    ) -> None:
+        super().__init__()
+        self.task = task
+        self.loss: Any = loss
+        if class_weights is not None and loss is not None:
+            raise InputError("class_weights needs the task's own loss. Give your loss its own weights.")
+        if getattr(loss, "to_onehot_y", False) and not isinstance(task, Multiclass | Segmentation):
+            raise InputError(
+                f"to_onehot_y is for one class in each case, but the task is {task.kind}. Leave it out."
+            )
+        weights = (
+            None if class_weights is None else task.class_weights(class_weights, np.asarray(targets, float))
+        )
+        self.register_buffer("weights", None if weights is None else torch.tensor(weights).float())
 
-    def factor(self, epochs_done: float, epochs: int) -> float:
-        if epochs_done < self.warmup_epochs:
-            return epochs_done / self.warmup_epochs
-        after = epochs_done - self.warmup_epochs
-        if self.decay == "cosine":
-            return (1 + math.cos(math.pi * after / (epochs - self.warmup_epochs))) / 2
-        return float(self.decay) ** math.floor(after)
+    def forward(self, output: Tensor, target: Tensor) -> Tensor:
+        if self.task.is_dense:
+            loss = (self.loss or self.task.losses)(*without_unlabelled(output, target)).mean()
+        else:
+            loss = self._mean_of_known(output, target)
+        if loss.is_cpu and not loss.isfinite():  # A GPU's is checked after the epoch, so that no step waits.
+            if self.loss is not None and target.isnan().any():
+                raise InputError(
+                    'Some labels are unknown. To leave them out, give the loss "reduction": "none".'
+                )
+            raise InputError(DIVERGED)
+        return loss
 
-    def get_param(self) -> list[float]:
-        return [peak * self._factor for peak in self.peaks]
-
-    def _set_rates(self, engine: Any) -> None:
-        state = engine.state
-        self._factor = self.factor((state.iteration - 0.5) / state.epoch_length, state.max_epochs)
-        self(engine)
-
-
-@dataclass
-class ClipGradients:
-    """Limit the gradient's norm before each step of the trainer's optimiser. `None` leaves it alone."""
-
-    max_norm: float | None
-
-    def attach(self, engine: Engine) -> None:
-        if self.max_norm is not None:
-            engine.add_event_handler(Events.STARTED, self._hook)
-
-    def _hook(self, engine: Any) -> None:
-        def clip(*_: Any) -> None:
-            nn.utils.clip_grad_norm_(engine.network.parameters(), self.max_norm or math.inf, foreach=True)
-
-        engine.optimizer.register_step_pre_hook(clip)
+    def _mean_of_known(self, output: Tensor, target: Tensor) -> Tensor:
+        if self.loss is None:
+            losses = self.task.losses(output, target.nan_to_num())
+            if self.weights is not None:
+                losses = self.task.weigh(losses, target.nan_to_num(), self.weights)
+        elif getattr(self.loss, "to_onehot_y", False):
+            losses = self.loss(output, target.argmax(dim=1, keepdim=True))
+        else:
+            is_elementwise = getattr(self.loss, "reduction", None) == "none"
+            losses = self.loss(output, target.nan_to_num() if is_elementwise else target)
+        if not losses.dim():
+            return losses
+        losses, known = losses.reshape(len(target), -1), ~target.isnan()
+        counted = known if losses.shape == known.shape else known.all(dim=1, keepdim=True).expand_as(losses)
+        return (losses * counted).sum() / counted.sum().clamp(min=1)
 
 
-class AverageWeights:
-    """Keep in `network` an exponential moving average of the trained weights, over about `epochs` epochs.
+def build_optimizer(config: Config, network: Network) -> torch.optim.Optimizer:
+    """The config's `optimizer`. Learned scales, a backbone and attention get own rates and no weight decay."""
+    settings, groups = config.settings, network.parameter_groups()
+    rates = {
+        "scales": settings.scale_learning_rate,
+        "backbone": settings.backbone_learning_rate,
+        "attention": settings.learning_rate / 4,
+    }
+    apart = [
+        {"params": groups[name], "lr": rate, "weight_decay": 0.0}
+        for name, rate in rates.items()
+        if groups[name]
+    ]
+    config.bind({"parameters": lambda: [{"params": groups["weights"]}, *apart]})
+    arguments = {"params": "$@parameters()", "lr": "@learning_rate", "weight_decay": "@weight_decay"}
+    config.parser["optimizer"] = arguments | config.items["optimizer"]
+    return config.build("optimizer")
 
-    At a constant learning rate, scores swing widely from step to step; those of the average do not. Buffers,
-    such as BatchNorm's, are averaged too. With `epochs` 0, `network` is the trained network itself.
+
+def schedule(epochs_done: float, epochs: int, warmup: float, decay: float | str) -> float:
+    """The share of the peak learning rate. `warmup` and `decay` are the settings of those names."""
+    warmup = warmup * epochs if warmup < 1 else warmup
+    if epochs_done < warmup:
+        return epochs_done / warmup
+    if decay == "cosine":
+        return (1 + math.cos(math.pi * (epochs_done - warmup) / (epochs - warmup))) / 2
+    return float(decay) ** math.floor(epochs_done - warmup)
+
+
+class MovingAverage:
+    """An exponential moving average (EMA) of a network's weights and buffers, over about `steps` steps.
+
+    At a constant learning rate, scores swing widely from step to step; those of the average do not.
+
+    Attributes:
+        network: The average. With `steps` 0, the trained network itself.
     """
 
-    def __init__(self, trained: nn.Module, epochs: float) -> None:
-        self.trained = trained
-        self.epochs = epochs
-        self.network = trained
-        self._share = 1.0
-        if epochs:
-            self._averaged = AveragedModel(trained, multi_avg_fn=self._blend, use_buffers=True)
-            self._averaged.n_averaged.fill_(1)  # or its first update would discard a resumed average
-            self.network = self._averaged.module
-            for average, own in zip(self.network.parameters(), trained.parameters(), strict=True):
-                if not own.requires_grad:  # as in a frozen backbone, which is then held once
-                    average.data = own.data
+    def __init__(self, trained: Network, steps: float) -> None:
+        self.trained, self.steps = trained, steps
+        frozen = {id(weight): weight for weight in trained.parameters() if not weight.requires_grad}
+        self.network = copy.deepcopy(trained, frozen) if steps else trained
 
-    def attach(self, engine: Engine) -> None:
-        if self.epochs:
-            engine.add_event_handler(Events.ITERATION_COMPLETED, self._update)
-
-    def _update(self, engine: Any) -> None:
-        self._share = 1 / min(engine.state.iteration, max(self.epochs * engine.state.epoch_length, 1))
-        self._averaged.update_parameters(self.trained)
-
-    def _blend(self, averages: Sequence[Tensor], weights: Sequence[Tensor], _: Any) -> None:
-        for average, weight in zip(averages, weights, strict=True):
-            if average.is_set_to(weight):
-                continue
-            average.lerp_(weight, self._share) if average.is_floating_point() else average.copy_(weight)
+    @torch.no_grad()
+    def update(self, step: int) -> None:
+        share = 1 / min(step, max(self.steps, 1))
+        tensors = ([*each.parameters(), *each.buffers()] for each in (self.network, self.trained))
+        for average, own in zip(*tensors, strict=True) if self.steps else ():
+            if average is not own:
+                average.lerp_(own, share) if average.is_floating_point() else average.copy_(own)
 
 
-@dataclass
-class SeedEpochs:
-    """Derive all randomness of an epoch from the seed, the epoch's number and the process's rank."""
+class Precision:
+    """The floating-point type that a network trains in, by the setting `amp`.
 
-    seed: int
-    transform: Randomizable
+    Attributes:
+        dtype: `None` until the first step has shown whether the network is large enough to gain.
+        scaler: Keeps float16's gradients from underflowing. With any other type it does nothing.
+    """
 
-    def attach(self, engine: Engine) -> None:
-        engine.add_event_handler(Events.EPOCH_STARTED, self._reseed)
+    def __init__(self, amp: bool | str, device: torch.device, network: nn.Module) -> None:
+        self.amp, self.device = amp, device
+        self.dtype: torch.dtype | None = torch.float32
+        is_native = has_bfloat16(device)
+        if amp == "always":
+            self.dtype = torch.bfloat16
+            if not is_native:
+                logger.warning(
+                    "This %s only emulates bfloat16, which is slow. Give --amp False.", device.type.upper()
+                )
+        elif amp and device.type == "cuda":
+            self.dtype = torch.bfloat16 if is_native else torch.float16
+        # On a CPU, 3D convolutions in bfloat16 can give NaN.
+        elif (
+            amp == "auto" and is_native and not any(isinstance(part, nn.Conv3d) for part in network.modules())
+        ):
+            self.dtype = None
+        self.scaler = torch.amp.GradScaler(device.type, enabled=self.dtype == torch.float16)
 
-    def _reseed(self, engine: Engine) -> None:
-        seeds = np.random.SeedSequence([self.seed, engine.state.epoch, rank()]).generate_state(2).tolist()
-        torch.manual_seed(seeds[0])
-        self.transform.set_random_state(seeds[1])
+    @contextmanager
+    def autocast(self, cases: int) -> Iterator[None]:
+        if self.dtype is None:
+            with FlopCounterMode(display=False) as counter:
+                yield
+            self.dtype = torch.bfloat16 if counter.get_total_flops() / cases >= LEAST_FLOPS else torch.float32
+            logger.info("Training in %s.", str(self.dtype).removeprefix("torch."))
+        elif self.dtype == torch.float32:
+            yield
+        else:
+            with torch.autocast(self.device.type, self.dtype):
+                yield
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"bfloat16": self.dtype == torch.bfloat16, "scaler": self.scaler.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """With "auto", a resumed run keeps its precision on any CPU."""
+        if self.amp == "auto" and self.device.type == "cpu" and state.get("bfloat16") is not None:
+            self.dtype = torch.bfloat16 if state["bfloat16"] else torch.float32
+        if state.get("scaler"):
+            self.scaler.load_state_dict(state["scaler"])
+
+
+def has_bfloat16(device: torch.device) -> bool:
+    """Natively. oneDNN's own answer includes emulation, which is five times slower than float32."""
+    if device.type != "cpu":
+        return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    if hasattr(torch.cpu, "get_capabilities"):
+        return any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16"))
+    return torch.cpu._is_avx512_bf16_supported()  # before torch 2.11

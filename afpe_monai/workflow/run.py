@@ -1,255 +1,258 @@
-"""A training run: it checks its data, claims `output_dir`, and turns that folder into a new bundle."""
+"""The record of a training run: its checked data, its history, and the best model so far."""
 
+import copy
 import logging
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+import numpy as np
+from torch import Tensor
+from tqdm import tqdm
 
+from afpe_monai.analysis.cautions import unlearned_warning
+from afpe_monai.analysis.decisions import Decisions
 from afpe_monai.analysis.metrics import score
-from afpe_monai.bundle.decisions import write_validation
-from afpe_monai.bundle.derive import copy_terms, write_bundle
-from afpe_monai.bundle.familiarity import read_familiarity
-from afpe_monai.bundle.fingerprint import write_fingerprint
-from afpe_monai.bundle.folder import METADATA_KEY, Bundle
-from afpe_monai.bundle.metadata import describe_run
-from afpe_monai.bundle.overlap import record_learned
-from afpe_monai.bundle.references import as_plain_text, is_computed, referred_to
-from afpe_monai.bundle.resolve import Resolved
-from afpe_monai.data.cases import Cohort
-from afpe_monai.data.dataset import CachedCases, Preprocessor, check_cases
+from afpe_monai.analysis.predictions import Predictions
+from afpe_monai.bundle.config import Config
+from afpe_monai.bundle.folder import Bundle, Description
+from afpe_monai.bundle.ood import CaseStatistics, OODDetector, read_detector
+from afpe_monai.bundle.provenance import count_learned, leak_warning, write_fingerprint, write_learned
+from afpe_monai.bundle.settings import defaults
+from afpe_monai.bundle.syntax import as_plain_text
+from afpe_monai.bundle.weights import load_strictly, read_weights
+from afpe_monai.bundle.writing import (
+    copy_terms,
+    derive_metadata,
+    describe_input,
+    inference_config,
+    write_bundle,
+    write_temperature,
+)
+from afpe_monai.data.batches import collate
+from afpe_monai.data.cases import Case, Cohort
+from afpe_monai.data.dataset import CachedCases, check_cases
+from afpe_monai.data.identity import table_digests
 from afpe_monai.data.sources.splitting import write_split
 from afpe_monai.errors import InputError
-from afpe_monai.files import claim, read_json, write_json
+from afpe_monai.files import write_json
+from afpe_monai.networks.base import Network
+from afpe_monai.tasks.base import higher_is_better
+from afpe_monai.tasks.segmentation import CASE_METRICS
 from afpe_monai.tensor_files import save_tensors
-from afpe_monai.terminal import bundle_command
-from afpe_monai.workflow import output, preflight
-from afpe_monai.workflow.distributed import rank, wait_for_all
-from afpe_monai.workflow.familiarize import store_familiarity
-from afpe_monai.workflow.resuming import check_resumable
-from afpe_monai.workflow.scoring import CollectPredictions
+from afpe_monai.terminal import format_table
+from afpe_monai.workflow.caveats import anonymous, recorded_warnings
+from afpe_monai.workflow.evaluator import Validator
+from afpe_monai.workflow.predictor import Predictor
+from afpe_monai.workflow.segmenting import single_component_structures
 
 logger = logging.getLogger(__name__)
 
+MOST_DESCRIBED_CASES = 2000  # of each split, for the out-of-distribution statistics
+MOST_LOGGED_STRUCTURES = 12
 
-class TrainingRun:
-    """One call of `run training`.
 
-    Args:
-        source: The bundle whose config is running. It is never changed.
-        output_dir: Where the new bundle goes.
-        cohort: The data.
-        key_metric: The validation score that selects the best epoch; by default the task's usual one.
-        overwrite: Replace a run that is already in `output_dir`.
-        resume: Go on with the run that is in `output_dir`.
-        decided: The outcome of each setting that the data decides, which is saved in its place.
-        config: Gives the running config. `configure` supplies it.
-        sensitivity: What the thresholds are to reach on validation.
+class Run(Description):
+    """Making one reads all cases, test cases too, so that every problem is known before any time is spent.
 
     Attributes:
-        output: Where files go now. That is beside the weights of a replaced run until there are new ones.
-        chosen: What the latest validation chose. It is saved with that epoch's weights, if they are kept.
-        validation: The outputs of the latest validation.
+        metric: The validation score that selects the best epoch.
+        weights: Those of the best epoch, once this process has seen it.
+        validation: Their predictions for the validation split.
+        single_components: The structures that have one connected component in every label map.
     """
 
-    def __init__(
-        self,
-        source: Bundle,
-        output_dir: Path,
-        cohort: Cohort,
-        key_metric: str | None,
-        overwrite: bool,
-        resume: bool,
-        decided: Mapping[str, Any] | None = None,
-        config: Callable[[], dict[str, Any]] | None = None,
-        sensitivity: float | None = None,
-    ) -> None:
-        if "members" in source.metadata[METADATA_KEY]:
-            raise InputError(
-                f"{source.root} is an ensemble, which cannot be trained. Use `afpe-monai crossval`."
-            )
-        if config is None:
-            raise InputError("This config needs $afpe_monai.workflow.configure() under `initialize`.")
-        self.source = source
-        self.output = self.destination = Bundle(output_dir)
-        self.cohort = cohort
-        self.key_metric = cohort.task.choose_metric(key_metric)
-        self.overwrite = overwrite
-        self.resume = resume
-        self._stated = config()
-        self._network: nn.Module | None = None
-        self._val: CachedCases | None = None
-        self.chosen: dict[str, Any] = {}
-        self.sensitivity = sensitivity
-        self.validation: CollectPredictions | None = None
-        # What belongs to this call alone must not become the new bundle's default.
-        defaults = {
-            "bundle_root": ".",
-            "output_dir": f"runs/{source.name}",
-            "overwrite": False,
-            "resume": False,
-        }
-        self.config = {
-            **self._stated,
-            **defaults,
-            **(decided or {}),
-            "num_outputs": len(cohort.task.channels),
-        }
-        self._check_output()
+    def __init__(self, config: Config, train: CachedCases, val: CachedCases) -> None:
+        self.config, self.train, self.val = config, train, val
+        self.cohort: Cohort = config.objects["cohort"]
+        self.parent = Bundle.find_parent(config.settings.finetune_from)
+        self.metric = self.cohort.task.choose_metric(config.settings.key_metric)
+        self.history: list[dict[str, Any]] = []
+        self.weights: Mapping[str, Tensor] | None = None
+        self.validation: Predictions | None = None
+        self.detector: OODDetector | None = None
+        super().__init__(self._describe(self._check_data()))
+        task: Any = self.task
+        chooses = task.is_dense and config.settings.largest_piece == "auto"
+        self.single_components = single_component_structures(task, train, val) if chooses else []
 
     @property
-    def log_folder(self) -> Path:
-        return self.output.root / "logs"
+    def best(self) -> Mapping[str, float] | None:
+        return best_epoch(self.history, self.metric)
 
-    def size_network(self, network: nn.Module, dataset: CachedCases) -> nn.Module:
-        """`network`, or one built again if a new `head` cannot fit it to the data's channels and outputs."""
-        if "num_channels" in self.config and len(dataset):
-            load, *_ = dataset.reading.transforms
-            self.config["num_channels"] = len(Preprocessor(load)(dataset.cases[0])["image"])
-        has_head = isinstance(getattr(network, "head", None), nn.Linear)
-        built_in = ["num_channels", "spatial_dims", *["num_outputs"] * (not has_head)]
-        changed = [name for name in built_in if self.config.get(name) != self._stated.get(name)]
-        self._network = self._rebuild(changed[0]) if changed else network
-        return self._network
+    def select(self, scores: Mapping[str, float]) -> dict[str, float]:
+        """The validation scores that the history keeps."""
+        wanted = [*self.task.headline, self.metric]
+        if self.task.is_dense and 1 < len(self.task.outputs) <= MOST_LOGGED_STRUCTURES:
+            wanted += [f"dice_{name}" for name in self.task.outputs]
+        return {f"val_{name}": value for name, value in scores.items() if name in wanted}
 
-    def _rebuild(self, changed: str) -> nn.Module:
-        for item, value in self.config.items():
-            if item not in ("network", "training") and "network_def" in referred_to(value):
-                raise InputError(
-                    f"{item} refers to @network_def, which is built before the data sets {changed}. "
-                    f"Refer to @network, or give --{changed} {self.config[changed]}."
-                )
-        return Resolved(self.config | {"bundle_root": self.source.root}, {}).build("network_def")
-
-    def check_data(self, train: CachedCases, val: CachedCases, workers: int = 0) -> None:
-        """Read all cases, test cases too, so that every problem is known before any time is spent."""
-        for split in ("train", "val"):
-            if not self.cohort.splits[split]:
-                raise InputError(f"{self.cohort.name} has no {split} cases. Add some, or change the split.")
-        test = val.with_cases(self.cohort.splits["test"])
-        check_cases(train, val, test, workers=workers)
-        preflight.describe_data(self.cohort, {"train": train, "val": val, "test": test})
-        preflight.check_validation(self.cohort, val, self.key_metric)
-        if parent := self._parent():
-            preflight.check_parent(parent, self.config, val, test)
-        self._val = val
-
-    def train(self, start: Callable[[], None], dataset: CachedCases, setup: Sequence[Any] = ()) -> None:
-        """Write the new bundle's configs, and call `start`, which runs the trainer.
-
-        Args:
-            setup: Unused. By naming `train#setup` here, a config has it evaluated once the trainer exists.
-        """
-        wait_for_all()
-        with self._claim() if rank() == 0 else nullcontext():
-            if rank() == 0:
-                self._write(dataset)
-            wait_for_all()
-            self.output = (
-                self.destination.successor if self.destination.successor.root.is_dir() else self.destination
-            )
-            try:
-                start()
-                if rank() == 0:
-                    self._store_familiarity()
-            except KeyboardInterrupt as interrupt:
-                if self.output == self.destination.in_progress():
-                    interrupt.add_note("To go on, repeat the command with --resume True.")
-                raise
-        if rank() == 0:
-            configs = [self.output.config("train"), self.output.config("evaluate")]
-            command = bundle_command(
-                "evaluation", configs, "--output_dir", str(self.output.root / "evaluation")
-            )
-            logger.info(
-                "Wrote the bundle %s. To score it on the test split:\n  %s", self.output.root, command
-            )
-
-    def keep(self, network: nn.Module, row: Mapping[str, float]) -> None:
-        """Make the weights of `network`, with the epoch's `row` of the history, the bundle's."""
-        self._network = network
-        output.remove_results(self.output)
-        save_tensors(
-            {name: tensor.cpu() for name, tensor in network.state_dict().items()}, self.output.weights
-        )
-        metadata = read_json(self.output.config("metadata"))
-        if self.validation:
-            decisions, val = self.validation.decide(
-                self.config.get("calibration_temperature", 1), self.sensitivity
-            )
-            write_validation(self.output, val, decisions.calibration_temperature)
-            self.chosen |= decisions.to_json()
-            row = {
-                **row,
-                **{f"val_{name}": value for name, value in score(val).items() if f"val_{name}" in row},
-            }
-        metadata["eval_metrics"] = {
-            name: value for name, value in row.items() if name.startswith("val_") and math.isfinite(value)
+    def keep(self, network: Network, evaluator: Validator) -> None:
+        """Take the last epoch's weights as the best, with what its validation chose."""
+        self.weights = {name: tensor.to("cpu", copy=True) for name, tensor in network.state_dict().items()}
+        chosen, self.validation = evaluator.calibrate()
+        row = self.history[-1]
+        scores = row | {
+            name: value for name, value in self.select(score(self.validation)).items() if name in row
         }
-        metadata[METADATA_KEY] |= {
-            "best_epoch": row["epoch"],
-            "key_metric": as_plain_text(self.key_metric),
-        } | ({"chosen": self.chosen} if self.chosen else {})
-        write_json(self.output.config("metadata"), metadata)
-        if self.output != self.destination:
-            output.promote(self.destination)
-            self.output = self.destination
+        self.metadata["eval_metrics"] = {
+            name: value for name, value in scores.items() if name.startswith("val_") and math.isfinite(value)
+        }
+        self.facts.update(best_epoch=row["epoch"], key_metric=as_plain_text(self.metric), chosen=chosen)
 
-    def _store_familiarity(self) -> None:
-        if self._network is None or self._val is None or not self.output.weights.is_file():
-            return
+    def finish(self, network: Network, val: CachedCases, output: Bundle | None) -> None:
+        """Store what the training cases look like to the best weights, and say how those did."""
+        if (best := self.best) is None:
+            raise InputError(f"No epoch had a finite validation {self.metric}, so no model was kept.")
         # A resumed run that found no better weights has its statistics already.
-        if not self.cohort.task.is_dense and read_familiarity(self.output) is None:
-            store_familiarity(self.output, self._network, self.cohort.splits["train"], self._val)
+        if not self.task.is_dense and not (output and read_detector(output)):
+            network = copy.deepcopy(network)
+            load_strictly(network, self.weights or read_weights(output), "The best epoch")  # type: ignore[arg-type]
+            self.detector = fit_detector(Predictor.of(self.config, self, network), val, self.train.cases)
+            if self.detector and output:
+                self.detector.write(output)
+        score_ = f"{self.metric} {best[f'val_{self.metric}']:.4f}" + " on SYNTHETIC data" * self.synthetic
+        logger.info("Kept epoch %d, with validation %s.", best["epoch"], score_)
 
-    def _parent(self) -> Bundle | None:
-        name = self.config["finetune_from"]
-        name = Resolved(self.config, {}).build("finetune_from") if is_computed(name) else name
-        return Bundle.find_parent(name)
+    def predictor(self, network: Network) -> Predictor:
+        """The best model, as it would be loaded from a saved bundle. `network` is given its weights."""
+        temperature = {"calibration_temperature": self.chosen.get("calibration_temperature", 1)}
+        items = defaults("inference") | inference_config(self.config | temperature)
+        config = Config(self.config.bundle, items, "inference", objects={"segmentation": self.task})
+        config |= {"device": self.config.settings.device}
+        network.load_state_dict(self.weights or {})
+        predictor = Predictor.of(config, self, network)
+        predictor.decisions, predictor.detector, predictor.run = (
+            Decisions.from_json(self.chosen),
+            self.detector,
+            self,
+        )
+        return predictor
 
-    def _check_output(self) -> None:
-        root = self.destination.root
-        if self.resume and self.overwrite:
-            raise InputError("resume goes on with a run and overwrite discards it. Set only one.")
-        if root.resolve() == self.source.root.resolve() and not (
-            self.resume and self.source.checkpoint.exists()
-        ):
-            raise InputError(f"output_dir {root} is the bundle that is being run. Choose another folder.")
-        if not output.is_taken(self.destination) or self.overwrite:
-            return
-        if not self.resume:
+    def write_start(self, output: Bundle) -> None:
+        """Write all that is known before the first step."""
+        write_bundle(self.config, output, self.metadata)
+        if self.parent:
+            copy_terms(self.parent, output)
+        write_learned(output, None if self.synthetic else self.train, [self.parent] if self.parent else [])
+        if not self.synthetic:
+            write_fingerprint(output, self.cohort)
+        if self.cohort.generated_split or self.config.settings.manifest or "cases" in self.config.objects:
+            write_split(output.split_file, self.cohort)
+
+    def write_best(self, output: Bundle) -> None:
+        assert self.validation is not None
+        save_tensors(self.weights, output.weights)
+        self.validation.write(output.validation_file)
+        write_temperature(Bundle(output.root), self.chosen.get("calibration_temperature", 1))
+        write_json(output.config("metadata"), self.metadata)
+
+    def _check_data(self) -> list[str]:
+        """Describe the data, and return what a reader of the results must know about it."""
+        cohort, task = self.cohort, self.cohort.task
+        for split in ("train", "val"):
+            if not cohort.splits[split]:
+                raise InputError(f"{cohort.name} has no {split} cases. Add some, or change the split.")
+        parts = {"train": self.train, "val": self.val, "test": self.val.with_cases(cohort.splits["test"])}
+        with recorded_warnings() as warnings:
+            check_cases(*parts.values(), workers=self.config.settings.num_workers)
+        caveats = anonymous(warnings, [case for part in parts.values() for case in part.cases])
+        counts = ", ".join(f"{len(part)} {split}" for split, part in parts.items())
+        summaries = {
+            split: task.summarize(part.labels().numpy()) for split, part in parts.items() if len(part)
+        }
+        table = format_table(["", *summaries], zip(task.outputs, *summaries.values(), strict=True))
+        logger.info("Data: %s, with %s cases.\nTask: %s.\n%s", cohort.name, counts, task.kind, table)
+        if cohort.unlearned:
+            logger.warning("%s", unlearned_warning(cohort.unlearned))
+        if math.isnan(score(_flawless(cohort, self.val))[self.metric]):
             raise InputError(
-                f"{root} already holds a run. Choose another --output_dir, "
-                "or add --resume True or --overwrite True."
+                f"The {len(self.val)} validation case(s) give no {self.metric}. They need differing labels, as do "
+                "the training cases."
             )
-        check_resumable(run := self.destination.in_progress(), self.config, self.cohort)
-        if self.config.get("amp") == "auto" and run.checkpoint.is_file():  # which is to keep its precision
-            self.config["amp"] = read_json(run.config("train")).get("amp", "auto")
+        if self.parent and (
+            count := sum(count_learned(self.parent, parts[name]) for name in ("val", "test"))
+        ):
+            caveats.append(leak_warning(count, "validation and test cases", "the fine-tuned model's source"))
+            logger.warning("%s", caveats[-1])
+        return [*cohort.caveats, *caveats]
 
-    @contextmanager
-    def _claim(self) -> Iterator[None]:
-        with claim(self.destination.root, "run"):
-            self._check_output()  # another run may have come and gone while the data was being read
-            output.recover(self.destination)
-            yield
+    def _describe(self, caveats: Sequence[str]) -> dict[str, Any]:
+        """The metadata of the weights that are about to be trained."""
+        cohort, config, settings = self.cohort, self.config, self.config.settings
+        data = "generated phantoms (SYNTHETIC)" if cohort.synthetic else cohort.name
+        metadata = derive_metadata(config.bundle, cohort.task, cohort.name, f"Trained on {data}.")
+        shape = collate([self.train.images(0)])["image"].shape[1:]
+        channels = (
+            settings.channels if isinstance(settings.channels, list) else self.train.cases[0].channel_names
+        )
+        # Scans differ in size, and every network takes that of its training crops.
+        describe_input(metadata, [shape[0], *(config.build("crop_size") or shape[1:])], channels)
+        backbone = config.items.get("backbone_config", {})
+        terms = [self.parent.weights_licence if self.parent else None, settings.data_licence]
+        facts = {
+            "cases": {"train": len(self.train), "val": len(self.val)},
+            "drawn_split": cohort.generated_split,
+            "grouped_by": cohort.grouped_by,
+            "caveats": list(map(as_plain_text, caveats)),
+            "target_range": cohort.task.target_range(self.train.labels().numpy()),
+            "unlearned": list(map(as_plain_text, cohort.unlearned)),
+            "backbone": {key: backbone[key] for key in ("name", "revision", "sha256") if backbone},
+            "label_tables": table_digests(cohort),
+            "weights_licence": as_plain_text(" and ".join(dict.fromkeys(filter(None, terms)))),
+        }
+        Description(metadata).facts.update(
+            {name: fact for name, fact in facts.items() if fact}, synthetic=cohort.synthetic
+        )
+        return metadata
 
-    def _write(self, dataset: CachedCases) -> None:
-        if self.resume and (run := self.destination.in_progress()).checkpoint.is_file():
-            write_json(run.config("train"), self.config)
-            if run == self.destination:
-                output.discard_successor(run)
-            return
-        run = output.start_afresh(self.destination)
-        parent = self._parent()
-        metadata = describe_run(self.source, self.cohort, dataset, self.config, parent)
-        write_bundle(self.source, run, self.config, metadata)
-        if parent:
-            copy_terms(parent, run)
-        record_learned(run, None if self.cohort.synthetic else dataset, parent)
-        if not self.cohort.synthetic:
-            write_fingerprint(run, self.cohort)
-        if self.cohort.generated_split:
-            write_split(run.split_file, self.cohort)
+    def save(self, folder: Path) -> None:
+        """Write a run that had no `output_dir` as a whole bundle."""
+        output = Bundle(folder)
+        self.write_start(output)
+        self.write_best(output)
+        output.write_history(self.history)
+        if self.detector:
+            self.detector.write(output)
+
+
+def best_epoch(history: Sequence[Mapping[str, float]], metric: str) -> Mapping[str, float] | None:
+    """The row with the best finite validation score; of equal ones, the latest."""
+    key, sign = f"val_{metric}", 1 if higher_is_better(metric) else -1
+    scored = [row for row in history if math.isfinite(row.get(key, math.nan))]
+    return max(reversed(scored), key=lambda row: sign * row[key], default=None)
+
+
+def fit_detector(predictor: Predictor, val: CachedCases, train: Sequence[Case]) -> OODDetector | None:
+    """The out-of-distribution statistics of a network, if it has features. Nothing is augmented."""
+
+    def describe(cases: Sequence[Case]) -> CaseStatistics | None:
+        chosen = np.random.default_rng(0).permutation(len(cases))[:MOST_DESCRIBED_CASES]
+        dataset = val.with_cases([cases[index] for index in sorted(chosen)], quiet=True)
+        indices = tqdm(range(len(dataset)), "Describing the data", leave=False, delay=2, disable=None)
+        found = [each.statistics for index in indices for each in predictor.step(collate([dataset[index]]))]
+        is_whole = all(each is not None and np.isfinite(each.features).all() for each in found)
+        return CaseStatistics.stack(found) if is_whole else None  # type: ignore[arg-type]
+
+    learned, held_out = describe(train), describe(val.cases)
+    if learned is None or held_out is None or not np.ptp(learned.features, axis=0).any():
+        logger.info(
+            "The network gives no features that tell cases apart, so it cannot flag unfamiliar inputs."
+        )
+        return None
+    detector = OODDetector.fit(learned, held_out)
+    logger.info(
+        "With %d validation case(s), expect %.0f%% of inputs like them to be flagged as unfamiliar.",
+        *(len(held_out.features), 100 * detector.false_alarm_rate),
+    )
+    return detector
+
+
+def _flawless(cohort: Cohort, val: CachedCases) -> Predictions:
+    true = val.labels().numpy()
+    measures = dict.fromkeys(CASE_METRICS if cohort.task.is_dense else (), np.where(true > 0, 0, np.nan))
+    ids = [case.id for case in val.cases]
+    return Predictions(
+        cohort.task, ids, np.nan_to_num(true), true, unlearned=cohort.unlearned, measures=measures
+    )

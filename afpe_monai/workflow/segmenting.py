@@ -1,232 +1,134 @@
-"""Measuring, scoring and saving each label map as an evaluator gives it. Only numbers are kept."""
+"""From a predicted label map to its case's outcome: cleaned, and then measured or scored."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import replace
 from itertools import compress
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
-from torch import nn
+import torch
+from torch import Tensor
 
-from afpe_monai.analysis.contours import Snapshot, contour_panels
-from afpe_monai.analysis.metrics import score
+from afpe_monai.analysis.contours import Snapshot
 from afpe_monai.analysis.overlap import compare_labels, keep_largest_pieces
-from afpe_monai.analysis.predictions import Predictions
-from afpe_monai.analysis.report import PlotSection, Section
-from afpe_monai.bundle.decisions import read_decisions
-from afpe_monai.bundle.folder import Bundle
-from afpe_monai.bundle.references import as_plain_text
-from afpe_monai.data.batches import Batch
+from afpe_monai.data.batches import collate
+from afpe_monai.data.dataset import CachedCases
 from afpe_monai.data.source_grid import Source
-from afpe_monai.data.writing import stem_of, write_label_map
 from afpe_monai.errors import unknown_name
-from afpe_monai.tasks import Regression, Segmentation
+from afpe_monai.networks.base import Network
+from afpe_monai.tasks import Segmentation
 from afpe_monai.tasks.segmentation import UNLABELLED
-from afpe_monai.workflow.distributed import gather
-from afpe_monai.workflow.readout import Readout, Seen, measure_sizes
-from afpe_monai.workflow.scoring import CollectPredictions
-from afpe_monai.workflow.watching import watch_certainty
+from afpe_monai.workflow.outcomes import Outcome, Segmented
+from afpe_monai.workflow.readout import Readout, measure_sizes
 
-if TYPE_CHECKING:
-    from afpe_monai.workflow.run import TrainingRun
-
-# A smaller gain in validation Dice is not worth the risk of dropping a true second piece.
+# A smaller gain in validation Dice is not worth the risk of dropping a true second component.
 LEAST_GAIN = 0.0005
+SURE = 0.9
 
 
-@dataclass
-class Segmented:
-    """What is kept of a case. `scores` and `cleaned` hold its sizes and each metric, by structure."""
+class Tally:
+    """Stands for a network in an inferer, and counts voxels over all the windows that it is given.
 
-    group: str | None
-    values: dict[str, float] = field(default_factory=dict)
-    facts: dict[str, str] = field(default_factory=dict)
-    scores: dict[str, np.ndarray] = field(default_factory=dict)
-    cleaned: dict[str, np.ndarray] = field(default_factory=dict)
-    summaries: tuple[float, float] = (np.nan, np.nan)
-    snapshot: Snapshot | None = None
-    votes: list[np.ndarray] = field(default_factory=list)
-
-
-class CollectSegmentations(CollectPredictions):
-    """What `CollectPredictions` is to the other tasks.
-
-    Args:
-        largest_piece: The structures that keep only that: all, none, those named, or "auto".
-        tolerance: That of surface Dice.
-        folder: Where the label maps go, if anywhere.
-        readout: Turns the labels of a case without true ones into numbers.
-        bundle: The trained bundle, which knows what "auto" chose.
-        run: In its place while training. "auto" then chooses anew at each validation.
+    Attributes:
+        certainty: The foreground voxels with a probability over `SURE`, and all of them.
+        votes: For an ensemble, each structure's voxels by all members, and by any.
     """
 
-    task: Segmentation
+    def __init__(self, network: Network, counts_certainty: bool) -> None:
+        self.network, self.counts_certainty = network, counts_certainty
+        self.certainty, self.votes = np.zeros(2), np.zeros((2, 1))
 
-    def __init__(
-        self,
-        task: Segmentation,
-        synthetic: bool = False,
-        scored: bool = True,
-        unlearned: Sequence[str] = (),
-        *,
-        largest_piece: bool | str | Sequence[str] = False,
-        tolerance: float = 2.0,
-        folder: Path | None = None,
-        readout: Readout | None = None,
-        bundle: Bundle | None = None,
-        run: "TrainingRun | None" = None,
-    ) -> None:
-        super().__init__(
-            task, synthetic, scored, unlearned, decisions=read_decisions(bundle) if bundle else None
-        )
-        self.folder, self.readout, self.run = folder, readout or Readout(), run
-        # Distances take longer than all the rest, and most runs choose their epoch by Dice.
-        self.tolerance = None if run and run.key_metric.startswith(("dice", "mae")) else tolerance
-        self._certainty: list[np.ndarray] = []
-        self.chooses = largest_piece == "auto" and run is not None
-        if largest_piece == "auto":
-            largest_piece = bundle.chosen.get("largest_piece", []) if bundle else []
-        if isinstance(largest_piece, bool):
-            largest_piece = task.outputs * largest_piece
-        names = [str(name).strip() for name in largest_piece]
-        for name in set(names) - set(task.outputs):
-            raise unknown_name("structure", name, task.outputs)
-        self.one_piece = [task.channels.index(name) for name in names]
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.network, name)
 
-    @contextmanager
-    def watching(self, network: nn.Module) -> Iterator[None]:
-        wanted = self.readout.needs_certainty and not self.scored
-        with (
-            super().watching(network),
-            watch_certainty(network, self._certainty) if wanted else nullcontext(),
-        ):
-            yield
-
-    def add(self, batch: Batch, outputs: Any, features: None = None) -> None:  # type: ignore[override]
-        """`outputs` are the labels `(times, rows, columns, slices)` of one case."""
-        source, case = Source(**batch["source"][0]), Segmented(batch["group"][0])
-        labels = np.stack([_clean(stack, source, self.one_piece) for stack in outputs])
-        write_more = None
-        if self.scored:
-            self._score(case, labels[0], source, batch)
-        else:
-            sure, marked = np.sum([np.zeros(2), *self._certainty], axis=0)
-            reading = self.readout.read(
-                self.task, labels, source, Seen(_first_stack(batch), sure / max(marked, 1))
+    def __call__(self, image: Tensor, **geometry: Tensor) -> Tensor:
+        logits, _, members = self.network.predict(image, **geometry)
+        if self.counts_certainty:
+            probability, labels = logits.softmax(dim=1).max(dim=1)
+            self.certainty += [int((probability[labels > 0] > SURE).sum()), int(labels.count_nonzero())]
+        if members is not None:
+            labels = members.max(dim=1).indices.flatten(0, -2).T
+            by_any = torch.zeros(logits.shape[1], labels.shape[1], dtype=torch.uint8, device=labels.device)
+            by_all = labels[0][(labels == labels[0]).all(dim=0)].bincount(minlength=len(by_any))
+            self.votes = (
+                self.votes
+                + torch.stack([by_all, by_any.scatter_(0, labels, 1).sum(dim=1)])[:, 1:].cpu().numpy()
             )
-            case.values, case.facts["note"], write_more = reading
-        if self.folder is not None:
-            file = write_label_map(labels, source, self.task, Path(self.folder))
-            case.facts["segmentation"] = file.name
-            if write_more:
-                write_more(file.with_name(stem_of(file)))
-        case.votes, self._votes[:], self._certainty[:] = list(self._votes), [], []
-        self._cases[batch["id"][0]] = case
+        return logits
 
-    def case_appearances(self) -> None:
-        return None
-
-    def _at(self, temperature: float) -> Predictions:
-        cases: list[Segmented] = list(self._cases.values())
-        facts = {name: [case.facts.get(name, "") for case in cases] for name in ("segmentation", "note")}
-        common: dict[str, Any] = {
-            "groups": [case.group or "" for case in cases] if any(case.group for case in cases) else None,
-            "synthetic": self.synthetic,
-            "unlearned": self.unlearned,
-            "facts": {name: cells for name, cells in facts.items() if any(cells)},
-        }
-        if self.scored:
-            scores = {name: np.array([case.scores[name] for case in cases]) for name in cases[0].scores}
-            sizes = scores.pop("predicted"), scores.pop("true")
-            return Predictions(self.task, list(self._cases), *sizes, measures=scores, **common)
-        columns = tuple(dict.fromkeys(name for case in cases for name in case.values))
-        values = np.array([[case.values.get(name, np.nan) for name in columns] for case in cases], np.float32)
-        return Predictions(
-            Regression(columns), list(self._cases), values.reshape(len(cases), len(columns)), **common
-        )
-
-    def derived(self) -> dict[str, Predictions]:
-        summaries = np.array([case.summaries for case in self._cases.values()])
-        return dict(self.readout.derive(self.predictions(), summaries))
-
-    def sections(self) -> list[Section]:
-        dice = {name: case.scores["dice"] for name, case in self._cases.items()}
-        ranked = sorted(
-            (float(np.nanmean(each)), name) for name, each in dice.items() if np.isfinite(each).any()
-        )
-        if not ranked:
-            return []
-        shown = {"Best": ranked[-1], "Median": ranked[len(ranked) // 2], "Worst": ranked[0]}
-        titled = [
-            (f"{rank}, Dice {mean:.3f}: {name}", self._cases[name].snapshot)
-            for rank, (mean, name) in shown.items()
-        ]
-        note = "Solid lines are predicted, and dotted ones true. Each is the slice in which they cover most."
-        return [PlotSection("Contours", contour_panels(titled, self.task.outputs), note)]
-
-    def _score(self, case: Segmented, stack: np.ndarray, source: Source, batch: Batch) -> None:
-        true = source.read_reference()
-        case.scores = self._compare(stack, true, source)
-        if self.chooses:
-            case.cleaned = self._compare(
-                _clean(stack, source, range(1, len(self.task.channels))), true, source
-            )
-        if self.run is None:
-            predicted, known = (self.readout.summarize(self.task, each, source) for each in (stack, true))
-            case.summaries = predicted, known
-            snapshot = Snapshot.of(_first_stack(batch), stack, true, source.spacing)
-            case.snapshot = snapshot.transposed() if source.is_volume else snapshot
-
-    def _compare(self, stack: np.ndarray, true: np.ndarray, source: Source) -> dict[str, np.ndarray]:
-        stack = np.where(true == UNLABELLED, 0, stack)
-        sizes = {
-            "predicted": measure_sizes(self.task, stack, source),
-            "true": measure_sizes(self.task, true, source),
-        }
-        pair = (stack, true) if source.is_volume else (stack[..., 0], true[..., 0])
-        return sizes | compare_labels(
-            *pair, len(self.task.outputs), source.spacing[: pair[0].ndim], self.tolerance
-        )
-
-    def _collect(self, engine: Any) -> None:
-        self.add(engine.state.batch, engine.state.output["pred"].numpy())
-
-    def _finish(self, engine: Any) -> None:
-        if not self.scored:
-            return
-        self._cases = {name: case for part in gather(self._cases) for name, case in part.items()}
-        if self.chooses and self.run:
-            self.run.chosen["largest_piece"] = list(map(as_plain_text, self._choose_pieces()))
-        measured, engine.state.collector = self.predictions(), self
-        scores = score(measured)
-        engine.state.metrics = {
-            name: value
-            for name, value in scores.items()
-            if name.partition("_")[0] in (*measured.measures, "mae")
-        }
-
-    def _choose_pieces(self) -> list[str]:
-        """The structures whose Dice gains from the clean-up. Their scores become those with it."""
-        cases: list[Segmented] = list(self._cases.values())
-        gains = np.array([case.cleaned["dice"] - case.scores["dice"] for case in cases])
-        helps = np.nansum(gains, axis=0) > LEAST_GAIN * np.isfinite(gains).sum(axis=0)
-        for case in cases:
-            case.scores = {
-                name: np.where(helps, case.cleaned[name], raw) for name, raw in case.scores.items()
-            }
-        return list(compress(self.task.outputs, helps))
+    @property
+    def disagreement(self) -> np.ndarray | None:
+        """Of the voxels that any member gives a structure, the share that not all of them do."""
+        by_all, by_any = self.votes
+        return (by_any - by_all) / by_any.clip(1e-9) if hasattr(self.network, "members") else None
 
 
-def _first_stack(batch: Batch) -> np.ndarray:
-    return np.atleast_3d(batch["image"][0, 0].cpu().numpy())
+def class_indices(task: Segmentation, structures: bool | Sequence[str]) -> list[int]:
+    """Of all structures, of none, or of those named."""
+    names = (
+        task.outputs * structures if isinstance(structures, bool) else [str(n).strip() for n in structures]
+    )
+    for name in set(names) - set(task.outputs):
+        raise unknown_name("structure", name, task.outputs)
+    return [task.channels.index(name) for name in names]
 
 
-def _clean(stack: np.ndarray, source: Source, places: Sequence[int]) -> np.ndarray:
-    if not places:
+def keep_largest(stack: np.ndarray, source: Source, classes: Sequence[int]) -> np.ndarray:
+    """Only the largest connected component of these classes: in a volume, or in each frame."""
+    if not classes:
         return stack
     if source.is_volume:
-        return keep_largest_pieces(stack, places)
-    frames = np.stack([keep_largest_pieces(frame, places) for frame in np.moveaxis(stack, -1, 0)])
-    return np.moveaxis(frames, 0, -1)
+        return keep_largest_pieces(stack, classes)
+    return np.stack([keep_largest_pieces(frame, classes) for frame in np.moveaxis(stack, -1, 0)], axis=-1)
+
+
+def scored(
+    outcome: Outcome, task: Segmentation, stack: np.ndarray, source: Source, tolerance: float | None
+) -> Outcome:
+    """`outcome` with the sizes and the scores of `stack`. Without a `tolerance`, no distance is measured."""
+    true = source.read_reference()
+    known = np.where(true == UNLABELLED, 0, stack)
+    pair = (stack, true) if source.is_volume else (stack[..., 0], true[..., 0])
+    return replace(
+        outcome,
+        true=measure_sizes(task, true, source),
+        values=dict(zip(task.columns, measure_sizes(task, known, source).tolist(), strict=True)),
+        scores=compare_labels(*pair, len(task.outputs), source.spacing[: pair[0].ndim], tolerance),
+    )
+
+
+def for_report(
+    outcome: Outcome, task: Segmentation, found: Segmented, readout: Readout, tolerance: float
+) -> Outcome:
+    """`outcome` with all its scores, a slice to show, and what `readout` derives further scores from."""
+    stack, source, true = found.labels[0], found.source, found.source.read_reference()
+    predicted, known = (readout.summarize(task, each, source) for each in (stack, true))
+    snapshot = Snapshot.of(found.image, stack, true, source.spacing)
+    snapshot = snapshot.transposed() if source.is_volume else snapshot
+    return scored(
+        replace(outcome, summaries=(predicted, known), snapshot=snapshot), task, stack, source, tolerance
+    )
+
+
+def single_component_structures(task: Segmentation, *datasets: CachedCases) -> list[str]:
+    """The structures that no label map of these data sets has in several connected components."""
+    classes = set(range(1, len(task.channels)))
+    for source in (
+        Source(**collate([each[row]])["source"][0]) for each in datasets for row in range(len(each))
+    ):
+        true = source.read_reference()
+        classes -= set(np.unique(true[keep_largest(true, source, sorted(classes)) != true]).tolist())
+    return [task.channels[index] for index in sorted(classes)]
+
+
+def choose_components(task: Segmentation, outcomes: Sequence[Outcome]) -> tuple[list[str], list[Outcome]]:
+    """The structures whose Dice gains from keeping their largest component, and the outcomes with that."""
+    pairs = [(each, each.cleaned or each) for each in outcomes]
+    gains = np.array([cleaned.scores["dice"] - raw.scores["dice"] for raw, cleaned in pairs])
+    helps = np.nansum(gains, axis=0) > LEAST_GAIN * np.isfinite(gains).sum(axis=0)
+    chosen = []
+    for raw, cleaned in pairs:
+        sizes = np.where(helps, [*cleaned.values.values()], [*raw.values.values()]).tolist()
+        scores = {name: np.where(helps, cleaned.scores[name], own) for name, own in raw.scores.items()}
+        chosen.append(replace(raw, values=dict(zip(task.columns, sizes, strict=True)), scores=scores))
+    return list(compress(task.outputs, helps)), chosen

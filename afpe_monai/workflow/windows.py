@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
-from typing import Any
 
 import torch
 from monai.inferers import Inferer, sliding_window_inference
@@ -12,29 +11,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from afpe_monai.errors import InputError
-from afpe_monai.workflow.steps import PrepareBatch
 
 # For a network that takes any size: the widest window, and how many training crops deep one is.
 WIDEST_WINDOW = 320
 CROPS_DEEP = 3
 FRAMES_AT_ONCE = 8
-
-
-class PrepareStack(PrepareBatch):
-    """Also tells `SegmentWindows` the rows and columns of the file's own grid."""
-
-    def __call__(
-        self, batchdata: dict[str, Any], *arguments: Any, **options: Any
-    ) -> tuple[Any, Any, tuple, dict]:
-        if len(set(batchdata["id"])) > 1:
-            raise InputError("Scans are segmented one at a time. Give their loader a batch_size of 1.")
-        image, label, _, geometry = super().__call__(batchdata, *arguments, **options)
-        return (
-            image,
-            label,
-            (),
-            {"spacing": geometry["spacing"], "plane": batchdata["source"][0]["shape"][:2]},
-        )
 
 
 @dataclass

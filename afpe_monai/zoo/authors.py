@@ -12,10 +12,10 @@ import torch
 from monai.bundle import ConfigParser
 from torch import Tensor
 
-from afpe_monai.bundle.derive import write_bundle
+from afpe_monai.bundle.config import resolve
 from afpe_monai.bundle.folder import Bundle, shipped_bundles
-from afpe_monai.bundle.metadata import derive_metadata
 from afpe_monai.bundle.weights import load_strictly
+from afpe_monai.bundle.writing import derive_metadata, write_bundle
 from afpe_monai.encodings.fourier import fourier_features
 from afpe_monai.errors import InputError, missing_extra, unknown_name
 from afpe_monai.files import read_json
@@ -96,7 +96,9 @@ def import_checkpoint(file: Path | None, name: str | None, output: Path, heads: 
     provenance = f"Trained on {data} with the encoding {encoding} by the paper's authors; from {file.name}."
     with atomic_folder(output) as scratch:
         bundle = Bundle(scratch)
-        write_bundle(source, bundle, config, derive_metadata(source, source.task, data, provenance))
+        write_bundle(
+            resolve(source, merged=config), bundle, derive_metadata(source, source.task, data, provenance)
+        )
         save_tensors(network.state_dict(), bundle.weights)
     logger.info("Wrote the bundle %s: %s with the encoding %s.", output, source.name, encoding)
 

@@ -22,8 +22,8 @@ from afpe_monai.networks.encoder import Encoder
 from afpe_monai.networks.ensemble import Ensemble, PlainEnsemble
 from afpe_monai.networks.plain import PlainNetwork
 from afpe_monai.tensor_files import save_tensors
-from afpe_monai.workflow.results import SYNTHETIC_WARNING
-from afpe_monai.zoo.predictor import Predictor
+from afpe_monai.workflow.caveats import SYNTHETIC_WARNING
+from afpe_monai.workflow.predictor import Predictor
 
 logger = logging.getLogger(__name__)
 
@@ -170,7 +170,7 @@ def _example_inputs(predictor: Predictor, variant: int) -> Inputs:
     if (
         "spacing" in inputs
         and any(isinstance(part, Encoder) for part in predictor.network.modules())
-        and predictor.resolved.config.get("anisotropy", 1) > 1
+        and (predictor.config.settings.anisotropy or 1) > 1
     ):
         inputs["origin"] = -8 * inputs["spacing"].flip(0)
     return inputs

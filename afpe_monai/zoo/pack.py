@@ -10,18 +10,18 @@ from typing import Any
 
 from monai.bundle import ConfigParser
 
-from afpe_monai.bundle.familiarity import read_familiarity
 from afpe_monai.bundle.folder import Bundle, shipped_bundles
-from afpe_monai.bundle.references import is_computed
+from afpe_monai.bundle.ood import read_detector
 from afpe_monai.bundle.settings import settings_with
+from afpe_monai.bundle.syntax import is_computed
 from afpe_monai.errors import InputError, list_problems
 from afpe_monai.files import atomic_path, read_json, write_json, write_text
 from afpe_monai.versioning import check_format, stamp
-from afpe_monai.workflow.results import SYNTHETIC_WARNING
+from afpe_monai.workflow.caveats import SYNTHETIC_WARNING
+from afpe_monai.workflow.predictor import load_bundle
 from afpe_monai.zoo.archive import CHECKSUM_SUFFIX, INDEX_NAME, checksum, write_archive
 from afpe_monai.zoo.folders import check_nothing_is_lost, files_in, holds, write_folder
 from afpe_monai.zoo.hub_card import CARD_NAME, hub_card
-from afpe_monai.zoo.predictor import load_bundle
 
 logger = logging.getLogger(__name__)
 
@@ -105,7 +105,7 @@ def _unpack_for_hub(folder: Path, contents: dict[str, bytes], card: bytes, overw
 
 def public_contents(bundle: Bundle) -> dict[str, bytes]:
     """The bundle's public files, with no path of this computer in their settings."""
-    stale = None if read_familiarity(bundle) else bundle.familiarity_file
+    stale = None if read_detector(bundle) else bundle.ood_file
     return {
         name: _public_config(path, bundle) if name.startswith("configs/") else path.read_bytes()
         for name, path in files_in(bundle.root).items()

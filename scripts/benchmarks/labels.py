@@ -12,8 +12,8 @@ import nibabel
 import numpy as np
 from common import print_header, print_row, race
 
+from afpe_monai.workflow.inference import predict
 from afpe_monai.zoo.feret import measure_feret
-from afpe_monai.zoo.predict import predict
 
 COUNTS = (3, 117)
 CELLS = 5  # Along each axis, with an ellipsoid in each.

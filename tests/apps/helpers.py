@@ -9,7 +9,7 @@ import torch
 from afpe_monai.analysis.predictions import Predictions
 from afpe_monai.cli import main
 from afpe_monai.files import read_json, write_json
-from afpe_monai.zoo.predictor import Predictor
+from afpe_monai.workflow.predictor import Predictor
 
 COMMAND = Path(sys.executable).with_name("afpe-monai")
 REASON = "is not in Hounsfield units"

@@ -13,7 +13,7 @@ from afpe_monai.analysis.predictions import read_predictions
 from afpe_monai.files import read_json
 from afpe_monai.tables import read_table, write_table
 from afpe_monai.workflow import Bundle
-from afpe_monai.zoo.predictor import Predictor
+from afpe_monai.workflow.predictor import Predictor
 from tests.backbones import save_backbone
 from tests.data.readers.builders import write_nifti
 from tests.experiments.killing import kill_midway, stalling_overlay

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from sklearn.covariance import LedoitWolf
 
-from afpe_monai.bundle.familiarity import Appearance, Familiarity
+from afpe_monai.bundle.ood import Appearance, Familiarity
 
 
 def cases(features, size=np.nan, spacing=np.nan, input_spacing=None):

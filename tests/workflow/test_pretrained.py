@@ -13,7 +13,7 @@ from PIL import Image
 
 from afpe_monai import InputError, Predictor, load_bundle
 from afpe_monai.analysis.predictions import read_predictions
-from afpe_monai.bundle.resolve import resolve
+from afpe_monai.bundle.config import resolve
 from afpe_monai.data.batches import collate, geometry_of
 from afpe_monai.data.features import CachedFeatures
 from afpe_monai.experiments.grid import list_variants

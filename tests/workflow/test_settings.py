@@ -13,8 +13,8 @@ import torch
 from monai.bundle import run
 
 from afpe_monai import InputError, Predictor
+from afpe_monai.bundle.config import resolve
 from afpe_monai.bundle.folder import Bundle, shipped_bundles
-from afpe_monai.bundle.resolve import resolve
 from afpe_monai.bundle.settings import SCHEMA, SETTINGS
 from afpe_monai.cli import main
 from afpe_monai.data import load_cohort

@@ -2,13 +2,13 @@ import math
 
 import pytest
 import torch
+from afpe_monai.workflow.history import best_epoch
 from ignite.engine import Engine
 from torch import nn
 
 from afpe_monai import AFPEViT
 from afpe_monai.tasks import Multilabel, Regression
 from afpe_monai.workflow import AverageWeights, Schedule, TaskLoss, ToPredictiond, parameter_groups
-from afpe_monai.workflow.history import best_epoch
 
 
 @pytest.mark.parametrize(("metric", "epoch"), [("r2", 3), ("auroc", 3), ("mae", 2), ("rmse", 2)])

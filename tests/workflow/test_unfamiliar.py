@@ -8,16 +8,16 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
+from afpe_monai.workflow.features import infer_with_features
 from monai.inferers import SimpleInferer
 from torch import nn
 
 from afpe_monai import Predictor, load_bundle
-from afpe_monai.bundle.familiarity import read_familiarity
+from afpe_monai.bundle.ood import read_detector
 from afpe_monai.data.cases import Case
 from afpe_monai.files import write_json
 from afpe_monai.tables import read_table
 from afpe_monai.workflow import Bundle, TrainingRun, familiarize
-from afpe_monai.workflow.features import infer_with_features
 from tests.bundle_maker import make_bundle
 from tests.data.readers import builders
 from tests.runs import evaluate, infer, train
@@ -109,7 +109,7 @@ def test_the_statistics_are_of_the_kept_weights(manifest, new, tmp_path, monkeyp
         "--embeddings",
         "e.npz",
     )
-    stored = torch.load(bundle.familiarity_file, weights_only=True)
+    stored = torch.load(bundle.ood_file, weights_only=True)
     assert all(isinstance(value, torch.Tensor) for value in stored.values())
     np.testing.assert_allclose(stored["mean"], np.load("e.npz")["features"].mean(axis=0), atol=1e-5)
     np.testing.assert_allclose(stored["size_range"], [np.multiply(SHAPE, SPACING)] * 2, rtol=1e-5)
@@ -117,21 +117,21 @@ def test_the_statistics_are_of_the_kept_weights(manifest, new, tmp_path, monkeyp
 
 
 def test_resuming_a_finished_run_makes_up_for_missing_statistics(trained, copy, manifest):
-    copy.familiarity_file.unlink()
+    copy.ood_file.unlink()
     train_on(manifest, copy.root, resume=True)
     assert copy.weights.read_bytes() == trained.weights.read_bytes()
-    assert copy.familiarity_file.read_bytes() == trained.familiarity_file.read_bytes()
+    assert copy.ood_file.read_bytes() == trained.ood_file.read_bytes()
 
 
 def test_new_weights_remove_the_old_statistics(copy, manifest, monkeypatch):
     monkeypatch.setattr(TrainingRun, "_store_familiarity", lambda _: None)
     train_on(manifest, copy.root, overwrite=True, seed=1)
-    assert not copy.familiarity_file.exists()
+    assert not copy.ood_file.exists()
 
 
 def test_only_some_cases_of_a_large_split_are_looked_at(manifest, tmp_path, monkeypatch):
     monkeypatch.setattr(familiarize, "MOST_CASES", 7)
-    stored = read_familiarity(train_on(manifest, tmp_path / "run", epochs=1))
+    stored = read_detector(train_on(manifest, tmp_path / "run", epochs=1))
     assert (len(stored.components), stored.false_alarm_rate) == (7, 1 / 8)
 
 
@@ -153,9 +153,9 @@ def test_statistics_travel_with_their_weights_alone(copy, new, tmp_path, caplog)
 
 
 def test_a_newer_or_damaged_file_is_refused(copy, new):
-    torch.save(torch.load(copy.familiarity_file) | {"format_version": torch.tensor(2)}, copy.familiarity_file)
+    torch.save(torch.load(copy.ood_file) | {"format_version": torch.tensor(2)}, copy.ood_file)
     assert "format version 2" in refusal("predict", copy.root, new)
-    builders.cut(copy.familiarity_file, 0.5)
+    builders.cut(copy.ood_file, 0.5)
     assert "delete it to go without the flag" in refusal("predict", copy.root, new)
 
 

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import afpe_monai
+from afpe_monai.workflow.predictor import Predictor
 from afpe_monai.zoo import export
-from afpe_monai.zoo.predictor import Predictor
 from tests.bundle_maker import make_bundle
 from tests.data.readers.builders import numbered_volume, write_nifti
 from tests.zoo.commands import refusal, run

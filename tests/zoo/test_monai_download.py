@@ -11,7 +11,7 @@ import torch
 from monai.bundle import scripts
 
 from afpe_monai.errors import find_input_error
-from afpe_monai.zoo.predictor import Predictor
+from afpe_monai.workflow.predictor import Predictor
 from tests.bundle_maker import make_bundle
 from tests.data.readers.builders import numbered_volume, write_nifti
 from tests.zoo.commands import run

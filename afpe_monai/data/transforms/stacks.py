@@ -18,9 +18,8 @@ from afpe_monai.data.masks import bounding_box
 from afpe_monai.data.readers.guards import MAX_VOXELS, format_shape
 from afpe_monai.data.readers.planes import is_picture, read_label_picture
 from afpe_monai.data.scan import Scan
-from afpe_monai.data.scans import MASK
 from afpe_monai.data.source_grid import Source, stack_order
-from afpe_monai.data.structures import place_values
+from afpe_monai.data.structures import place_values, read_label_map
 from afpe_monai.data.transforms.base import ImageTransform, Sample, aligned, name_of, take, with_pixels
 from afpe_monai.data.transforms.cropping import place_labels
 from afpe_monai.data.transforms.resampling import compact, resize_planes
@@ -125,7 +124,7 @@ def read_class_indices(
     if source.timestamps is not None:
         raise InputError(f"{name_of(sample)} is a video. To train, save its labelled frames as 2D images.")
     if source.is_volume:
-        label_map = LabelMap(aligned(MASK.load(path), image), str(path))
+        label_map = LabelMap(aligned(read_label_map(path, task), image), str(path))
         values, names = place_labels(label_map, image, sample).transpose(order), label_map.label_names
     else:
         values, names = _read_label_image(path, source, sample), {}

@@ -15,7 +15,7 @@ from afpe_monai.data.readers.guards import reading
 from afpe_monai.data.readers.series import series_headers
 from afpe_monai.data.scans import ScanType
 from afpe_monai.errors import InputError
-from afpe_monai.zoo.predictor import Predictor
+from afpe_monai.workflow.predictor import Predictor
 
 logger = logging.getLogger(__name__)
 

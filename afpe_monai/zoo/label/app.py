@@ -21,9 +21,9 @@ from afpe_monai.errors import InputError, unknown_name
 from afpe_monai.files import cache_root, write_text
 from afpe_monai.terminal import quiet_libraries
 from afpe_monai.version import __version__
+from afpe_monai.workflow.predictor import Predictor
 from afpe_monai.zoo.label import access
 from afpe_monai.zoo.label.task import BundleTask
-from afpe_monai.zoo.predictor import Predictor
 from afpe_monai.zoo.serving import RESEARCH_ONLY
 
 server.add_middleware(access.Guard)

@@ -18,8 +18,8 @@ from afpe_monai.analysis.predictions import Predictions
 from afpe_monai.bundle.settings import check_value
 from afpe_monai.data.cases import Case
 from afpe_monai.errors import InputError
-from afpe_monai.workflow.results import SYNTHETIC_WARNING
-from afpe_monai.zoo.predictor import Predictor
+from afpe_monai.workflow.caveats import SYNTHETIC_WARNING
+from afpe_monai.workflow.predictor import Predictor
 from afpe_monai.zoo.serving import RESEARCH_ONLY, predict_with_warnings, segment_numbers
 
 FORMAT_VERSION = 1

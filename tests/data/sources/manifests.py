@@ -3,6 +3,8 @@
 import math
 from collections import Counter
 
+from afpe_monai.data import load_cohort
+
 
 def manifest(columns, rows):
     return f"image,{columns}\n" + "".join(f"{index}.png,{row}\n" for index, row in enumerate(rows))
@@ -32,3 +34,7 @@ def marks(cohort):
     return " ".join(
         "".join("?" if math.isnan(v) else f"{v:g}" for v in case.target) for case in cases(cohort)
     )
+
+
+def load_label_maps(dataset_dir=None, **settings):
+    return load_cohort("volume", dataset_dir, segment=True, **settings)

@@ -5,13 +5,13 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from afpe_monai.data import load_cohort, load_label_maps
+from afpe_monai.data import load_cohort
 from afpe_monai.data.folds import make_folds
 from afpe_monai.data.sources.columns import names_label_maps
 from afpe_monai.data.structures import place_values, read_label_map
 from afpe_monai.errors import InputError
 from afpe_monai.tasks import Segmentation, build_task
-from tests.data.sources.manifests import cases, marks, parts_of, touch
+from tests.data.sources.manifests import cases, load_label_maps, marks, parts_of, touch
 
 HEART = Segmentation(("rv", "myocardium", "lv"), (1, 2, 3))
 DISC = np.hypot(*np.indices((64, 64)) - 31.5) < 20

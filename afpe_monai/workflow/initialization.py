@@ -1,68 +1,88 @@
-"""Fitting a network to the data that it is about to learn."""
+"""The network that a training starts with: a head for its task, a backbone, or another bundle's weights."""
 
 import logging
-from pathlib import Path
-from typing import TYPE_CHECKING
+import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from afpe_monai.bundle.folder import METADATA_KEY, Bundle
-from afpe_monai.bundle.metadata import training_crop
+from afpe_monai.bundle.config import Config
+from afpe_monai.bundle.folder import Bundle
 from afpe_monai.bundle.weights import load_strictly, read_weights
 from afpe_monai.data.batches import collate, geometry_of
 from afpe_monai.data.dataset import CachedCases
+from afpe_monai.data.features import CachedFeatures
 from afpe_monai.errors import InputError
-from afpe_monai.networks.backbone import find_backbone
+from afpe_monai.files import read_json
+from afpe_monai.networks.backbone import Backbone, find_backbone
 from afpe_monai.networks.base import Network
-from afpe_monai.networks.plain import PlainNetwork, adapt
+from afpe_monai.networks.hub import load_backbone
+from afpe_monai.networks.plain import PlainNetwork
+from afpe_monai.networks.slices import AFPESliceViT
+from afpe_monai.tables import class_key
 from afpe_monai.tasks import Task
-from afpe_monai.tasks.cells import class_key
-from afpe_monai.workflow.pretrained import start_backbone
-
-if TYPE_CHECKING:
-    from afpe_monai.workflow.run import TrainingRun
 
 logger = logging.getLogger(__name__)
 
+STANDARDIZED_CASES = 128
 
-def fit_to_data(
-    network: nn.Module,
-    task: Task,
-    dataset: CachedCases,
-    finetune_from: str | Path | None = None,
-    match_targets: bool = True,
-    device: torch.device | str = "cpu",
-    run: "TrainingRun | None" = None,
-    backbone: str | Path | None = None,
-) -> nn.Module:
-    """Give `network` a head for `task`, and the weights of `finetune_from`, if any.
+
+def initialize(network: Network, config: Config, task: Task, dataset: CachedCases) -> None:
+    """Give `network` a head for `task`, and the weights of its backbone or of `finetune_from`.
 
     A regression's bias starts at the mean target. With `match_targets` its weights are also scaled to the
-    targets' spread, and a multi-label head starts at each label's prevalence. With `run`, a network whose
-    config refers to `num_channels` or `num_outputs` is built again for the data's. A network with a
-    pretrained backbone gets the weights of the hub name or folder `backbone`.
+    targets' spread, and a multi-label head starts at each label's prevalence.
     """
-    fitted = adapt(run.size_network(network, dataset) if run else network)
-    fitted.reset_classifier(len(task.channels))
-    if run and isinstance(fitted, PlainNetwork):
-        _try_out(fitted, task, dataset, training_crop(run.config) if task.is_dense else [])
-    head = fitted.get_classifier()
+    settings = config.settings
+    network.reset_classifier(len(task.channels))
+    if isinstance(network, PlainNetwork):
+        _try_out(network, task, dataset, config.build("crop_size") or [])
+    head = network.get_classifier()
     if head is not None and head.bias is not None and head.out_features == len(task.outputs):
         with torch.no_grad():
-            task.start_head(head, dataset.labels(), match_targets)
-    parent = Bundle.find_parent(finetune_from)
-    if pretrained := find_backbone(fitted):
-        start_backbone(pretrained, backbone, parent)
+            task.start_head(head, dataset.labels(), settings.match_targets)
+    parent = Bundle.find_parent(settings.finetune_from)
+    if backbone := find_backbone(network):
+        _start_backbone(backbone, settings.backbone, parent)
     if parent:
-        _take_over(fitted, task, parent)
-    return fitted.to(device)
+        _take_over(network, task, parent)
+
+
+@torch.no_grad()
+def standardize_features(network: nn.Module, dataset: CachedCases) -> None:
+    """Fit the scaling of a backbone's features to training cases. A fine-tuned network keeps its own."""
+    if not isinstance(network, AFPESliceViT) or network.feature_mean.any():
+        return
+    tokens = []
+    for index in range(0, len(dataset), math.ceil(len(dataset) / STANDARDIZED_CASES)):
+        image = collate([dataset[index]])["image"].to(network.feature_mean.device)
+        features = image if isinstance(dataset, CachedFeatures) else network.extract(image)
+        tokens.append(features.movedim(1, -1).flatten(0, -2))
+    network.standardize(torch.cat(tokens))
+
+
+def _start_backbone(backbone: Backbone, source: str | None, parent: Bundle | None) -> None:
+    """Load the weights of `source`, unless they come with those of a `parent` that is fine-tuned."""
+    if parent is None:
+        load_backbone(backbone, source)
+    elif (theirs := read_json(parent.config("train")).get("backbone_config")) is None:
+        raise InputError(f"{parent.root.name} has no pretrained backbone. Fine-tune it without the overlay.")
+    elif theirs["sha256"] != backbone.config["sha256"]:
+        raise InputError(f"{parent.root.name} started from {theirs['name']}. Give that as --backbone.")
+    logger.info(
+        "Backbone: %s, revision %s. %s",
+        backbone.config["name"],
+        backbone.config["revision"] or f"unknown (SHA-256 {backbone.config['sha256'][:12]})",
+        "It is frozen, so images are not augmented." if backbone.frozen else "Its last blocks learn.",
+    )
 
 
 def _try_out(network: PlainNetwork, task: Task, dataset: CachedCases, crop: list[int]) -> None:
     """Say in one line why a network from elsewhere does not fit, or what it goes without."""
     name, batch = type(network.module).__name__, collate([dataset[0]])
-    image, geometry = batch["image"][(..., *map(slice, crop))], geometry_of(batch)
+    region: Any = (..., *map(slice, crop))
+    image, geometry = batch["image"][region], geometry_of(batch)
     with torch.no_grad():
         output = network.eval()(image, **geometry)
     if output.shape[1:] != (len(task.channels), *(image.shape[2:] if task.is_dense else ())):
@@ -75,7 +95,7 @@ def _try_out(network: PlainNetwork, task: Task, dataset: CachedCases, crop: list
 
 
 def _take_over(network: Network, task: Task, source: Bundle) -> None:
-    if "members" in source.metadata[METADATA_KEY]:
+    if "members" in source.facts:
         raise InputError(f"{source.root} is an ensemble. Fine-tune from the bundle of one of its folds.")
     weights, own = dict(read_weights(source)), network.state_dict(keep_vars=True)
     head = (_last_convolution(network, task) if task.is_dense else network.get_classifier()) or nn.Identity()

@@ -1,7 +1,12 @@
-"""What a bundle's training cases looked like, and whether a new case is far from them."""
+"""Out-of-distribution detection: whether a case lies far from those of training.
+
+Features are compared by their Mahalanobis distance (Lee et al., NeurIPS 2018), under the shrunk covariance of
+Ledoit and Wolf (2004). Size and spacing are compared with their range.
+"""
 
 import logging
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import NamedTuple, Self
 
@@ -11,6 +16,7 @@ from sklearn.covariance import ledoit_wolf_shrinkage
 from sklearn.decomposition import PCA
 
 from afpe_monai.bundle.folder import Bundle
+from afpe_monai.data.batches import Batch
 from afpe_monai.errors import InputError
 from afpe_monai.files import file_sha256
 from afpe_monai.tensor_files import load_tensors, save_tensors
@@ -25,7 +31,7 @@ ROUNDING = 1.001  # The validation case that sets the threshold passes on any de
 FAR_FACTORS = {"size": 2.0, "spacing": 3.0}
 
 
-class Appearance(NamedTuple):
+class CaseStatistics(NamedTuple):
     """One case as the network saw it, or with a first axis several. Lengths are NaN unless stated.
 
     Attributes:
@@ -40,10 +46,26 @@ class Appearance(NamedTuple):
     spacing: np.ndarray
     input_spacing: np.ndarray
 
+    @classmethod
+    def of(cls, batch: Batch, features: np.ndarray, rows: Sequence[int]) -> Self:
+        """The mean over these rows of a batch, which are one case's samples."""
+        if "source_spacing" not in batch:
+            return cls(features[rows].mean(axis=0), *np.full((3, 1), np.nan))
+        spacing, input_spacing = batch["source_spacing"].numpy(), batch["spacing"].numpy()
+        input_spacing = np.where(np.isnan(spacing), np.nan, input_spacing)
+        voxels = batch["size"].numpy() if "size" in batch else np.array(batch["image"].shape[2:])
+        return cls(
+            *(each[rows].mean(axis=0) for each in (features, voxels * input_spacing, spacing, input_spacing))
+        )
+
+    @classmethod
+    def stack(cls, cases: Sequence["CaseStatistics"]) -> Self:
+        return cls(*(np.stack(np.broadcast_arrays(*values)) for values in zip(*cases, strict=True)))
+
 
 @dataclass(frozen=True, eq=False)
-class Familiarity:
-    """The mean and shrunk covariance of the training features, and how far a familiar case may lie.
+class OODDetector:
+    """The mean and shrunk covariance of the training features, and how far a case of the same kind may lie.
 
     Attributes:
         components: The covariance's leading directions, as rows.
@@ -61,10 +83,10 @@ class Familiarity:
     spacing_range: np.ndarray
 
     @classmethod
-    def fit(cls, train: Appearance, val: Appearance) -> Self:
+    def fit(cls, train: CaseStatistics, val: CaseStatistics) -> Self:
         """Training cases lie closer to their own mean than new ones, so `val` sets the threshold."""
         gaussian = _fit_gaussian(train.features)
-        distances = np.sort(_distance(val.features, *gaussian))
+        distances = np.sort(_mahalanobis(val.features, *gaussian))
         # A new case is equally likely to take each of the places between and around these.
         places = len(distances) + 1
         rank = min(math.ceil(places * (1 - FALSE_ALARM_RATE)), len(distances))
@@ -77,9 +99,9 @@ class Familiarity:
         )
 
     def distance(self, features: np.ndarray) -> np.ndarray:
-        return _distance(features, self.mean, self.components, self.variances)
+        return _mahalanobis(features, self.mean, self.components, self.variances)
 
-    def judge(self, case: Appearance) -> str:
+    def explain(self, case: CaseStatistics) -> str:
         """Why `case` is unfamiliar, or "" if it is not."""
         reasons = []
         if not (distance := self.distance(case.features)) <= self.threshold:
@@ -97,12 +119,12 @@ class Familiarity:
 
     def write(self, bundle: Bundle) -> None:
         content = {**stamp("familiarity"), "weights_sha256": _weights_digest(bundle), **vars(self)}
-        save_tensors({name: torch.tensor(value) for name, value in content.items()}, bundle.familiarity_file)
+        save_tensors({name: torch.tensor(value) for name, value in content.items()}, bundle.ood_file)
 
 
-def read_familiarity(bundle: Bundle) -> Familiarity | None:
+def read_detector(bundle: Bundle) -> OODDetector | None:
     """The statistics of the bundle's present weights, if it has any."""
-    path = bundle.familiarity_file
+    path = bundle.ood_file
     if not (path.is_file() and bundle.weights.is_file()):
         return None
     try:
@@ -114,7 +136,7 @@ def read_familiarity(bundle: Bundle) -> Familiarity | None:
     if digest != _weights_digest(bundle):
         logger.warning("%s belongs to other weights, so it is not used. Delete it.", path)
         return None
-    return Familiarity(**{field.name: stored[field.name] for field in fields(Familiarity)})
+    return OODDetector(**{field.name: stored[field.name] for field in fields(OODDetector)})
 
 
 def _fit_gaussian(features: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -129,10 +151,9 @@ def _fit_gaussian(features: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndar
     return pca.mean_, pca.components_.astype(np.float32), variances
 
 
-def _distance(
+def _mahalanobis(
     features: np.ndarray, mean: np.ndarray, components: np.ndarray, variances: np.ndarray
 ) -> np.ndarray:
-    """Mahalanobis's."""
     along = (features - mean) @ components.T
     across = features - mean - along @ components
     return np.sqrt((along**2 / variances[:-1]).sum(axis=-1) + (across**2).sum(axis=-1) / variances[-1])

@@ -7,17 +7,20 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from ignite.engine import Events
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from afpe_monai.data.batches import Batch
+from afpe_monai.data.batches import geometry_of, to_device
+from afpe_monai.data.cases import Case
 from afpe_monai.data.scans import ScanType
-from afpe_monai.data.transforms.base import Sample, source_indices
+from afpe_monai.data.transforms.base import source_indices
+from afpe_monai.data.writing import output_names
 from afpe_monai.errors import InputError
 from afpe_monai.files import atomic_path
 from afpe_monai.networks.encoder import Encoder
-from afpe_monai.workflow.steps import PrepareBatch
-from afpe_monai.zoo.predictor import Predictor
+from afpe_monai.workflow.evaluator import Evaluator
+from afpe_monai.workflow.predictor import Predictor
 
 MAX_PANELS = 8
 PANELS_PER_ROW = 4
@@ -25,34 +28,35 @@ OPACITY = 0.65
 
 
 class HeatmapWriter:
-    """Writes one PNG for each case: the network's input, under the last block's attention."""
+    """An `Evaluator`'s handler. It writes a PNG for each case: the input, under the last block's attention."""
 
-    def __init__(self, predictor: Predictor, folder: Path) -> None:
+    def __init__(self, predictor: Predictor, folder: Path, cases: Sequence[Case]) -> None:
         if not isinstance(predictor.network, Encoder):
             raise InputError(f"{predictor.bundle.root.name} has no attention to show. Leave out --heatmaps.")
-        self.predictor = predictor
-        self.folder = folder
-        self._names: set[str] = set()
+        self.predictor, self.network, self.folder = predictor, predictor.network, folder
+        # Its stem is all of an id's last part, which for a label of a mask ends in #LABEL.
+        names = output_names([Path(f"{case.id}.png") for case in cases])
+        self.names = {
+            case.id: re.sub(r"[^\w.-]+", "_", name) for case, name in zip(cases, names, strict=True)
+        }
 
-    def write(self, batch: Batch, caption: str, samples: Sample | Sequence[Sample]) -> None:
-        image, _, _, geometry = PrepareBatch()(batch, self.predictor.device)
-        middle = len(image) // 2  # of a video's clips
-        heat = attention_map(self.predictor.network, image, geometry)[middle].cpu().numpy()
+    def attach(self, engine: Evaluator) -> None:
+        engine.add_event_handler(Events.ITERATION_COMPLETED, self._write)
+
+    def _write(self, engine: Evaluator) -> None:
+        outcomes, samples = engine.state.output["outcomes"], engine.samples
+        if not outcomes or outcomes[0].logits is None:
+            return
+        batch, predictor = to_device(engine.state.batch, self.predictor.device), self.predictor
+        middle = len(batch["image"]) // 2  # of a video's clips
+        heat = attention_map(self.network, batch["image"], geometry_of(batch))[middle].cpu().numpy()
         source = source_indices((samples[middle] if isinstance(samples, Sequence) else samples)["image"])
-        panels = _panels(image[middle, 0].cpu().numpy(), heat, self.predictor.scan, source)
-        name = Path(batch["id"][0]).name
-        figure = _draw(panels, f"{'SYNTHETIC  ' * self.predictor.bundle.synthetic}{name[-60:]}\n{caption}")
-        with atomic_path(self.folder / self._unused_name(name)) as scratch:
+        panels = _panels(batch["image"][middle, 0].cpu().numpy(), heat, predictor.scan, source)
+        caption = engine.gather(outcomes, predictor.decisions.calibration_temperature).describe(0)
+        name = self.names[outcomes[0].id]
+        figure = _draw(panels, f"{'SYNTHETIC  ' * predictor.model.synthetic}{name[-60:]}\n{caption}")
+        with atomic_path(self.folder / f"{name}.attention.png") as scratch:
             figure.savefig(scratch, dpi=100)
-
-    def _unused_name(self, name: str) -> str:
-        stem = candidate = re.sub(r"[^\w.-]+", "_", name)[-100:]
-        copies = 1
-        while candidate.lower() in self._names:
-            copies += 1
-            candidate = f"{stem}_{copies}"
-        self._names.add(candidate.lower())
-        return f"{candidate}.attention.png"
 
 
 @torch.no_grad()

@@ -1,0 +1,183 @@
+"""Writing a trained bundle's configs, metadata and model card."""
+
+import copy
+import shutil
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import monai
+import numpy as np
+import torch
+
+from afpe_monai.bundle.config import TEMPLATES, Config
+from afpe_monai.bundle.folder import METADATA_KEY, Bundle, Description
+from afpe_monai.bundle.settings import FIELDS, RULES, defaults
+from afpe_monai.bundle.syntax import as_json, as_plain_text, is_computed, reachable
+from afpe_monai.files import atomic_path, read_json, write_json, write_text
+from afpe_monai.tasks import Task
+from afpe_monai.version import __version__
+from afpe_monai.versioning import stamp
+
+# What inference.json takes from train.json, with all that these refer to.
+SHARED_PARTS = ("reading", "sampling", "inferer", "readout", "postprocessing_limits")
+# In place of "auto", for weights that no run of this package fitted a preprocessing to.
+UNFITTED = {
+    "intensity": "by_file",
+    "window": [-160, 240],
+    "colour": False,
+    "slice_axis": None,
+    "calibration_temperature": 1,
+    "pixel_size": 1.0,
+}
+# What belongs to one call must not become the new bundle's default.
+_OF_THE_CALL = {"bundle_root": ".", "overwrite": False, "resume": False}
+
+
+def derive_configs(config: Config) -> dict[str, dict[str, Any]]:
+    """The content of inference.json, evaluate.json and multi_gpu_train.json, by the file's stem."""
+    evaluate = read_json(TEMPLATES / "evaluate.json") | {
+        "output_dir": f"runs/{config.bundle.name}_evaluation"
+    }
+    parallel = read_json(TEMPLATES / "multi_gpu_train.json")
+    return {"inference": inference_config(config), "evaluate": evaluate, "multi_gpu_train": parallel}
+
+
+def inference_config(config: Config) -> dict[str, Any]:
+    """The network, preprocessing and inferer of a training config. Its settings are literal values."""
+    config |= {name: value for name, value in UNFITTED.items() if config.items.get(name) == "auto"}
+    items = config.items | {"inferer": config.items["validate"]["inferer"]}
+    own = {
+        "imports": items["imports"],
+        "bundle_root": ".",
+        "dataset_dir": None,
+        "output_dir": f"runs/{config.bundle.name}_inference",
+        "device": "auto",
+    }
+    general = [name for name in defaults("inference") if not RULES[name].unless(config.settings)]
+    needed = reachable(items, SHARED_PARTS) + [name for name in general if items.get(name) is not None]
+    needed += [name for name in items if name in RULES and RULES[name].weights]
+    settings = {
+        name: _literal(config, name) for name in FIELDS if name in needed and name not in own | _OF_THE_CALL
+    }
+    parts = {name: value for name, value in items.items() if name in needed and name not in FIELDS}
+    network = {"network_def": _literal(config, "network_def")}
+    return as_json(own | settings | network | parts) | read_json(TEMPLATES / "inference.json")
+
+
+def _literal(config: Config, item: str) -> Any:
+    """An item with the values of its references and expressions, and with its components unbuilt."""
+    value = config.parser[item]
+    if isinstance(value, dict | list):
+        keys = value if isinstance(value, dict) else range(len(value))
+        literal = {key: _literal(config, f"{item}#{key}") for key in keys}
+        return literal if isinstance(value, dict) else list(literal.values())
+    if not is_computed(value):
+        return value
+    if value.startswith("@"):
+        return _literal(config, value[1:])
+    built = config.build(item)
+    return built if isinstance(built, str | int | float | list | tuple | dict | None) else value
+
+
+def stored_config(config: Config) -> dict[str, Any]:
+    """The train.json of a bundle that was trained by `config`."""
+    return as_json(config.items | _OF_THE_CALL | {"output_dir": f"runs/{config.bundle.name}"})
+
+
+def write_bundle(config: Config, output: Bundle, metadata: Mapping[str, Any]) -> None:
+    """Write all of a bundle but its weights."""
+    write_json(output.config("metadata"), metadata)
+    write_configs(config, output)
+    write_text(output.root / "docs" / "README.md", model_card(Description(dict(metadata))))
+    _copy(config.bundle, output, "LICENSE", "configs/logging.conf")
+
+
+def write_configs(config: Config, output: Bundle, temperature: float | None = None) -> None:
+    """`temperature` is the one that was fitted for weights that are there already."""
+    fitted = config | ({} if temperature is None else {"calibration_temperature": temperature})
+    for stem, content in {**derive_configs(fitted), "train": stored_config(config)}.items():
+        write_json(output.config(stem), content)
+
+
+def write_temperature(output: Bundle, temperature: float) -> None:
+    """Make inference give the probabilities that the thresholds were chosen on."""
+    if output.task.gives_probabilities:
+        config = read_json(output.config("inference"))
+        write_json(output.config("inference"), config | {"calibration_temperature": temperature})
+
+
+def copy_terms(parent: Bundle, output: Bundle) -> None:
+    """Weights that start from those of `parent` are bound by its licences."""
+    _copy(parent, output, "docs/data_license.txt", *["LICENSE"] * bool(parent.weights_licence))
+
+
+def _copy(source: Bundle, output: Bundle, *names: str) -> None:
+    for name in names:
+        if (source.root / name).is_file():
+            with atomic_path(output.root / name) as scratch:
+                shutil.copyfile(source.root / name, scratch)
+
+
+def derive_metadata(source: Bundle, task: Task, trained_on: str, provenance: str) -> dict[str, Any]:
+    """The source's metadata, without what it claims about its own weights."""
+    metadata = copy.deepcopy(source.metadata)
+    metadata.update(
+        description=f"A {task.kind} model derived from {source.name}. {provenance}",
+        data_source=provenance,
+        changelog={metadata["version"]: provenance},
+        eval_metrics={},
+        monai_version=monai.__version__,
+        pytorch_version=torch.__version__.split("+")[0],
+        numpy_version=np.__version__,
+    )
+    metadata["required_packages_version"]["afpe-monai"] = __version__
+    if task != source.task:
+        metadata["task"] = f"Custom {task.kind} task"
+    form = "classification" if task.gives_probabilities else "regression"
+    metadata["network_data_format"]["outputs"]["pred"].update(
+        format="segmentation" if task.is_dense else form,
+        num_channels=len(task.channels),
+        channel_def=_numbered(task.channels),
+    )
+    facts = {**stamp("metadata"), "task": task.kind, "trained_on": as_plain_text(trained_on)}
+    metadata[METADATA_KEY] = facts | ({"task_options": task.options} if task.options else {})
+    return metadata
+
+
+def describe_input(metadata: dict[str, Any], shape: Sequence[int], channels: Sequence[str]) -> None:
+    """Record the `shape` of one training sample, and the names of its `channels` if it has several scans."""
+    image, output = (metadata["network_data_format"][side][name] for side, name in _TENSORS)
+    names = list(channels or image["channel_def"].values())
+    names += [f"channel {index}" for index in range(len(names), shape[0])]
+    image.update(
+        num_channels=shape[0], spatial_shape=list(shape[1:]), channel_def=_numbered(names[: shape[0]])
+    )
+    if output["format"] == "segmentation":
+        output["spatial_shape"] = image["spatial_shape"]
+
+
+_TENSORS = (("inputs", "image"), ("outputs", "pred"))
+
+
+def _numbered(names: Sequence[str]) -> dict[str, str]:
+    return {str(index): as_plain_text(name) for index, name in enumerate(names)}
+
+
+def model_card(model: Description) -> str:
+    facts = [model.metadata["description"], f"Outputs: {', '.join(model.task.channels)}"]
+    if backbone := model.facts.get("backbone"):
+        facts.append(f"It holds weights of {backbone['name']}, whose licence applies to them.")
+    if model.weights_licence:
+        facts.append(
+            f"Its weights derive from data under {model.weights_licence}, whose terms apply to them."
+        )
+    elif not model.synthetic:
+        facts.append("The terms of its training data were not stated, so LICENSE does not cover its weights.")
+    indented = "\n".join(f"    {line}" for line in facts)
+    return (
+        f"# A model derived from {model.name}\n\n{indented}\n\n"
+        "The settings are in `configs/train.json`, and any validation scores in `configs/metadata.json`.\n\n"
+        "`models/familiarity.pt`, if present, lets the model flag unfamiliar inputs. Like the weights, it "
+        "derives from the patients in the training and validation data.\n\n"
+        "This model is for research, not for diagnosis.\n"
+    )

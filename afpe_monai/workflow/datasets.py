@@ -1,0 +1,219 @@
+"""From a config to its cohort, its fitted preprocessing, and its data sets."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from afpe_monai.bundle.config import Config
+from afpe_monai.bundle.folder import Bundle
+from afpe_monai.bundle.migration import convert
+from afpe_monai.bundle.settings import FIELDS, RULES, settings_with
+from afpe_monai.bundle.syntax import as_json
+from afpe_monai.data.cases import Case, Cohort
+from afpe_monai.data.cohorts import load_cohort
+from afpe_monai.data.dataset import CachedCases, Preprocessor
+from afpe_monai.data.preprocessing import fit_preprocessing
+from afpe_monai.data.transforms import LoadScand, WindowVolumed
+from afpe_monai.errors import InputError
+from afpe_monai.files import file_sha256, read_json
+from afpe_monai.networks.hub import same_backbone
+from afpe_monai.tasks import Segmentation
+
+# These change what a network computes without changing the shape of any weight.
+SILENT_ARGUMENTS = ("num_heads", "post_norm", "final_norm_eps", "rescale", "extent")
+# What training reads off its cases, where a config leaves them open.
+FITTED = ("intensity", "window", "value_range", "axes", "colour", "slice_axis", "pixel_size")
+_DATA_SETTINGS = (
+    *(
+        "dataset_dir",
+        "dataset",
+        "download",
+        "download_url",
+        "phantoms",
+        "split_seed",
+        "fold",
+        "patient_column",
+    ),
+    *("channels", "targets", "task", "blank", "uncertain", "structures", "unlabelled", "pixel_size"),
+)
+
+
+def prepare(config: Config) -> Config:
+    """`config` with its `@cohort`. For training, all that the data decides is filled in too."""
+    if "cohort" in config.objects:
+        return config
+    cohort = load_data(config)
+    if config.stage == "training":
+        config = fit_config(config, cohort, resumed_run(config))
+    else:
+        config |= {}
+    config.bind({"cohort": cohort, "segmentation": cohort.task})
+    return config
+
+
+def load_data(config: Config) -> Cohort:
+    """The labelled cases that the settings name."""
+    settings, bundle = config.settings, config.bundle
+    options = {name: getattr(settings, name) for name in _DATA_SETTINGS}
+    options |= {"segment": settings.segments, "phantom_dims": settings.spatial_dims or 3}
+    options["manifest"] = config.objects.get("cases", settings.manifest)
+    if config.stage == "evaluation":
+        options |= {"task": bundle.task, "phantoms": settings.phantoms * bundle.synthetic}
+        options |= {"split_file": bundle.split_file, "learned_file": bundle.learned_file}
+        # Those of training are about its own files, and the task holds them.
+        options |= {name: None for name in ("structures", "unlabelled") if name not in config.typed}
+        if not (is_own := _is_training_table(config)) and "patient_column" not in config.typed:
+            options["patient_column"] = None
+        # A packed bundle has forgotten its split, which the same table and seed give again.
+        options["evaluating"] = not is_own or bundle.split_file.is_file()
+    elif resumed := resumed_run(config):
+        options["split_file"] = resumed.split_file
+    return load_cohort(settings.scan_kind, **options)
+
+
+def _is_training_table(config: Config) -> bool:
+    """Whether the data is what the bundle was trained on: by its settings, or by its table's digest."""
+    manifest, known = config.settings.manifest, config.bundle.facts.get("label_tables", {}).values()
+    if not config.typed & {"manifest", "dataset_dir"}:
+        return True
+    return manifest is not None and manifest.is_file() and file_sha256(manifest) in known
+
+
+def resumed_run(config: Config) -> Bundle | None:
+    """The run that `config` goes on with, if that has finished an epoch."""
+    if config.stage != "training" or not (config.settings.resume and config.settings.output_dir):
+        return None
+    run = Bundle(config.settings.output_dir).in_progress()
+    return run if run.checkpoint.is_file() else None
+
+
+def fit_config(config: Config, cohort: Cohort, run: Bundle | None = None) -> Config:
+    """`config` with the network's sizes, and with values in place of "auto": those of `run`, if given."""
+    task, parent = cohort.task, Bundle.find_parent(config.settings.finetune_from)
+    config |= {"num_outputs": len(task.channels)} | (_inherited(config, parent) if parent else {})
+    if isinstance(task, Segmentation):
+        config |= {"spatial_dims": task.spatial_dims, "scan_kind": "volume" if task.unit == "ml" else "image"}
+    if config.items["slice_axis"] == "auto" and "backbone" not in config.items:
+        config |= {"slice_axis": None}  # Only a backbone sees slices.
+    if run:
+        config |= _as_resumed(config, stored_items(run))
+    else:
+        settings = config.settings.model_copy(update={"value_range": None})
+        names = [name for name in FIELDS if name in config.items and not RULES[name].unless(settings)]
+        config |= fit_preprocessing(
+            settings.scan_kind, cohort, {name: getattr(settings, name) for name in names}
+        )
+        if "backbone_config" in config.items:
+            config |= {"backbone_config": config.build("backbone_config")}
+    return config | {"num_channels": _count_channels(config, cohort.splits["train"])}
+
+
+def stored_items(run: Bundle) -> dict[str, Any]:
+    return convert(read_json(run.config("train")), run.config("train"))
+
+
+def _as_resumed(config: Config, stored: dict[str, Any]) -> dict[str, Any]:
+    """A resumed run keeps what it fitted, whatever would be fitted today."""
+    kept = {
+        name: stored.get(name)
+        for name in (*FITTED, "amp")
+        if name in config.items and (config.items[name] in (None, "auto") or name == "value_range")
+    }
+    if same_backbone(stored.get("backbone_config"), config.build("backbone_config") or {}) and stored.get(
+        "backbone"
+    ):
+        kept["backbone_config"] = stored["backbone_config"]
+    return kept | {"amp": kept.get("amp", config.items["amp"]) or False}
+
+
+def _inherited(config: Config, parent: Bundle) -> dict[str, Any]:
+    """What the weights of `parent` fix comes with them."""
+    file = parent.config("inference")
+    theirs = Config(parent, convert(read_json(file), file, strict=False), "inference")
+    items = [
+        name for name in settings_with("weights", "fix") if name in config.items and name in theirs.items
+    ]
+    values = {
+        name: as_json(theirs.build(name)) for name in items if name not in ("scan_kind", "spatial_dims")
+    }
+    own, network = config.items["network_def"], theirs.items["network_def"]
+    if isinstance(own, dict) and isinstance(network, dict) and own["_target_"] == network["_target_"]:
+        values |= {f"network_def#{name}": network[name] for name in SILENT_ARGUMENTS if name in network}
+        for name in set(SILENT_ARGUMENTS) & own.keys() - network.keys():
+            raise InputError(
+                f"{parent.root.name} was trained without network_def#{name}. Use its own train.json."
+            )
+    for name, value in values.items():
+        if name in config.typed and as_json(config.build(name)) != value:
+            raise InputError(
+                f"{parent.root.name} was trained with {name} {value}, so that is fixed. Leave it out."
+            )
+    return values
+
+
+def _count_channels(config: Config, cases: Sequence[Case]) -> int:
+    preprocess = Preprocessor(loader(config, counts_channels=False))
+    for case in cases if config.settings.scan_kind != "mask" and not _splits_phases(config) else ():
+        with suppress(InputError):  # It is reported when all cases are read.
+            return len(preprocess(case)["image"])
+    return 1
+
+
+def _splits_phases(config: Config) -> bool:
+    """Whether a 4D file's volumes are times, of which it may have any number, and not channels."""
+    return "SplitPhasesd" in str(config.items["sampling"])
+
+
+def loader(config: Config, counts_channels: bool = True) -> LoadScand:
+    settings = config.settings
+    if settings.segments:
+        needs_spacing = settings.scan_kind == "volume" or isinstance(settings.pixel_size, int | float)
+    else:
+        needs_spacing = settings.coordinates == "physical" or settings.scan_kind == "mask"
+    return LoadScand(
+        settings.scan_kind,
+        settings.spacing,
+        needs_spacing,
+        settings.num_channels if counts_channels and not _splits_phases(config) else None,
+        colour=settings.colour is True,
+        axes=settings.axes,
+        slice_axis=None if settings.slice_axis == "auto" else settings.slice_axis,
+        check_spacing="spacing" in config.typed or config.stage == "training",
+    )
+
+
+def reading(config: Config) -> list[Callable]:
+    """The deterministic steps from a case to what is cached: loading, scaling, and the config's `reading`."""
+    settings = config.settings
+    steps: list[Callable] = [loader(config, counts_channels=config.stage != "training")]
+    if settings.scan_kind == "volume":
+        # With trained weights, a typed intensity says what the input is, and not what the model takes.
+        stated = settings.intensity if config.stage != "training" and "intensity" in config.typed else None
+        own = config.bundle.fitted.get("intensity", "by_file") if stated else settings.intensity
+        steps.append(WindowVolumed(config.build("window"), own, settings.value_range, stated))
+    return [*steps, *config.build("reading")]
+
+
+def dataset(config: Config, split: str, data: Sequence[Case] | None = None) -> CachedCases:
+    """One split as network inputs.
+
+    Args:
+        config: The running config.
+        split: "train", "val", "test" or "all". While training, the first is sampled by `train#sampling`.
+        data: Cases in place of the split's own, as MONAI's model zoo asks for.
+    """
+    config = prepare(config)
+    # Cached features cannot be augmented.
+    is_random = split == "train" and config.stage == "training" and config.settings.train_blocks != 0
+    cohort: Cohort = config.objects["cohort"]
+    cases = (cohort.every_case() if split == "all" else cohort.splits[split]) if data is None else data
+    return CachedCases(cases, reading(config), config.build("train#sampling" if is_random else "sampling"))
+
+
+def label_map_folder(config: Config) -> Path | None:
+    """Where the setting `segmentations` points."""
+    stated, output = config.settings.segmentations, config.settings.output_dir
+    if stated != "auto":
+        return stated
+    return output / "segmentations" if output and config.settings.segments else None

@@ -1,0 +1,242 @@
+"""A trained model, loaded once and ready to predict. Validation, evaluation and both apps use it too."""
+
+import logging
+import shutil
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+import torch
+from monai.inferers import SimpleInferer
+from monai.transforms import Compose
+from torch import nn
+
+from afpe_monai.analysis.decisions import Decisions
+from afpe_monai.analysis.predictions import Predictions, read_predictions
+from afpe_monai.bundle.config import Config, refuse_unused, resolve
+from afpe_monai.bundle.folder import Bundle, Description
+from afpe_monai.bundle.ood import CaseStatistics, OODDetector, read_detector
+from afpe_monai.bundle.weights import load_weights, require_weights
+from afpe_monai.data.batches import Batch, collate, geometry_of, to_device
+from afpe_monai.data.cases import Case
+from afpe_monai.data.cohorts import read_cases
+from afpe_monai.data.dataset import Preprocessor
+from afpe_monai.data.inputs import find_cases
+from afpe_monai.data.readers.search import Paths
+from afpe_monai.data.scan import Scan
+from afpe_monai.data.scans import scan_type
+from afpe_monai.data.source_grid import Source
+from afpe_monai.data.transforms import WarnOfUnfamiliarShaped
+from afpe_monai.errors import InputError
+from afpe_monai.networks.base import Network
+from afpe_monai.networks.plain import PlainNetwork
+from afpe_monai.workflow.datasets import reading
+from afpe_monai.workflow.evaluator import Evaluator
+from afpe_monai.workflow.outcomes import Outcome, Segmented, decode
+from afpe_monai.workflow.readout import Readout, Seen
+from afpe_monai.workflow.segmenting import Tally, class_indices, keep_largest
+
+if TYPE_CHECKING:
+    from afpe_monai.workflow.run import Run
+
+logger = logging.getLogger(__name__)
+
+Input = Case | Scan | Path | str
+
+
+def load_bundle(bundle: str | Path, device: str | torch.device = "cpu") -> nn.Module:
+    """The network of a shipped bundle or a bundle's folder, with exactly its weights, in evaluation mode."""
+    network = Predictor(bundle, device=str(device)).network
+    return network.module if isinstance(network, PlainNetwork) else network
+
+
+class Predictor:
+    """A trained network with its preprocessing, its calibration and its checks.
+
+    Like every MONAI config, a bundle's can run code. Load only bundles that you trust.
+
+    Args:
+        bundle: A shipped bundle's name, or a bundle's folder.
+        settings: Overrides, such as `device` or `spacing`.
+
+    Example:
+        >>> scan = Scan.from_array(array, spacing=(1.4, 1.4, 10))
+        >>> result = Predictor("bundles/heart_mr_afpe").predict([scan])
+        >>> result.predicted[0], result.label_maps[0]
+    """
+
+    detector: OODDetector | None
+    task: Any
+
+    def __init__(self, bundle: str | Path | Config, **settings: Any) -> None:
+        if not isinstance(config := bundle, Config):
+            config = resolve(Bundle.find(config), overrides=settings, stage="inference")
+            refuse_unused(config.unused)
+        require_weights(config.bundle)
+        self._assemble(
+            config, config.bundle, load_weights(config.build("network_def"), config.bundle, config.device)
+        )
+        self.detector = read_detector(config.bundle)
+        self.decisions = _read_decisions(config)
+
+    @classmethod
+    def of(cls, config: Config, model: Description, network: Network) -> Self:
+        """For a network that is in memory, as during training."""
+        predictor = cls.__new__(cls)
+        predictor._assemble(config, model, network)
+        return predictor
+
+    def _assemble(self, config: Config, model: Description, network: Network) -> None:
+        settings = config.settings
+        self.config, self.model, self.network = config, model, network
+        self.bundle, self.device, self.kind = config.bundle, config.device, settings.scan_kind
+        self.task, self.scan = config.objects.get("segmentation", model.task), scan_type(self.kind)
+        checks = [WarnOfUnfamiliarShaped(model.target_range)] * self.scan.is_label_map
+        self.preprocessing = Compose([*reading(config), *checks, *config.build("sampling")])
+        self.inferer = config.build("inferer" if config.stage == "inference" else "validate#inferer")
+        self.limits = config.build("postprocessing_limits")
+        self.readout: Readout = config.build("readout") or Readout()
+        self.detector = None
+        self.decisions = Decisions()
+        self.run: Run | None = None
+        components = settings.largest_piece
+        components = model.chosen.get("largest_piece", []) if components == "auto" else components
+        self._cleaned = class_indices(self.task, components) if self.task.is_dense else []
+
+    def find_cases(
+        self, paths: Paths, mask: Path | str | None = None, labels: Sequence[int] | None = None
+    ) -> list[Case]:
+        """The cases in files and folders, with `mask` and `labels` as for `afpe-monai predict`."""
+        if not paths:
+            raise InputError("Name the files or folders to predict.")
+        if mask is not None and self.task.is_dense:
+            raise InputError(f"{self.bundle.root.name} segments whole scans. Leave out the mask.")
+        channels = self.preprocessing.transforms[0].num_channels
+        return find_cases(paths, self.kind, mask, labels, self.model.trained_on, num_channels=channels)
+
+    def read_manifest(self, path: Path | str, channels: Sequence[str] | None = None) -> list[Case]:
+        """The cases of a manifest. By default `channels` are the columns that training read."""
+        return read_cases(path, self.kind, channels or self.config.settings.channels)
+
+    def prepare(self, case: Input) -> Batch:
+        """The network's inputs for one case: one sample, or a video's clips."""
+        return collate([Preprocessor(self.preprocessing)(self._as_cases([case])[0])])
+
+    def predict(
+        self, inputs: Iterable[Input] | Input, segmentations: Path | str | None = None
+    ) -> Predictions:
+        """Predict scans, cases or paths, and raise an `InputError` for the first that cannot be read.
+
+        Args:
+            inputs: Each gives one row. A path is one scan; `find_cases` searches folders.
+            segmentations: A folder to write label maps to, in place of keeping them in memory.
+
+        Returns:
+            `predicted` has probabilities, values, or a segmentation's sizes, and `label_maps` an array on each
+            scan's own grid. A scan that does not fit the model has NaN, and the reason in `notes`.
+        """
+        cases = self._as_cases([inputs] if isinstance(inputs, Input) else list(inputs))
+        evaluator = Evaluator(
+            self, cases, segmentations=segmentations, keeps_label_maps=segmentations is None
+        )
+        evaluator.run()
+        return evaluator.predictions()
+
+    def save(self, folder: Path | str) -> None:
+        """Write the model as a whole bundle, into a folder that is new or empty."""
+        folder = Path(folder).expanduser()
+        if folder.is_file() or (folder.is_dir() and any(folder.iterdir())):
+            raise InputError(f"{folder} exists and is not an empty folder. Choose another.")
+        if self.run:
+            self.run.save(folder)
+        else:
+            shutil.copytree(self.bundle.root, folder, dirs_exist_ok=True)
+
+    @torch.no_grad()
+    def step(self, batch: Batch) -> list[Outcome]:
+        """The outcome of each case in a batch."""
+        self.network.eval()
+        inputs = to_device(batch, self.device)
+        if self.task.is_dense:
+            return [self._segment(batch, inputs)]
+        logits, features, members = self.network.predict(inputs["image"], **geometry_of(inputs))
+        if type(self.inferer) is not SimpleInferer:  # It may flip or cut the image, so the features stay.
+            logits = self.inferer(inputs["image"], self.network, **geometry_of(inputs))
+        if logits.shape[1] != len(self.task.outputs):
+            raise InputError(
+                f"The network has {logits.shape[1]} outputs, but the metadata names {self.task.outputs}."
+            )
+        values, samples, outcomes = logits.float().cpu().numpy(), defaultdict(list), []
+        for row, name in enumerate(batch["id"]):
+            samples[name].append(row)
+        for name, rows in samples.items():
+            is_scored = self.config.stage != "inference" and "label" in batch
+            if not is_scored and not np.isfinite(values[rows]).all():  # Where scored, the score shows it.
+                raise InputError(f"{name}: the network gave outputs that are not finite.")
+            true = batch["label"][rows[0]].numpy() if is_scored else None
+            outcomes.append(outcome := Outcome(name, batch["group"][rows[0]], true, values[rows]))
+            if features is not None:
+                outcome.statistics = CaseStatistics.of(batch, features.float().cpu().numpy(), rows)
+            if members is not None:
+                each = decode(self.task, members[rows].movedim(-1, 0).cpu().numpy()).mean(axis=1)
+                outcome.facts = self._disagreement(each.std(axis=0, ddof=1))
+        return outcomes
+
+    def _segment(self, batch: Batch, inputs: Batch) -> Outcome:
+        source, outcome = Source(**batch["source"][0]), Outcome(batch["id"][0], batch["group"][0])
+        is_scored = self.config.stage != "inference"
+        tally = Tally(self.network, self.readout.needs_certainty and not is_scored)
+        stacks = self.inferer(
+            inputs["image"], tally, spacing=inputs["spacing"], plane=source.shape[:2]
+        ).numpy()
+        labels = np.stack([keep_largest(stack, source, self._cleaned) for stack in stacks])
+        outcome.segmented = Segmented(labels, source, np.atleast_3d(batch["image"][0, 0].numpy()))
+        if not is_scored:
+            seen = Seen(outcome.segmented.image, tally.certainty[0] / max(tally.certainty[1], 1))
+            outcome.values, note, outcome.segmented.write = self.readout.read(self.task, labels, source, seen)
+            outcome.facts |= {"note": note} if note else {}
+        outcome.facts |= self._disagreement(tally.disagreement)
+        return outcome
+
+    def _disagreement(self, values: np.ndarray | None) -> dict[str, Any]:
+        named = zip(self.task.outputs, () if values is None else values.astype(np.float32), strict=False)
+        return {f"disagreement_{name}": value for name, value in named}
+
+    def _as_cases(self, inputs: Sequence[Input]) -> list[Case]:
+        """With ids that differ. A path is its own id, and an array has its place in the list."""
+        cases = [each if isinstance(each, Case) else Case(each) for each in inputs]
+        names = [
+            case.id
+            or str(each if isinstance(each, str | Path) else getattr(case.scan, "path", None) or index)
+            for index, (case, each) in enumerate(zip(cases, inputs, strict=True))
+        ]
+        return [replace(case, id=name) for case, name in zip(cases, names, strict=True)]
+
+
+def _read_decisions(config: Config) -> Decisions:
+    """What training chose. For another `sensitivity`, the thresholds are chosen again on the same cases."""
+    bundle, settings = config.bundle, config.settings
+    stored = Decisions.from_json(bundle.chosen)
+    if not bundle.task.gives_probabilities:
+        return stored
+    temperature = 1.0 if settings.calibration_temperature == "auto" else settings.calibration_temperature
+    if temperature != stored.calibration_temperature:
+        if stored.thresholds:
+            trained = stored.calibration_temperature
+            logger.warning(
+                "The thresholds are for a calibration_temperature of %g, so none is used.", trained
+            )
+        return Decisions(temperature)
+    if settings.sensitivity == stored.sensitivity:
+        return stored
+    if not bundle.validation_file.is_file():
+        raise InputError(
+            f"{bundle.root.name} has no validation.csv to choose thresholds on. Use the folder that training "
+            "wrote, or leave out --sensitivity."
+        )
+    return Decisions.choose(
+        read_predictions(bundle.validation_file, bundle.task), temperature, settings.sensitivity
+    )
