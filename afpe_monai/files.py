@@ -1,4 +1,4 @@
-"""Writing files so that a reader never sees half of one."""
+"""Stored files: writing them so that a reader never sees half of one, and their format versions."""
 
 import hashlib
 import json
@@ -113,3 +113,34 @@ def _cache_path() -> Path:
     if folder := os.environ.get("AFPE_MONAI_CACHE"):
         return Path(folder)
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "afpe_monai"
+
+
+FORMAT_VERSIONS = {
+    "checkpoint": 1,
+    "comparison": 1,
+    "crossval": 1,
+    "embeddings": 1,
+    "familiarity": 1,
+    "fingerprint": 1,
+    "history": 1,
+    "index": 1,
+    "metadata": 1,
+    "metrics": 1,
+    "result": 1,
+    "search": 1,
+    "study": 1,
+}
+
+
+def stamp(name: str) -> dict[str, int]:
+    """What a file of that format starts with."""
+    return {"format_version": FORMAT_VERSIONS[name]}
+
+
+def check_format(name: str, content: Any, path: Path) -> dict[str, Any]:
+    version = content.get("format_version") if isinstance(content, dict) else None
+    if type(version) is not int or version < 1:
+        raise InputError(f"{path} states no format version, so afpe-monai did not write it.")
+    if version > (newest := FORMAT_VERSIONS[name]):
+        raise InputError(f"{path} has format version {version}; this afpe-monai reads {newest}. Upgrade it.")
+    return content

@@ -18,11 +18,11 @@ import numpy as np
 from scipy import ndimage
 
 from afpe_monai.analysis.bootstrap import bootstrap
+from afpe_monai.analysis.comparison import judge_folds
 from afpe_monai.analysis.predictions import read_predictions
 from afpe_monai.analysis.study import judge_study
-from afpe_monai.analysis.verdict import judge_folds
-from afpe_monai.experiments.processes import Job, run_jobs
 from afpe_monai.experiments.recipe import Recipe, evaluate
+from afpe_monai.experiments.runner import Job, run_jobs
 from afpe_monai.experiments.study import study
 from afpe_monai.files import read_json, write_json
 from afpe_monai.tables import read_table, write_table

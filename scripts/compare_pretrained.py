@@ -18,15 +18,13 @@ from sklearn.preprocessing import StandardScaler
 
 from afpe_monai import cli
 from afpe_monai.analysis.bootstrap import bootstrap
-from afpe_monai.analysis.metrics import score
-from afpe_monai.analysis.predictions import Predictions, read_predictions
+from afpe_monai.analysis.predictions import Predictions, read_predictions, score
 from afpe_monai.bundle.config import resolve
 from afpe_monai.bundle.folder import Bundle
 from afpe_monai.data import collate
-from afpe_monai.files import read_json, write_json
+from afpe_monai.files import read_json, stamp, write_json
 from afpe_monai.tables import read_table, write_table
 from afpe_monai.tasks import Multiclass
-from afpe_monai.versioning import stamp
 
 FOLDS = 5
 INVERSE_PENALTIES = (1e-4, 1e-3, 1e-2, 1e-1, 1.0)

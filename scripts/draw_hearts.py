@@ -12,7 +12,7 @@ import numpy as np
 from PIL import Image
 
 from afpe_monai import Predictor
-from afpe_monai.analysis.cine import LEAST_HEIGHT, draw_contours
+from afpe_monai.cardiac.beats import LEAST_HEIGHT, draw_contours
 from afpe_monai.tables import read_table
 
 IMAGES = Path(__file__).parents[1] / "docs" / "images"

@@ -19,7 +19,7 @@ from afpe_monai.data import load_cohort
 from afpe_monai.data.cases import Case
 from afpe_monai.data.feret import feret_diameters
 from afpe_monai.data.masks import bounding_box
-from afpe_monai.data.scans import FERET_TASK
+from afpe_monai.data.scan_types import FERET_TASK
 from afpe_monai.errors import InputError
 from afpe_monai.files import write_json
 

@@ -24,8 +24,7 @@ from pathlib import Path
 from afpe_monai.analysis.report import SYNTHETIC_WARNING, TableSection
 from afpe_monai.analysis.study import Entry, Record, list_entries
 from afpe_monai.errors import InputError, unknown_name
-from afpe_monai.files import read_json, write_text
-from afpe_monai.versioning import check_format
+from afpe_monai.files import check_format, read_json, write_text
 
 ROOT = Path(__file__).resolve().parents[1]
 BLOCK = re.compile(r"^(<!-- results (.+?) -->\n).*?^(<!-- end results -->)", re.MULTILINE | re.DOTALL)

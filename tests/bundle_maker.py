@@ -13,7 +13,7 @@ from afpe_monai.bundle.writing import derive_metadata, write_bundle
 from afpe_monai.data import CachedCases
 from afpe_monai.data.cases import Case
 from afpe_monai.files import read_json
-from afpe_monai.networks.plain import adapt
+from afpe_monai.networks.base import adapt
 from afpe_monai.workflow.datasets import reading
 from afpe_monai.workflow.predictor import Predictor
 from afpe_monai.workflow.run import fit_detector

@@ -12,7 +12,7 @@ from afpe_monai.analysis.predictions import read_predictions
 from afpe_monai.bundle.provenance import count_learned
 from afpe_monai.cli import main
 from afpe_monai.data.cases import Case, Cohort
-from afpe_monai.data.sources.splitting import apply_split
+from afpe_monai.data.sources.splits import apply_split
 from afpe_monai.experiments.recipe import Checker, Recipe
 from afpe_monai.files import read_json
 from afpe_monai.tasks import Regression

@@ -1,6 +1,7 @@
 """Metrics, statistics and reports, from arrays and files."""
 
 from afpe_monai.analysis.comparison import compare
+from afpe_monai.analysis.plots import encodings_at, similarity_maps
 from afpe_monai.analysis.search import (
     Trial,
     best_ratios,
@@ -9,7 +10,6 @@ from afpe_monai.analysis.search import (
     read_box_shapes,
     search_landscape,
 )
-from afpe_monai.analysis.similarity import encodings_at, similarity_maps
 
 __all__ = [
     "Trial",

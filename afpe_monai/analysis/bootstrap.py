@@ -10,10 +10,9 @@ from typing import Any, Literal
 import numpy as np
 from scipy import special, stats
 
-from afpe_monai.analysis.metrics import build_scorer
-from afpe_monai.analysis.predictions import Predictions
+from afpe_monai.analysis.predictions import Predictions, build_scorer
 from afpe_monai.errors import InputError
-from afpe_monai.tasks.scorers import Scorer, mean_scorer
+from afpe_monai.tasks.base import Scorer, mean_scorer
 
 Interval = tuple[float, float]
 Scale = Literal["linear", "log", "logit"]
@@ -153,7 +152,7 @@ def check_resamples(resamples: int) -> None:
         raise InputError(f"resamples must be a whole number from 2 to {MAX_RESAMPLES:,}, not {resamples!r}.")
 
 
-def count_units(predictions: Predictions) -> int:
+def count_patients(predictions: Predictions) -> int:
     """How many things are resampled: the groups, and each case that has no group."""
     return len(np.unique(predictions.answered().patients))
 

@@ -1,17 +1,20 @@
 """What a reader must know before trusting the scores of some predictions."""
 
+import logging
 import re
+import threading
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import compress
-from pathlib import PureWindowsPath
+from pathlib import Path, PureWindowsPath
 
 import numpy as np
 
-from afpe_monai.analysis.bootstrap import FEWEST_PATIENTS, Estimate, count_units
-from afpe_monai.analysis.metrics import score
-from afpe_monai.analysis.predictions import Predictions
+from afpe_monai.analysis.bootstrap import FEWEST_PATIENTS, Estimate, count_patients
+from afpe_monai.analysis.predictions import Predictions, score
+from afpe_monai.data.cases import Case
 from afpe_monai.tasks import Multiclass
 from afpe_monai.tasks.base import higher_is_better
 
@@ -42,7 +45,7 @@ def list_cautions(predictions: Predictions) -> list[str]:
         cautions.append(unlearned_warning(predictions.unlearned))
     if names := [name for name in left_out(predictions) if name not in predictions.unlearned]:
         cautions.append(f"Left out of the mean ({predictions.task.unscorable}): {', '.join(names)}.")
-    if (units := count_units(predictions)) < FEWEST_PATIENTS:
+    if (units := count_patients(predictions)) < FEWEST_PATIENTS:
         noun = "patients" if predictions.groups else "cases"
         cautions.append(f"Too few {noun} ({units}): most intervals take {FEWEST_PATIENTS}.")
     return cautions
@@ -122,3 +125,58 @@ def _trivial_scores(predictions: Predictions) -> dict[str, float]:
     mean = np.nansum(true, axis=0) / np.maximum((~np.isnan(true)).sum(axis=0), 1)
     nothing = {name: np.where(true > 0, 0, np.nan) for name in predictions.measures if "dice" in name}
     return score(replace(predictions, predicted=np.tile(mean, (len(true), 1)), measures=nothing))
+
+
+SYNTHETIC_WARNING = "SYNTHETIC: these weights were trained on phantoms, and say nothing about real images."
+MOST_CAVEATS = 10
+
+
+class _Recorder(logging.Handler):
+    def __init__(self, thread: int | None) -> None:
+        super().__init__(logging.WARNING)
+        self.messages: list[str] = []
+        self.thread = thread
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if self.thread in (None, record.thread):
+            self.messages.append(record.getMessage())
+
+
+@contextmanager
+def recorded_warnings(own_thread: bool = False) -> Iterator[list[str]]:
+    """Yield a list that gets the package's warnings. With `own_thread`, only those of this server request."""
+    logger, recorder = (
+        logging.getLogger("afpe_monai"),
+        _Recorder(threading.get_ident() if own_thread else None),
+    )
+    if not logger.isEnabledFor(logging.WARNING):  # A quiet log must not make for a quiet report.
+        logger.setLevel(logging.WARNING)
+    # Python prints a warning by itself only while no handler is there for it.
+    handlers = [recorder] if logger.hasHandlers() else [recorder, logging.lastResort or recorder]
+    for handler in handlers:
+        logger.addHandler(handler)
+    try:
+        yield recorder.messages
+    finally:
+        for handler in handlers:
+            logger.removeHandler(handler)
+
+
+def anonymous(messages: Iterable[str], cases: Iterable[Case]) -> list[str]:
+    """Warnings about cases, without their ids and paths, and each once with its count."""
+    names = {str(name): "a scan" for case in cases for name in (case.id, case.patient, *_paths(case)) if name}
+    counts = Counter(
+        anonymize(text, {n: own for n, own in names.items() if n in text}) for text in dict.fromkeys(messages)
+    )
+    shown = [
+        text[:1].upper() + text[1:] + f" ({count:,} times)" * (count > 1)
+        for text, count in counts.most_common(MOST_CAVEATS)
+    ]
+    more = len(counts) - len(shown)
+    return shown + [f"The scans drew {more:,} other warnings, which the log has."] * bool(more)
+
+
+def _paths(case: Case) -> list[Path]:
+    return [
+        each for each in (case.scan, case.mask, case.segmentation, *case.channels) if isinstance(each, Path)
+    ]

@@ -1,17 +1,24 @@
 """The tables of an evaluation: scores by output, calibration, operating points and agreement."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from afpe_monai.analysis.bootstrap import Estimate, Resampler, limit_interval, student_interval
-from afpe_monai.analysis.decisions import COVERAGE, Decisions
+from afpe_monai.analysis.calibration import COVERAGE, Calibration
 from afpe_monai.analysis.predictions import Predictions
 from afpe_monai.analysis.report import TableSection
+from afpe_monai.data.cases import Case
+from afpe_monai.data.sources.manifest import as_names
+from afpe_monai.data.sources.splits import cells_of
+from afpe_monai.errors import InputError
+from afpe_monai.tables import is_missing, parse_number
 from afpe_monai.tasks import Multiclass
-from afpe_monai.tasks.scorers import divide
+from afpe_monai.tasks.base import divide
 
 BINS = 10
 NORMAL_95 = 1.96
@@ -70,7 +77,7 @@ def output_table(cases: Predictions, estimates: Mapping[str, Estimate]) -> Resul
     return table._replace(rows=rows)
 
 
-def clinical_tables(cases: Predictions, resample: Resampler, fitted: Decisions) -> list[Results]:
+def clinical_tables(cases: Predictions, resample: Resampler, fitted: Calibration) -> list[Results]:
     """What checklists such as CLAIM ask for beyond the main scores."""
     if not cases.task.gives_probabilities:
         return [_agreement_table(cases, resample)]
@@ -84,7 +91,7 @@ def calibration_stages(cases: Predictions) -> dict[str, np.ndarray]:
     return {"before": cases.predicted}
 
 
-def _calibration_table(cases: Predictions, resample: Resampler, fitted: Decisions) -> Results:
+def _calibration_table(cases: Predictions, resample: Resampler, fitted: Calibration) -> Results:
     rows = {
         stage: calibration(cases, values, resample) for stage, values in calibration_stages(cases).items()
     }
@@ -97,7 +104,7 @@ def _calibration_table(cases: Predictions, resample: Resampler, fitted: Decision
     return Results("calibration", "Calibration", "stage", rows, note)
 
 
-def _operating_points(cases: Predictions, resample: Resampler, fitted: Decisions) -> Results:
+def _operating_points(cases: Predictions, resample: Resampler, fitted: Calibration) -> Results:
     rows = {}
     for index, called in enumerate(cases.extras.get("positive", np.empty((0, 0))).T):
         true = cases.truth[:, index]
@@ -196,3 +203,47 @@ def agreement(errors: np.ndarray, resample: Resampler) -> dict[str, Any]:
         "upper_limit": limit_interval(bias.value, deviation, patients, 1),
     }
     return {name: replace(each, ci95=intervals[name]) for name, each in found.items()}
+
+
+MOST_NUMBERS = 8  # A column with more different numbers is cut into quarters.
+MOST_SUBGROUPS = 100
+SPREADSHEET_ERROR = re.compile(r"#[A-Z].*[!?]|Err:\d+")
+UNKNOWN = "(unknown)"
+
+
+def subgroups_of(
+    cases: Sequence[Case], columns: Sequence[str] | str | None
+) -> dict[str, dict[str, list[int]]]:
+    return {column: find_subgroups(column, cells_of(cases, column)) for column in as_names(columns) or ()}
+
+
+def find_subgroups(column: str, cells: Sequence[str]) -> dict[str, list[int]]:
+    """The rows of each subgroup. Spellings that differ in case, and equal numbers, are one.
+
+    A spreadsheet's error is missing. So is any text in a column that is mostly numbers, and is cut.
+    """
+    numbers = {cell: parse_number(cell) for cell in cells if not is_missing(cell)}
+    texts = list(numbers.values()).count(None)
+    is_measure = len(set(numbers.values()) - {None}) > max(MOST_NUMBERS, texts)
+    stray = [
+        cell for cell, n in numbers.items() if n is None and (is_measure or SPREADSHEET_ERROR.fullmatch(cell))
+    ]
+    unknown = f"(unknown, or {', '.join(stray[:3])}{', …' * (len(stray) > 3)})" if stray else UNKNOWN
+    numbers = {cell: number for cell, number in numbers.items() if cell not in stray}
+    known = {row: cell for row, cell in enumerate(cells) if cell in numbers}
+    keys = pd.Series({row: cell.casefold() for row, cell in known.items()})
+    values = pd.Series({row: numbers[cell] for row, cell in known.items()}, dtype=float)
+    if is_measure:
+        keys = np.searchsorted(values.quantile([0.25, 0.5, 0.75], "lower"), values)
+    elif values.notna().all():
+        keys = values
+    subgroups = {
+        f"{own.min():g} to {own.max():g}" if is_measure else cells[own.index[0]]: own.index.tolist()
+        for _, own in values.groupby(keys)
+    }
+    if len(subgroups) > MOST_SUBGROUPS:
+        raise InputError(
+            f"{column} has {len(subgroups)} different values, too many for subgroups. Merge some."
+        )
+    missing = [row for row in range(len(cells)) if row not in known]
+    return subgroups | ({unknown: missing} if missing else {})

@@ -1,16 +1,29 @@
 """Comparing runs on the same cases: `afpe-monai compare`."""
 
 import math
-from collections.abc import Iterator, Sequence
+import os
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import combinations
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+from scipy import stats
+
 from afpe_monai.analysis import plots
-from afpe_monai.analysis.bootstrap import bootstrap, count_units, finite_or_none
+from afpe_monai.analysis.bootstrap import (
+    FEWEST_IN_CLASS,
+    Estimate,
+    bootstrap,
+    count_patients,
+    degrees_of_freedom,
+    finite_or_none,
+)
 from afpe_monai.analysis.cautions import list_cautions
 from afpe_monai.analysis.evaluation import describe_cases, estimate_table
-from afpe_monai.analysis.matching import read_runs
-from afpe_monai.analysis.metrics import score
+from afpe_monai.analysis.predictions import Predictions, read_predictions, score
 from afpe_monai.analysis.report import (
     SYNTHETIC_WARNING,
     PlotSection,
@@ -20,13 +33,272 @@ from afpe_monai.analysis.report import (
     check_report_folder,
     write_report,
 )
-from afpe_monai.analysis.verdict import ALPHA, by_cases, by_folds, holm, judge, over_resamples
 from afpe_monai.data.readers.search import Paths, as_paths
-from afpe_monai.errors import InputError, unknown_name
-from afpe_monai.files import write_json
+from afpe_monai.errors import InputError, list_problems, unknown_name
+from afpe_monai.files import stamp, write_json
 from afpe_monai.tasks.base import higher_is_better
 from afpe_monai.version import __version__
-from afpe_monai.versioning import stamp
+
+ALPHA = 0.05
+
+
+class Difference(NamedTuple):
+    """One method's score minus another's, with its standard error and that error's degrees of freedom."""
+
+    value: float
+    error: float
+    freedom: float
+
+    @property
+    def p(self) -> float:
+        if self.error == 0:
+            return float(self.value == 0)
+        return float(2 * stats.t.sf(abs(self.value) / self.error, self.freedom))
+
+    @property
+    def ci95(self) -> tuple[float, float]:
+        # No spread in these cases is no proof of none in others.
+        reach = float(stats.t.isf(ALPHA / 2, self.freedom) * self.error) or math.nan
+        return self.value - reach, self.value + reach
+
+
+Differences = dict[tuple[str, str], Difference]
+
+
+class Verdict(NamedTuple):
+    """`beaten` are the methods that `best` is shown to be better than."""
+
+    sentence: str
+    best: str | None = None
+    beaten: tuple[str, ...] = ()
+
+
+def over_folds(first: np.ndarray, second: np.ndarray) -> Difference:
+    """Nadeau and Bengio's corrected t-test, since the folds' training sets overlap."""
+    gaps = np.subtract(first, second)
+    known = gaps[~np.isnan(gaps)]
+    if len(known) < 2:
+        return Difference(math.nan, math.nan, 1)
+    variance = known.var(ddof=1) * (1 / len(known) + 1 / (len(gaps) - 1))
+    return Difference(float(known.mean()), math.sqrt(variance), len(known) - 1)
+
+
+def over_cases(first: Sequence[Estimate], second: Sequence[Estimate], units: int, metric: str) -> Difference:
+    """Each method's runs, bootstrapped alike. The variances over seeds and cases add, as for Welch."""
+    values = [np.array([run.value for run in runs]) for runs in (first, second)]
+    ours, theirs = (np.mean([run.replicates for run in runs], axis=0) for runs in (first, second))
+    gap = Estimate(float(values[0].mean() - values[1].mean()), ours - theirs)
+    if units < FEWEST_IN_CLASS:
+        return Difference(gap.value, math.nan, 1)
+    # Runs that agree on every case here may yet differ: Agresti and Min (2005) add half a case each way.
+    unseen = (metric == "accuracy") / units**2
+    parts = [(gap.std**2 * units / (units - 1) + unseen, degrees_of_freedom(units))]
+    parts += [(float(own.var(ddof=1)) / len(own), len(own) - 1) for own in values if len(own) > 1]
+    total = sum(variance for variance, _ in parts)
+    freedom = total**2 / sum(variance**2 / own for variance, own in parts) if total else 1
+    return Difference(gap.value, math.sqrt(total), freedom)
+
+
+def over_resamples(first: Estimate, second: Estimate) -> Difference:
+    """The paper's t-test, which counts resamples as if they were new data."""
+    gap = Estimate(first.value - second.value, first.replicates - second.replicates)
+    return Difference(gap.mean, gap.std / math.sqrt(len(gap.defined) or 1), len(gap.defined) - 1)
+
+
+def by_folds(scores: Mapping[str, Sequence[float]]) -> tuple[dict[str, float], Differences]:
+    """Each method's mean over the folds in which all have a score, and the difference of each pair."""
+    table = np.array(list(scores.values()), float)
+    table[:, np.isnan(table).any(axis=0)] = np.nan
+    rows, known = dict(zip(scores, table, strict=True)), ~np.isnan(table[0])
+    means = {name: float(own[known].mean()) if known.any() else math.nan for name, own in rows.items()}
+    return means, {(a, b): over_folds(rows[a], rows[b]) for a, b in combinations(rows, 2)}
+
+
+def by_cases(
+    runs: Mapping[str, Sequence[Estimate]], units: int, metric: str
+) -> tuple[dict[str, float], Differences]:
+    """Each method's mean over its runs on `units` patients, and the difference of each pair."""
+    means = {name: float(np.mean([run.value for run in own])) for name, own in runs.items()}
+    return means, {(a, b): over_cases(runs[a], runs[b], units, metric) for a, b in combinations(runs, 2)}
+
+
+def holm(p_values: Sequence[float]) -> list[float]:
+    """Holm's step-down correction, which bounds the chance of even one false finding. NaN stays NaN."""
+    order = np.argsort(p_values)
+    corrected = np.empty(len(order))
+    corrected[order] = np.maximum.accumulate(np.take(p_values, order) * np.arange(len(order), 0, -1))
+    return np.minimum(corrected, 1).tolist()
+
+
+def judge_folds(scores: Mapping[str, Sequence[float]], metric: str) -> Verdict:
+    """From each method's score in each fold. A fold counts only if all methods have a score there."""
+    return judge(*by_folds(scores), metric)
+
+
+def judge_runs(runs: Mapping[str, Sequence[Estimate]], units: int, metric: str) -> Verdict:
+    """From each method's runs on one test split of `units` patients."""
+    return judge(*by_cases(runs, units, metric), metric)
+
+
+def judge(scores: Mapping[str, float], differences: Differences, metric: str) -> Verdict:
+    """Holm's method allows for all pairs, since the best method was not named in advance."""
+    sign = 1 if higher_is_better(metric) else -1
+    ranked = sorted((name for name in scores if math.isfinite(scores[name])), key=lambda n: -sign * scores[n])
+    tested = zip(differences.items(), holm([each.p for each in differences.values()]), strict=True)
+    gaps = {frozenset(pair): (each._replace(value=abs(each.value)), p) for (pair, each), p in tested}
+    leads = {other: gaps[frozenset((ranked[0], other))] for other in ranked[1:]}
+    leads = {other: (gap, p) for other, (gap, p) in leads.items() if math.isfinite(gap.error)}
+    if not leads:
+        return Verdict(
+            "This data cannot tell the rows apart: they have too few patients, "
+            "or too few of their scores are defined."
+        )
+
+    def lead(other: str) -> str:
+        gap, _ = leads[other]
+        interval = " (95% interval {:.3g} to {:.3g})".format(*gap.ci95) if gap.error else ""
+        return f"by {gap.value:.3g} in {metric}{interval}"
+
+    best, runner_up = ranked[0], next(iter(leads))
+    beaten = tuple(name for name, (_, p) in leads.items() if p < ALPHA)
+    if len(beaten) == len(scores) - 1:
+        whom = runner_up if len(scores) == 2 else f"every other row, and than the next, {runner_up},"
+        return Verdict(f"{best} is better than {whom} {lead(runner_up)}.", best, beaten)
+    if beaten:
+        tied = _listed([name for name in scores if name != best and name not in beaten], "or")
+        others = f" and than {_listed(beaten[1:], 'and')}," * (len(beaten) > 1)
+        claim = f"{best} is better than {beaten[0]} {lead(beaten[0])},{others}"
+        return Verdict(f"{claim} but this data cannot tell it from {tied}.", best, beaten)
+    whom = f"{best} and {runner_up}" if len(scores) == 2 else f"the {len(scores)} rows"
+    allowance = f", which may be chance among {len(differences)} pairs" * (len(scores) > 2)
+    return Verdict(
+        f"This data cannot tell {whom} apart: {best} leads {runner_up} {lead(runner_up)}{allowance}.", best
+    )
+
+
+def _listed(names: Sequence[str], conjunction: str) -> str:
+    return f" {conjunction} ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
+
+
+LABEL_TOLERANCE = 1e-5  # Relative. One file may hold in float32 what another holds in float64.
+
+
+def read_runs(files: Sequence[Path]) -> dict[str, Predictions]:
+    """Read `files` under distinct names, with the same cases, outputs, labels and groups in one order."""
+    if not files:
+        raise InputError("Give at least one predictions.csv.")
+    for path, count in Counter(path.resolve() for path in files).items():
+        if count > 1:
+            raise InputError(f"{path} is given {count} times. Give each file once.")
+
+    runs = {path: _read_scorable(path) for path in files}
+    first = files[0]
+    runs = {path: _align(run, path, runs[first], first) for path, run in runs.items()}
+    groups = _merge_groups(runs)
+    unlearned = tuple(dict.fromkeys(name for run in runs.values() for name in run.unlearned))
+    # A case that one run gave no number is left out of all, so that they are scored on the same cases.
+    reasons = np.full(len(runs[first].ids), "", dtype=object)
+    for run in runs.values():
+        reasons[run.withheld] = np.array(run.notes, dtype=object)[run.withheld]
+    if reasons.all():
+        raise InputError("No case has a prediction in every file. Their column note says why.")
+    return {
+        name: replace(
+            run,
+            predicted=np.where(reasons[:, None] == "", run.predicted, np.nan),
+            facts={**run.facts, "note": reasons.tolist()},
+            groups=groups,
+            unlearned=unlearned,
+        )
+        for name, run in zip(name_runs(files), runs.values(), strict=True)
+    }
+
+
+def name_runs(files: Sequence[Path]) -> list[str]:
+    """Each file's stem, behind as many of its folders as it takes to tell it from the others."""
+    paths = [Path(os.path.normpath(path.absolute())) for path in files]
+    bare = [path.with_suffix("").parts for path in paths]
+
+    def name(path: Path, parts: tuple[str, ...]) -> str:
+        for depth in range(1, len(parts) + 1):
+            if sum(other[-depth:] == parts[-depth:] for other in bare) == 1:
+                return "/".join(parts[-depth:])
+        return path.as_posix()
+
+    return list(map(name, paths, bare))
+
+
+def _read_scorable(path: Path) -> Predictions:
+    if path.is_dir():
+        raise InputError(f"{path} is a folder. Give the predictions.csv that `run evaluation` writes.")
+    run = read_predictions(path)
+    if run.true is None or np.isnan(run.true).all():
+        raise InputError(f"{path} has no true values. Evaluate on labelled data, or add true_NAME columns.")
+    if repeated := [repr(case) for case, count in Counter(run.ids).items() if count > 1]:
+        raise InputError(
+            list_problems(f"{path} needs one row for each case, but repeats these ids:", repeated)
+        )
+    failed = ~np.isfinite(run.predicted).all(axis=1) & ~run.withheld
+    if broken := [repr(run.ids[row]) for row in np.flatnonzero(failed)]:
+        raise InputError(
+            list_problems(f"{path} has an empty, NaN or infinite prediction for these ids:", broken)
+        )
+    return run
+
+
+def _align(run: Predictions, path: Path, reference: Predictions, reference_path: Path) -> Predictions:
+    """`run` with its rows and columns in the order of `reference`."""
+    both = f"{reference_path} and {path}"
+
+    def positions(what: str, wanted: Sequence[str], present: Sequence[str]) -> list[int]:
+        index = {name: position for position, name in enumerate(present)}
+        only = {reference_path: set(wanted) - set(present), path: set(present) - set(wanted)}
+        if problems := [f"only in {file}: {_some(names)}" for file, names in only.items() if names]:
+            raise InputError(list_problems(f"{both} must have the same {what}:", problems))
+        return [index[name] for name in wanted]
+
+    columns = positions("outputs", reference.task.outputs, run.task.outputs)
+    rows = positions("cases", reference.ids, run.ids)
+    expected, true = np.asarray(reference.true, float), np.asarray(run.true, float)[np.ix_(rows, columns)]
+    differing = np.argwhere(~np.isclose(true, expected, rtol=LABEL_TOLERANCE, atol=0, equal_nan=True))
+    if len(differing):
+        problems = [
+            f"id {reference.ids[row]!r}, true_{reference.task.outputs[column]}: "
+            f"{_label(expected[row, column])} against {_label(true[row, column])}"
+            for row, column in differing
+        ]
+        raise InputError(list_problems(f"{both} must have the same true values:", problems))
+    if run.task.kind != reference.task.kind:
+        raise InputError(
+            f"{reference_path} is {reference.task.kind}, but {path} is {run.task.kind}. "
+            "Multiclass probabilities must sum to 1 in every row."
+        )
+    return replace(run.take(rows, columns), task=reference.task, true=reference.true)
+
+
+def _merge_groups(runs: Mapping[Path, Predictions]) -> list[str] | None:
+    """Each case's group from whichever files know it."""
+    ids = next(iter(runs.values())).ids
+    groups: dict[str, tuple[str, Path]] = {}
+    for path, run in runs.items():
+        for case, group in zip(ids, run.groups or (), strict=False):
+            if group and groups.setdefault(case, (group, path))[0] != group:
+                earlier, source = groups[case]
+                raise InputError(
+                    f"Case {case!r} is in group {earlier!r} in {source}, but in {group!r} in {path}. "
+                    "Make them agree, or remove the group column from one file."
+                )
+    return [groups[case][0] if case in groups else "" for case in ids] if groups else None
+
+
+def _some(names: set[str], shown: int = 5) -> str:
+    more = f" and {len(names) - shown:,} more" if len(names) > shown else ""
+    return ", ".join(map(repr, sorted(names)[:shown])) + more
+
+
+def _label(true: float) -> str:
+    return "unknown" if np.isnan(true) else f"{true:.7g}"
+
 
 TESTS = {
     "paired": "Paired bootstrap: each difference is measured against its own spread over the resamples. "
@@ -90,7 +362,7 @@ def compare(
         means, differences = by_folds(scores)
     else:
         single = {name: [estimate] for name, estimate in estimates.items()}
-        means, differences = by_cases(single, count_units(first), metric)
+        means, differences = by_cases(single, count_patients(first), metric)
     verdict = judge(means, differences, metric) if differences else None
     raw = [
         (over_resamples(estimates[a], estimates[b]) if test == "paper" else difference).p

@@ -11,16 +11,15 @@ import numpy as np
 
 from afpe_monai.analysis import cautions as caveats
 from afpe_monai.analysis import plots
-from afpe_monai.analysis.bootstrap import Estimate, Resampler, bootstrap, count_units, finite_or_none
+from afpe_monai.analysis.bootstrap import Estimate, Resampler, bootstrap, count_patients, finite_or_none
+from afpe_monai.analysis.calibration import Calibration
 from afpe_monai.analysis.clinical import Results, clinical_tables, output_table
-from afpe_monai.analysis.contours import Snapshot, contour_sections
-from afpe_monai.analysis.decisions import Decisions
+from afpe_monai.analysis.plots import Snapshot, contour_sections
 from afpe_monai.analysis.predictions import Predictions
 from afpe_monai.analysis.report import SYNTHETIC_WARNING, Section, TableSection, TextSection, write_report
-from afpe_monai.files import write_json
+from afpe_monai.files import stamp, write_json
 from afpe_monai.tables import write_table
 from afpe_monai.version import __version__
-from afpe_monai.versioning import stamp
 
 SMALL_SUBGROUP = 30
 KEY_FILE = "report_key.csv"
@@ -38,7 +37,7 @@ def write_evaluation(
     cautions: Sequence[str] = (),
     sections: Sequence[Section] = (),
     metric: str | None = None,
-    decisions: Decisions | None = None,
+    decisions: Calibration | None = None,
     subgroups: Mapping[str, Mapping[str, Sequence[int]]] | None = None,
     methods: str = "",
     snapshots: Mapping[str, Snapshot] | None = None,
@@ -61,7 +60,7 @@ def write_evaluation(
     predictions.write(folder / "predictions.csv")
     cases, metric = predictions.answered(), predictions.task.choose_metric(metric)
     resample, estimates = Resampler(cases, resamples, seed), bootstrap(cases, resamples=resamples, seed=seed)
-    tables = clinical_tables(cases, resample, decisions or Decisions()) if cases.has_scores else []
+    tables = clinical_tables(cases, resample, decisions or Calibration()) if cases.has_scores else []
     tables = [
         _fold_table(predictions, resample),
         *tables,
@@ -130,7 +129,7 @@ def estimate_table(name: str, title: str, key: str, estimates: Mapping[str, Esti
 
 
 def describe_cases(cases: Predictions, seed: int, resamples: int) -> dict[str, Any]:
-    sizes = {"cases": len(cases.ids), "groups": count_units(cases) if cases.groups else None}
+    sizes = {"cases": len(cases.ids), "groups": count_patients(cases) if cases.groups else None}
     return {"task": cases.task.kind, **sizes, "seed": int(seed), "resamples": resamples}
 
 
@@ -175,7 +174,7 @@ def _subgroup_table(
     rows = {}
     for column, subgroups in columns.items():
         for name, part, scores in _score_parts(predictions, subgroups, resample):
-            sizes = {"cases": len(part.ids), "patients": count_units(part)}
+            sizes = {"cases": len(part.ids), "patients": count_patients(part)}
             remark = "small" * (sizes["patients"] < SMALL_SUBGROUP)
             rows[f"{column}: {name}"] = {**sizes, metric: scores[metric], "remark": remark}
     note = f"One with fewer than {SMALL_SUBGROUP} patients is marked as small."
@@ -184,7 +183,7 @@ def _subgroup_table(
 
 def _describe_scoring(cases: Predictions, metric: str, estimate: Estimate, resamples: int) -> str:
     groups, (low, high) = cases.groups or [""], estimate.ci95
-    patients = f" of {count_units(cases):,} patients" * all(groups)
+    patients = f" of {count_patients(cases):,} patients" * all(groups)
     result = f"On {len(cases.ids):,} cases{patients}, the {metric} was {estimate.value:.3g}"
     if np.isnan(low):
         return "" if np.isnan(estimate.value) else f"{result}."

@@ -2,19 +2,25 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
+from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 from sklearn import metrics
+from torch.nn import functional
 
-from afpe_monai.analysis.canvas import BLUE, GREY, ORANGE, PAGE_WIDTH, new_panels, plain
 from afpe_monai.analysis.clinical import BINS, NORMAL_95, calibration_stages, claims
 from afpe_monai.analysis.predictions import Predictions
-from afpe_monai.analysis.report import PlotSection
+from afpe_monai.analysis.report import BLUE, GREY, ORANGE, PAGE_WIDTH, PlotSection, Section, new_panels, plain
+from afpe_monai.encodings import PositionEncoding, build_encoding
+from afpe_monai.errors import InputError
 from afpe_monai.tasks import Multiclass
+from afpe_monai.tasks.segmentation import UNLABELLED
 
 MOST_PANELS = 15  # The time to lay out one figure grows with the square of its panels.
 POINTS: dict[str, Any] = {"s": 12, "color": BLUE, "alpha": 0.45, "linewidths": 0, "rasterized": True}
@@ -176,3 +182,136 @@ def intervals(
     panel.set(ylim=(len(rows) - 0.4, -0.6), xlabel=plain(axis_label, 60))
     panel.grid(axis="x", color="#e1e5ea")
     return figure
+
+
+def similarity_map(encoding: PositionEncoding, grid_size: Sequence[int]) -> np.ndarray:
+    """The cosine similarity of every patch of the grid to the central one, in the grid's shape."""
+    with torch.no_grad():
+        features = functional.normalize(encoding.on_grid(grid_size), dim=-1)
+        return (features @ features[tuple(size // 2 for size in grid_size)]).cpu().numpy()
+
+
+def similarity_maps(
+    encodings: Mapping[str, PositionEncoding], grid_size: Sequence[int], axes: tuple[int, int] = (0, -1)
+) -> Figure:
+    """A panel for each titled encoding: the plane through the central patch, with `axes` down and across."""
+    count = len(grid_size)
+    plane = {axis % count for axis in axes if -count <= axis < count}
+    if len(plane) != 2:
+        raise InputError(f"A map needs two different axes of the grid {list(grid_size)}, not {list(axes)}.")
+    down, across = (axis % count for axis in axes)
+    through_centre = tuple(slice(None) if axis in plane else size // 2 for axis, size in enumerate(grid_size))
+
+    figure, panels = new_panels(len(encodings), columns=4, size=(2.4, 2.4))
+    for panel, (title, encoding) in zip(panels, encodings.items(), strict=True):
+        similarity = similarity_map(encoding, grid_size)[through_centre]
+        image = panel.imshow(
+            similarity if down < across else similarity.T, cmap="magma", vmin=0, vmax=1, interpolation="none"
+        )
+        panel.set_title(plain(title), fontsize=10)
+        panel.set(xticks=[], yticks=[], frame_on=False)
+        panel.set_xlabel(f"axis {across}", fontsize=9)
+        panel.set_ylabel(f"axis {down}", fontsize=9)
+    figure.colorbar(image, ax=panels, label="Similarity to the centre", extend="min", shrink=0.8, pad=0.02)
+    return figure
+
+
+def encodings_at(
+    scales: Sequence[float], *more_scales: Sequence[float], dim: int = 768, seed: int = 0
+) -> dict[str, PositionEncoding]:
+    """SPE, IFPE, and one AFPE for each set of scales, under titles for `similarity_maps`."""
+    axes = len(scales)
+    encodings = {
+        "SPE": build_encoding("spe", dim, axes),
+        "IFPE, scale 1": build_encoding("ifpe", dim, axes, seed=seed),
+    }
+    for each in (scales, *more_scales):
+        title = "AFPE, scales " + ", ".join(f"{scale:.3g}" for scale in each)
+        encodings[title] = build_encoding("afpe", dim, axes, each, seed=seed)
+    return encodings
+
+
+MOST_IN_LEGEND = 12
+WIDEST = 256
+
+
+class Snapshot(NamedTuple):
+    """One slice. The three arrays cover the same field of view, whose `extent` is its height and width."""
+
+    image: np.ndarray
+    predicted: np.ndarray
+    true: np.ndarray
+    extent: tuple[float, float]
+
+    @classmethod
+    def of(
+        cls, image: np.ndarray, predicted: np.ndarray, true: np.ndarray, spacing: Sequence[float]
+    ) -> "Snapshot":
+        """The slice of these stacks in which the two label maps cover most."""
+        index = int(((predicted > 0) | ((true > 0) & (true != UNLABELLED))).sum(axis=(0, 1)).argmax())
+        planes = [stack[..., index] for stack in (image, predicted, true)]
+        small = [
+            plane[:: len(plane) // WIDEST + 1, :: plane.shape[1] // WIDEST + 1].copy() for plane in planes
+        ]
+        return cls(small[0], small[1], small[2], (true.shape[0] * spacing[0], true.shape[1] * spacing[1]))
+
+    def transposed(self) -> "Snapshot":
+        return Snapshot(self.image.T, self.predicted.T, self.true.T, self.extent[::-1])
+
+
+def colour_of(place: int) -> tuple[float, float, float]:
+    return colormaps["Set1"]([1, 2, 0, 4, 3, 5, 7, 6][(place - 1) % 8])[:3]
+
+
+def contour_sections(predictions: Predictions, snapshots: Mapping[str, Snapshot]) -> list[Section]:
+    """The best, the median and the worst case by mean Dice, each under its number."""
+    cases = enumerate(zip(predictions.ids, predictions.measures.get("dice", ()), strict=False))
+    ranked = sorted(
+        (float(np.nanmean(dice)), row)
+        for row, (name, dice) in cases
+        if name in snapshots and np.isfinite(dice).any()
+    )
+    if not ranked:
+        return []
+    shown = {"Best": ranked[-1], "Median": ranked[len(ranked) // 2], "Worst": ranked[0]}
+    titled = [
+        (f"{rank}, Dice {dice:.3f}: case {row + 1}", snapshots[predictions.ids[row]])
+        for rank, (dice, row) in shown.items()
+    ]
+    note = "Solid lines are predicted, and dotted ones true. Each is the slice in which they cover most."
+    return [PlotSection("Contours", contour_panels(titled, predictions.task.outputs), note)]
+
+
+def contour_panels(titled: Sequence[tuple[str, Snapshot]], names: Sequence[str]) -> Figure:
+    figure, panels = new_panels(len(titled), columns=3, size=(PAGE_WIDTH / 3, PAGE_WIDTH / 3 + 0.6))
+    for panel, (title, snapshot) in zip(panels, titled, strict=True):
+        _draw(panel, snapshot, len(names))
+        panel.set_title(plain(title, 36), fontsize=9)
+    lines = [Line2D([], [], color=colour_of(place)) for place in range(1, len(names) + 1)]
+    if len(names) <= MOST_IN_LEGEND:
+        figure.legend(lines, list(map(plain, names)), loc="outside lower center", ncols=6, frameon=False)
+    return figure
+
+
+def _draw(panel: Axes, snapshot: Snapshot, structures: int) -> None:
+    height, width = snapshot.extent
+    panel.imshow(snapshot.image, cmap="gray", extent=(0, width, height, 0))
+    for labels, style in ((snapshot.true, ":"), (snapshot.predicted, "-")):
+        rows, columns = ((np.arange(-1, n + 1) + 0.5) / n for n in labels.shape)
+        for place in np.unique(labels[(labels > 0) & (labels <= structures)]).tolist():
+            options: dict = {"colors": [colour_of(place)], "linestyles": style, "linewidths": 1}
+            panel.contour(columns * width, rows * height, np.pad(labels == place, 1), [0.5], **options)
+    panel.set(xlim=(0, width), ylim=(height, 0))
+    _zoom_in(panel, snapshot)
+    panel.axis("off")
+
+
+def _zoom_in(panel: Axes, snapshot: Snapshot) -> None:
+    """On a square of twice the size of what is marked."""
+    marked = (
+        np.argwhere((snapshot.predicted > 0) | (snapshot.true > 0)) / snapshot.true.shape * snapshot.extent
+    )
+    if len(marked):
+        middle, reach = (marked.min(axis=0) + marked.max(axis=0)) / 2, max(np.ptp(marked, axis=0).max(), 20)
+        (top, left), (bottom, right) = (middle - reach).clip(0), (middle + reach).clip(max=snapshot.extent)
+        panel.set(xlim=(left, right), ylim=(bottom, top))

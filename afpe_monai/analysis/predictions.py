@@ -1,4 +1,4 @@
-"""Predictions beside their true values, and the file predictions.csv."""
+"""Predictions beside their true values, their scores, and the file predictions.csv."""
 
 import logging
 import re
@@ -12,6 +12,7 @@ import numpy as np
 from afpe_monai.errors import InputError
 from afpe_monai.tables import Row, Table, is_missing, name_key, read_table, write_table
 from afpe_monai.tasks import Task, build_task
+from afpe_monai.tasks.base import Scorer
 from afpe_monai.tasks.segmentation import CASE_METRICS, UNITS, Segmentation
 
 MASK_COLUMNS = ("image", "mask_label", "label_name")
@@ -323,3 +324,18 @@ def _infer_kind(path: Path, predicted: np.ndarray, true: np.ndarray | None) -> s
 
 def _holds_only(true: np.ndarray, *values: int) -> bool:
     return bool(np.isin(true[~np.isnan(true)], values).all())
+
+
+def score(predictions: Predictions) -> dict[str, float]:
+    """Every metric of the task, overall and for each output. An undefined one is NaN."""
+    scores = build_scorer(predictions)(np.ones((len(predictions.ids), 1)))
+    return {name: float(scores[name][0]) for name in predictions.task.metric_names}
+
+
+def build_scorer(predictions: Predictions) -> Scorer:
+    """Do all the sorting once, and return a function that scores any weighting of the cases."""
+    names, true = predictions.task.metric_names, predictions.truth
+    predicted = np.where(predictions.withheld[:, None], 0, np.asarray(predictions.predicted, np.float64))
+    if not np.isfinite(predicted).all():
+        return lambda weights: {name: np.full(weights.shape[1], np.nan) for name in names}
+    return predictions.task.scorer(predicted, true, predictions.unlearned, **predictions.measures)

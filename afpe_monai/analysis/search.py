@@ -15,8 +15,19 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 from scipy import stats
 
-from afpe_monai.analysis.canvas import BLUE, GREY, ORANGE, PAGE_WIDTH, new_panels, plain
-from afpe_monai.analysis.report import SYNTHETIC_WARNING, PlotSection, Section, TableSection, write_report
+from afpe_monai.analysis.report import (
+    BLUE,
+    GREY,
+    ORANGE,
+    PAGE_WIDTH,
+    SYNTHETIC_WARNING,
+    PlotSection,
+    Section,
+    TableSection,
+    new_panels,
+    plain,
+    write_report,
+)
 from afpe_monai.errors import InputError
 from afpe_monai.tables import name_key, read_table
 from afpe_monai.tasks import find_task

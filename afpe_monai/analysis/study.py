@@ -12,18 +12,21 @@ from typing import Any
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from afpe_monai.analysis.bootstrap import bootstrap, count_units
-from afpe_monai.analysis.canvas import BLUE, GREY, PAGE_WIDTH, new_panels, plain
-from afpe_monai.analysis.matching import read_runs
+from afpe_monai.analysis.bootstrap import bootstrap, count_patients
+from afpe_monai.analysis.comparison import Verdict, judge_folds, judge_runs, read_runs
 from afpe_monai.analysis.report import (
+    BLUE,
+    GREY,
+    PAGE_WIDTH,
     SYNTHETIC_WARNING,
     PlotSection,
     Section,
     TableSection,
     TextSection,
+    new_panels,
+    plain,
     write_report,
 )
-from afpe_monai.analysis.verdict import Verdict, judge_folds, judge_runs
 from afpe_monai.errors import InputError
 from afpe_monai.tasks.base import higher_is_better
 
@@ -120,7 +123,7 @@ def _judge_seeds(record: Record, entries: Sequence[Entry], runs: Path) -> Verdic
         return Verdict(
             "There is no verdict, since the runs' predictions.csv cannot be compared. Try `compare`."
         )
-    units = count_units(read[distinct[0]])
+    units = count_patients(read[distinct[0]])
     return judge_runs({name: [estimates[file] for file in own] for name, own in files.items()}, units, metric)
 
 

@@ -142,7 +142,9 @@ def resolve(
     else:
         _keep_fitted(items, base, bundle)
     _place_paths(items, base, bundle)
-    return Config(bundle, items, stage, frozenset(overrides))
+    return Config(
+        bundle, items, stage, frozenset(name for name, value in overrides.items() if value != "auto")
+    )
 
 
 def refuse_unused(unused: Mapping[str, str]) -> None:
@@ -215,6 +217,10 @@ def _keep_fitted(items: dict[str, Any], base: Mapping[str, Any], bundle: Bundle)
         own = base.get(name, fitted.get(name))
         if name in items and as_json(items[name]) != as_json(own) and bundle.weights.is_file():
             raise InputError(f"{name} is fixed by the trained weights. Leave it out, or train with it.")
+    if fitted.get("axes") == "as_stored" and items["axes"] not in ("as_stored", "LPS"):
+        raise InputError(
+            "The model was trained on NumPy files whose axes were not stated. Train it with --axes."
+        )
     items |= {name: value for name, value in fitted.items() if items.get(name) == "auto"}
 
 

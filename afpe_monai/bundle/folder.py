@@ -10,9 +10,8 @@ from typing import Any
 from afpe_monai.bundle.migration import convert
 from afpe_monai.bundle.settings import FIELDS
 from afpe_monai.errors import InputError, unknown_name
-from afpe_monai.files import read_json, write_json
+from afpe_monai.files import check_format, read_json, stamp, write_json
 from afpe_monai.tasks import Task, build_task
-from afpe_monai.versioning import check_format, stamp
 
 METADATA_KEY = "afpe_monai"
 

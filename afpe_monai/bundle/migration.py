@@ -7,13 +7,14 @@ Python now does the same. `released_wiring.json` lists what it was, so that an e
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
-
-from monai.bundle import ConfigParser
+from typing import TYPE_CHECKING, Any
 
 from afpe_monai.bundle.syntax import as_json, referred_to
 from afpe_monai.errors import InputError, list_problems
 from afpe_monai.files import read_json
+
+if TYPE_CHECKING:
+    from monai.bundle import ConfigParser
 
 _HERE = Path(__file__).parent
 _WIRING = (
@@ -40,6 +41,9 @@ _RENAMED = {
     "@resolution": "@pixel_size",
     "@dims": "@spatial_dims",
     "@train#cut_size": "@cut_size",
+    "transforms.FitSized": "transforms.Resized",
+    "transforms.Standardized": "transforms.NormalizeIntensityd",
+    "transforms.RandBatchToned": "transforms.RandBatchAdjustContrastd",
     "join_processes()": "join_processes(@device)",
 }
 _SIDES = [f"$@grid_size[{axis}]" for axis in range(3)]
@@ -82,8 +86,9 @@ def convert(config: Mapping[str, Any], source: Path, strict: bool = True) -> dic
     if strict and edited:
         raise InputError(
             list_problems(
-                f"{source} is of an earlier release, and these entries were edited. They now live in Python, so "
-                f"restore them, or train a shipped bundle with --finetune_from {source.parents[1]}:",
+                f"{source} is of an earlier release, and these entries were edited. They now live in "
+                f"Python, so restore them, or "
+                f"train a shipped bundle with --finetune_from {source.parents[1]}:",
                 edited,
             )
         )
@@ -92,6 +97,8 @@ def convert(config: Mapping[str, Any], source: Path, strict: bool = True) -> dic
 
 def separate(config: Mapping[str, Any]) -> tuple[dict[str, Any], list[tuple[str, Any]]]:
     """An old config in today's form, and each entry of its wiring that has no place there."""
+    from monai.bundle import ConfigParser  # late, since `afpe-monai list` needs no MONAI
+
     paths = {name: value for name, value in config.items() if isinstance(value, Path)}
     old = ConfigParser(as_json(config))
     is_training = "train" in old
@@ -114,14 +121,14 @@ def separate(config: Mapping[str, Any]) -> tuple[dict[str, Any], list[tuple[str,
     return items | paths, wiring
 
 
-def _take(config: ConfigParser, item: str, default: Any = None) -> Any:
+def _take(config: "ConfigParser", item: str, default: Any = None) -> Any:
     """Remove an item, and return its value."""
     parent, _, name = item.rpartition("#")
     holder = config.get(parent)
     return holder.pop(name, default) if isinstance(holder, dict) else default
 
 
-def _take_reading(old: ConfigParser) -> dict[str, Any]:
+def _take_reading(old: "ConfigParser") -> dict[str, Any]:
     """Loading and scaling have left the list `reading`."""
     kind = _take(old, "cohort#kind") or _take(old, "cases#kind")
     if _take(old, "scan_kind"):
@@ -140,7 +147,7 @@ def _take_reading(old: ConfigParser) -> dict[str, Any]:
     return new
 
 
-def _take_training(old: ConfigParser) -> dict[str, Any]:
+def _take_training(old: "ConfigParser") -> dict[str, Any]:
     new = read_json(_HERE / "templates" / "train.json")
     for item in ("sampling", "augmentation"):
         new["train"][item] = _take(old, f"train#{item}")
@@ -168,13 +175,13 @@ def _take_training(old: ConfigParser) -> dict[str, Any]:
     return new
 
 
-def _take_inference(old: ConfigParser) -> dict[str, Any]:
+def _take_inference(old: "ConfigParser") -> dict[str, Any]:
     old["loading"] = _take(old, "dataset")  # In a training config that name is a setting.
     handlers = _users_handlers(old, "handlers")
     return read_json(_HERE / "templates" / "inference.json") | {"handlers": handlers}
 
 
-def _users_handlers(old: ConfigParser, item: str) -> list[Any]:
+def _users_handlers(old: "ConfigParser", item: str) -> list[Any]:
     names = (
         (each, each.get("_target_", "") if isinstance(each, dict) else each) for each in _take(old, item, [])
     )

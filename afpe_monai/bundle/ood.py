@@ -18,9 +18,8 @@ from sklearn.decomposition import PCA
 from afpe_monai.bundle.folder import Bundle
 from afpe_monai.data.batches import Batch
 from afpe_monai.errors import InputError
-from afpe_monai.files import file_sha256
+from afpe_monai.files import check_format, file_sha256, stamp
 from afpe_monai.tensor_files import load_tensors, save_tensors
-from afpe_monai.versioning import check_format, stamp
 
 logger = logging.getLogger(__name__)
 

@@ -1,4 +1,4 @@
-"""What a run was trained on, so that changed data is not resumed, and learned cases are not scored unawares."""
+"""What a run was trained on, so that no changed data is resumed, and no learned case scored unawares."""
 
 import json
 import math
@@ -13,9 +13,8 @@ from afpe_monai.data.cases import Case, Cohort
 from afpe_monai.data.dataset import CachedCases
 from afpe_monai.data.identity import case_digest, pixel_digest, scan_digest
 from afpe_monai.data.sources.patients import patient_key
-from afpe_monai.files import read_json, write_text
+from afpe_monai.files import check_format, read_json, stamp, write_text
 from afpe_monai.tables import read_table, write_table
-from afpe_monai.versioning import check_format, stamp
 
 Record = Mapping[str, Any]
 _CHANGES = {

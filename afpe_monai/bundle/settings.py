@@ -50,7 +50,7 @@ def _rising(pair: list[float]) -> list[float]:
 
 # These three import late, so that a command which needs no torch can check its options without it.
 def _known_encoding(name: str) -> str:
-    from afpe_monai.encodings.factory import find_encoding
+    from afpe_monai.encodings import find_encoding
 
     find_encoding(name)
     return name
@@ -246,13 +246,15 @@ class Preprocessing(BaseModel):
     slice_axis: Any = _setting(
         "auto", "Which axis a backbone's slices lie across", weights="fix", unless=_for_backbones
     )
-    widest_mm: Positive | None = _part("The width past which a volume without a mask is no single object")
+    widest_mm: Positive | None = _part(
+        "A volume without a mask that is wider is no single object, and gets no number"
+    )
     image_size: Counts = _part("Voxels along each spatial axis. In a segmentation, those of a training crop.")
     enlarge: Flag | list[Flag] = _part(
         "Stretch axes that are shorter than `image_size`: all, or those marked"
     )
     pixel_size: Auto | Positive | None = _part(
-        "mm per pixel within a slice, as the network sees it. With None each slice is resized to `image_size`.",
+        "mm per pixel within a slice, as the network sees it. With None, slices get `image_size`.",
         weights="fix",
     )
     slices: Count = _part("Slices in a training crop of a volume")
@@ -286,7 +288,7 @@ class Network(BaseModel):
     )
     patch_size: Counts = _part("Voxels per patch, for all axes or for each", weights="fix")
     backbone: Any = _part(
-        "[The pretrained model](networks.md#the-pretrained-backbone): a name on the Hugging Face hub, or a folder",
+        "[The pretrained model](networks.md#the-pretrained-backbone): a hub name or a folder",
         stages="t",
         form="text",
         private=True,
@@ -427,7 +429,7 @@ class Evaluation(BaseModel):
     )
     segmentations: Auto | Place | None = _setting(
         "auto",
-        "The folder for the predicted label maps, or None for none. `auto` is `segmentations` in `output_dir`.",
+        "The folder for the label maps, or None for none. `auto` is `segmentations` in `output_dir`.",
         stages="ei",
         form="path",
         unless=_for_label_maps,

@@ -8,8 +8,7 @@ from torch import Tensor, nn
 
 from afpe_monai.bundle.folder import Bundle
 from afpe_monai.errors import InputError
-from afpe_monai.networks.base import Network
-from afpe_monai.networks.plain import adapt
+from afpe_monai.networks.base import Network, adapt
 from afpe_monai.tensor_files import load_tensors
 
 
@@ -54,8 +53,8 @@ def require_weights(bundle: Bundle) -> None:
             else ""
         )
         raise InputError(
-            f"{bundle.root} has no weights (models/model.pt).\nTrain some with `afpe-monai train {bundle.name} "
-            f"--manifest list.csv --output RUN`{imports}."
+            f"{bundle.root} has no weights (models/model.pt).\nTrain some with "
+            f"`afpe-monai train {bundle.name} --manifest list.csv --output RUN`{imports}."
         )
 
 

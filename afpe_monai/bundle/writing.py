@@ -1,4 +1,4 @@
-"""Writing a trained bundle's configs, metadata and model card."""
+"""Describing a trained bundle: its configs, metadata and model card, and the methods paragraph."""
 
 import copy
 import shutil
@@ -9,14 +9,15 @@ import monai
 import numpy as np
 import torch
 
+from afpe_monai.analysis.calibration import COVERAGE, Calibration
 from afpe_monai.bundle.config import TEMPLATES, Config
 from afpe_monai.bundle.folder import METADATA_KEY, Bundle, Description
+from afpe_monai.bundle.migration import convert
 from afpe_monai.bundle.settings import FIELDS, RULES, defaults
 from afpe_monai.bundle.syntax import as_json, as_plain_text, is_computed, reachable
-from afpe_monai.files import atomic_path, read_json, write_json, write_text
+from afpe_monai.files import atomic_path, read_json, stamp, write_json, write_text
 from afpe_monai.tasks import Task
 from afpe_monai.version import __version__
-from afpe_monai.versioning import stamp
 
 # What inference.json takes from train.json, with all that these refer to.
 SHARED_PARTS = ("reading", "sampling", "inferer", "readout", "postprocessing_limits")
@@ -181,3 +182,85 @@ def model_card(model: Description) -> str:
         "derives from the patients in the training and validation data.\n\n"
         "This model is for research, not for diagnosis.\n"
     )
+
+
+_SCALINGS = {
+    "hu": "CT values were windowed to {} to {} HU",
+    "percentile": "Each scan was scaled to its own 0.5th and 99.5th percentiles",
+}
+_NAMED = {
+    "learning_rate": "a peak learning rate",
+    "weight_decay": "a weight decay",
+    "batch_size": "a batch size",
+}
+
+
+def describe_training(bundle: Bundle) -> str:
+    """Empty for weights that no run of ours trained."""
+    facts = bundle.facts
+    if "members" in facts or "best_epoch" not in facts:
+        return facts.get("methods", "")
+    sizes, metric = facts.get("cases"), facts.get("key_metric", "score").strip()
+    counts = f" ({sizes['train']:,} training and {sizes['val']:,} validation cases)" if sizes else ""
+    sentences = [describe_recipe(bundle, bundle.trained_on + counts)]
+    if facts.get("drawn_split"):
+        unit = facts.get("grouped_by") or "case, since no patients were known"
+        sentences.append(f"The split was drawn by {unit}.")
+    scored = sum(f"val_{metric}" in row for row in bundle.history())
+    among = f" among the {scored} that were validated" * (scored > 1)
+    how = "was the only one that was validated" if scored == 1 else f"had the best validation {metric}{among}"
+    sentences += [f"Epoch {facts['best_epoch']} {how}, and was kept.", describe_decisions(bundle, True)]
+    return " ".join(sentences).strip()
+
+
+def describe_recipe(bundle: Bundle, data: str) -> str:
+    metadata, config = bundle.metadata, _config(bundle)
+    network, backbone, traits = config["network_def"], bundle.facts.get("backbone"), []
+    if isinstance(network, dict) and "encoding" in network:
+        frame = f", in {config['coordinates']} coordinates" if "coordinates" in network else ""
+        traits.append(f"positional encoding: {config['encoding']}{frame}")
+    if backbone:
+        state = f"its last {config['train_blocks']} block(s) trained" if config["train_blocks"] else "frozen"
+        traits.append(f"backbone: {backbone['name']}, {state}")
+    if config.get("finetune_from"):
+        traits.append("fine-tuned from earlier weights")
+    values = [f"{words} of {config[name]}" for name, words in _NAMED.items() if not is_computed(config[name])]
+    name = _class_name(network) + f" ({'; '.join(traits)})" * bool(traits)
+    sentences = [
+        f"The network {name} was trained for a {bundle.task.kind} task on {data} for "
+        f"{len(bundle.history()) or config['epochs']} epochs, with {_class_name(config['optimizer'])}, "
+        f"{', '.join(values)} and the seed {config['seed']}, using afpe-monai "
+        f"{metadata['required_packages_version']['afpe-monai']}, MONAI {metadata['monai_version']} "
+        f"and PyTorch {metadata['pytorch_version']}."
+    ]
+    if config["scan_kind"] == "volume" and (scaling := _SCALINGS.get(str(config["intensity"]))):
+        sentences.append(scaling.format(*config["window"]) + ".")
+    if isinstance(config.get("pixel_size"), int | float):
+        sentences.append(f"Pixels were resampled to {config['pixel_size']:g} mm, within the slices alone.")
+    return " ".join(sentences)
+
+
+def describe_decisions(bundle: Bundle, stating_values: bool) -> str:
+    chosen, sentences = Calibration.from_json(bundle.chosen), []
+    if chosen.thresholds:
+        if _config(bundle).get("calibration_temperature") == "auto":
+            value = f" ({chosen.calibration_temperature:g})" * stating_values
+            sentences.append(f"A temperature{value} was fitted to the probabilities on validation.")
+        rule = f"for a sensitivity of {chosen.sensitivity:g}" if chosen.sensitivity else "by Youden's index"
+        sentences.append(f"Thresholds were chosen on validation {rule}.")
+    if any(chosen.margins):
+        sentences.append(
+            f"{COVERAGE:.0%} prediction intervals came from the validation errors (split conformal), and "
+            "hold for scans like those."
+        )
+    if stating_values and (names := bundle.chosen.get("largest_piece")):
+        sentences.append(f"Only the largest connected component was kept of {', '.join(names)}.")
+    return " ".join(sentences)
+
+
+def _config(bundle: Bundle) -> dict[str, Any]:
+    return convert(read_json(bundle.config("train")), bundle.config("train"), strict=False)
+
+
+def _class_name(component: Any) -> str:
+    return str(component.get("_target_", "") if isinstance(component, dict) else component).rpartition(".")[2]

@@ -111,8 +111,8 @@ def crossval(
     bundle: AnyBundle = None,
     output: Annotated[Path, option("The folder for the folds, report and ensemble.")] = Path("crossval"),
     folds: Annotated[
-        str, option("Their number, or a column with a fold for each value, such as site.")
-    ] = "5",
+        str, option("Their number, or a column with a fold for each value, such as site. By default 5.")
+    ] = "",
     subgroups: Annotated[str, option("Columns to give the main metric by, as in site,sex.")] = "",
     overlay: Overlay = "",
     seed: Annotated[int, option("Seeds the training and the bootstrap. --split_seed seeds the folds.")] = 0,
@@ -125,7 +125,7 @@ def crossval(
 
     recipe = Recipe.find(bundle, words(overlay), settings_of(context))
     options = given(subgroups=words(subgroups), seed=seed, jobs=jobs, resamples=resamples)
-    print(folding.crossval(recipe, output, _folds(folds), **options))
+    print(folding.crossval(recipe, output, _folds(folds) if folds else None, **options))
 
 
 @command
@@ -148,8 +148,8 @@ def study(
     """Train and test encodings × anisotropies × seeds. Repeat the command to go on."""
     from afpe_monai.bundle.config import find_overlay
     from afpe_monai.experiments import study as studies
-    from afpe_monai.experiments.grid import list_variants
     from afpe_monai.experiments.recipe import Recipe
+    from afpe_monai.experiments.study import list_variants
 
     recipe = Recipe.find(bundle, words(overlay), settings_of(context))
     names = [variants] if Path(variants).is_file() else words(variants)

@@ -3,12 +3,8 @@ from . import transforms as transforms
 from .batches import collate as collate
 from .cohorts import load_cohort as load_cohort
 from .dataset import CachedCases as CachedCases
-from .dataset import ReadableCases as ReadableCases
-from .features import cached_features as cached_features
 from .feret import feret_diameters as feret_diameters
 from .inputs import find_cases as find_cases
-from .preprocessing import choose_intensity as choose_intensity
-from .preprocessing import choose_pixel_size as choose_pixel_size
 from .preprocessing import fit_preprocessing as fit_preprocessing
 from .scan import Scan as Scan
-from .sources.medmnist import edge_length as edge_length
+from .sources.published import edge_length as edge_length

@@ -8,7 +8,7 @@ from monai.data import MetaTensor
 from torch import Tensor
 
 from afpe_monai.errors import InputError
-from afpe_monai.networks.plain import GEOMETRY
+from afpe_monai.networks.base import GEOMETRY
 
 
 class Batch(TypedDict, total=False):

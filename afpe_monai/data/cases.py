@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from afpe_monai.data.label_map import PackedLabelMap
+from afpe_monai.data.masks import PackedLabelMap
 from afpe_monai.data.scan import Scan
 from afpe_monai.errors import InputError
 from afpe_monai.tasks import Task

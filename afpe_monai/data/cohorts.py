@@ -11,14 +11,12 @@ from typing import Any
 import numpy as np
 
 from afpe_monai.data.cases import Case, Cohort
-from afpe_monai.data.folds import hold_out
 from afpe_monai.data.phantoms import STRUCTURES
-from afpe_monai.data.scans import ScanType, scan_type
+from afpe_monai.data.scan_types import ScanType, scan_type
 from afpe_monai.data.sources.columns import Manifest, open_manifest
 from afpe_monai.data.sources.decathlon import listed_modalities, listed_structures
 from afpe_monai.data.sources.labels import Meanings, read_unmarked
-from afpe_monai.data.sources.manifest import as_names, read_labelled, read_unlabelled
-from afpe_monai.data.sources.memory import manifest_of
+from afpe_monai.data.sources.manifest import as_names, manifest_of, read_labelled, read_unlabelled
 from afpe_monai.data.sources.problems import Problems, caveat, refuse_unused, with_caveats
 from afpe_monai.data.sources.registry import (
     LISTS,
@@ -27,9 +25,10 @@ from afpe_monai.data.sources.registry import (
     read_published,
     structure_phantoms,
 )
-from afpe_monai.data.sources.splitting import (
+from afpe_monai.data.sources.splits import (
     Listed,
     for_evaluation,
+    hold_out,
     note_leaks,
     split_by_patient,
     with_saved_split,
@@ -159,11 +158,6 @@ def load_cohort(
     if evaluating and manifest is not None and not synthetic:
         return note_leaks(for_evaluation(cohort, split_file, learned_file))
     return note_leaks(with_saved_split(cohort, split_file, split_seed))
-
-
-def cohort_of(cases: Iterable[Case], kind: str, **settings: Any) -> Cohort:
-    """`load_cohort` for cases that were made in Python. Targets that are label maps make a segmentation."""
-    return load_cohort(kind, manifest=cases, **settings)
 
 
 def read_cases(path: Path | str, kind: str, channels: Sequence[str] | None = None) -> list[Case]:

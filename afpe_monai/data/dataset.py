@@ -5,7 +5,7 @@ import logging
 import os
 import pickle
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from pathlib import Path
@@ -16,12 +16,12 @@ import torch
 from monai.data import MetaTensor
 from monai.transforms import Compose
 from torch import Tensor
-from torch.utils.data import Dataset, IterableDataset
+from torch.utils.data import Dataset
 from tqdm import tqdm
 
 from afpe_monai.data.cases import Case
+from afpe_monai.data.readers.dicom.series import files_behind
 from afpe_monai.data.readers.formats import file_stamps
-from afpe_monai.data.readers.series import files_behind
 from afpe_monai.data.scan import Scan
 from afpe_monai.data.transforms.base import UnfitInput, with_pixels
 from afpe_monai.errors import (
@@ -30,7 +30,6 @@ from afpe_monai.errors import (
     is_out_of_memory,
     list_problems,
     out_of_memory,
-    unusable_inputs,
 )
 from afpe_monai.files import cache_root
 from afpe_monai.tensor_files import load_tensors, save_tensors
@@ -215,27 +214,6 @@ class CachedCases(Dataset):
             self._held[index] = entry
             self._room -= sum(entry[key].nbytes for key in ("image", "label") if key in entry)
         return entry
-
-
-class ReadableCases(IterableDataset):
-    """Preprocessed samples of the readable cases. What is wrong with the others goes to `problems`."""
-
-    def __init__(self, cases: Sequence[Case], transform: Callable) -> None:
-        self.cases = cases
-        self.transform = transform
-        self.problems: list[str] = []
-
-    def __iter__(self) -> Iterator[Sample | list[Sample]]:
-        self.problems, preprocess = [], Preprocessor(self.transform)
-        for case in tqdm(self.cases, "Predicting", leave=False, delay=2, disable=None):
-            try:
-                yield preprocess(case)
-            except InputError as error:
-                self.problems.append(describe_problem(case, error))
-
-    def raise_problems(self) -> None:
-        if self.problems:
-            raise unusable_inputs(self.problems, len(self.cases))
 
 
 def describe_problem(case: Case, error: InputError) -> str:

@@ -39,18 +39,6 @@ class Stored(NamedTuple):
     geometry: Entry
 
 
-def cached_features(
-    cases: Sequence[Case],
-    reading: Sequence[Callable],
-    sampling: Sequence[Callable],
-    network: nn.Module,
-    one_sample: bool = False,
-    data: Sequence[Case] | None = None,
-) -> CachedCases:
-    """The cases as the features of the frozen backbone of `network`, and as images if it has none."""
-    return with_cached_features(CachedCases(cases, reading, sampling, data=data), network, one_sample)
-
-
 def with_cached_features(dataset: CachedCases, network: nn.Module, one_sample: bool = False) -> CachedCases:
     """`dataset` as the features of the frozen backbone of `network`, and as it is if that has none."""
     network = network.members[0] if isinstance(network, Ensemble) else network
@@ -116,7 +104,7 @@ class CachedFeatures(CachedCases):
     @cached_property
     def _feature_folder(self) -> Path:
         network = self.network
-        inputs = network.grey_levels, network.to_pictures, network.in_channels, network.picture_channels
+        inputs = network.grey_levels, network.to_planes, network.in_channels, network.plane_channels
         settings = repr((FEATURE_FORMAT, network.backbone.digest(), inputs))
         return cache_root() / "features" / hashlib.sha256(settings.encode()).hexdigest()[:16]
 

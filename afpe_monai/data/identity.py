@@ -9,8 +9,8 @@ import numpy as np
 from torch import Tensor
 
 from afpe_monai.data.cases import Case, Cohort
+from afpe_monai.data.readers.dicom.series import files_behind, series_headers
 from afpe_monai.data.readers.formats import file_stamps, looks_like_dicom
-from afpe_monai.data.readers.series import files_behind, series_headers
 from afpe_monai.data.scan import Scan
 from afpe_monai.errors import InputError
 from afpe_monai.files import cache_root, file_sha256, write_text

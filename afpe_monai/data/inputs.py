@@ -6,12 +6,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from afpe_monai.data.cases import Case
-from afpe_monai.data.label_map import LabelMap, PackedLabelMap
-from afpe_monai.data.masks import note_empty_masks
+from afpe_monai.data.masks import LabelMap, PackedLabelMap, note_empty_masks
 from afpe_monai.data.readers import count_acquisitions, find_inputs
 from afpe_monai.data.readers.search import Paths, as_paths
-from afpe_monai.data.scans import VOLUME, ScanType, scan_type
-from afpe_monai.data.sources.medmnist import data_set_names, holds_splits, read_split
+from afpe_monai.data.scan_types import VOLUME, ScanType, scan_type
+from afpe_monai.data.sources.published import data_set_names, holds_splits, read_split
 from afpe_monai.errors import InputError
 
 logger = logging.getLogger(__name__)

@@ -1,16 +1,20 @@
 """Looking into label maps, in one pass however many labels they hold."""
 
 import logging
+import zlib
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from scipy import ndimage
 
-from afpe_monai.data.readers.notes import name_a_few
+from afpe_monai.data.readers.guards import name_a_few
 from afpe_monai.errors import InputError
+
+if TYPE_CHECKING:  # `afpe-monai feret` starts without MONAI.
+    from monai.data import MetaTensor
 
 logger = logging.getLogger(__name__)
 
@@ -101,3 +105,31 @@ def union(boxes: list[Box]) -> Box:
         slice(min(part.start for part in axis), max(part.stop for part in axis))
         for axis in zip(*boxes, strict=True)
     )
+
+
+class LabelMap(Labels):
+    def __init__(self, image: "MetaTensor", name: str) -> None:
+        super().__init__(image.as_tensor().numpy(), name)
+        self.image = image
+        self.label_names: dict[int, str] = image.meta.get("label_names") or {}
+
+
+class PackedLabelMap:
+    """A label map that was read to list its labels, kept small until its cases are preprocessed."""
+
+    def __init__(self, label_map: LabelMap, path: Path) -> None:
+        self.path = path
+        self._name, self._boxes, self._meta = label_map.name, label_map.boxes, label_map.image.meta
+        self._shape, self._dtype = label_map.layers.shape, label_map.layers.dtype
+        self._box = union(list(self._boxes.values()))
+        self._voxels = zlib.compress(np.ascontiguousarray(label_map.layers[self._box]).data, level=1)
+
+    def unpack(self) -> LabelMap:
+        from monai.data import MetaTensor
+
+        layers = np.zeros(self._shape, self._dtype)
+        marked = layers[self._box]
+        marked[:] = np.frombuffer(zlib.decompress(self._voxels), self._dtype).reshape(marked.shape)
+        label_map = LabelMap(MetaTensor(layers, meta=dict(self._meta)), self._name)
+        label_map.boxes = self._boxes
+        return label_map

@@ -12,10 +12,8 @@ from scipy.ndimage import gaussian_filter
 from scipy.spatial.transform import Rotation
 
 from afpe_monai.data.cases import Case, Cohort
-from afpe_monai.data.sources.echonet import FRAME_SIZE
-from afpe_monai.data.sources.medmnist import EXTENT_MM
-from afpe_monai.data.sources.nih import LT_FILES, LT_LABELS
-from afpe_monai.data.sources.splitting import SHARES
+from afpe_monai.data.sources.published import EXTENT_MM, FRAME_SIZE, LT_FILES, LT_LABELS
+from afpe_monai.data.sources.splits import SHARES
 from afpe_monai.errors import InputError
 from afpe_monai.files import atomic_path
 from afpe_monai.tables import write_table

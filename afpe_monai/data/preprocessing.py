@@ -15,13 +15,13 @@ from scipy import ndimage
 
 from afpe_monai.data.cases import Case, Cohort
 from afpe_monai.data.dataset import Preprocessor
+from afpe_monai.data.geometry import Source, stack_order, thick_axis
 from afpe_monai.data.masks import bounding_box
 from afpe_monai.data.scan import Scan
-from afpe_monai.data.scans import scan_type
-from afpe_monai.data.source_grid import Source, stack_order, thick_axis
+from afpe_monai.data.scan_types import scan_type
 from afpe_monai.data.transforms.base import Sample, once
-from afpe_monai.data.transforms.cropping import CropToMaskd
 from afpe_monai.data.transforms.loading import ACQUIRED, AS_STORED, LoadScand
+from afpe_monai.data.transforms.resampling import CropToMaskd
 from afpe_monai.data.transforms.scaling import (
     BY_MODALITY,
     MEANINGS,
@@ -89,31 +89,6 @@ def fit_preprocessing(kind: str, cohort: Cohort, settings: Mapping[str, Any]) ->
     if shown := [f"{name} {fitted[name]}" for name in FITTED if fitted.get(name)]:
         logger.info("Fitted to the training scans: %s.", ", ".join(shown))
     return fitted
-
-
-def choose_intensity(intensity: str | Sequence[str], cohort: Cohort) -> str | Sequence[str]:
-    """`intensity` as stated, with `auto` replaced by what suits a sample of the training split."""
-    if "auto" not in np.ravel(intensity).tolist():
-        return intensity
-    return fit_preprocessing("volume", cohort, {"intensity": intensity})["intensity"]
-
-
-def choose_pixel_size(
-    pixel_size: float | str | None, cohort: Cohort, spacing: float | Sequence[float] | None = None
-) -> float | None:
-    """`pixel_size` as stated, with `auto` replaced by what suits a sample of the training split."""
-    settings = {"pixel_size": pixel_size, "spacing": spacing}
-    return fit_preprocessing("volume", cohort, settings).get("pixel_size", pixel_size)
-
-
-def decide_intensity(cases: Sequence[Case]) -> tuple[str | list[str], str]:
-    """The scaling for all channels or for each, and the reason."""
-    if all(isinstance(case.scan, np.ndarray) for case in cases):
-        return "by_file", "the volumes are windowed to 8 bits already"
-    channels = _by_channel([_examine(sample) for sample in _read_some(cases, LoadScand("volume"))])
-    choices = [_choose_intensity(channel) for channel in channels]
-    reason = "; ".join(dict.fromkeys(why for _, why in choices)) or "none of the sampled scans can be read"
-    return _one_or_each([choice for choice, _ in choices] or ["percentile"]), reason
 
 
 def measure_stacks(

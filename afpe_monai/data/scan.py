@@ -123,7 +123,7 @@ class Scan:
         Returns:
             A volume in its file's own axis order, or an upright 2D image or video.
         """
-        from afpe_monai.data.scans import read_scan  # It imports MONAI, which takes seconds.
+        from afpe_monai.data.scan_types import read_scan  # It imports MONAI, which takes seconds.
 
         return read_scan(Path(path), kind)
 
@@ -179,3 +179,14 @@ def axes_affine(axes: str) -> np.ndarray:
     for axis, (direction, sign) in enumerate(orientations.axcodes2ornt(letters)):
         affine[int(direction), axis] = sign
     return affine
+
+
+def with_spacing(
+    affine: np.ndarray, axes: list[int], spacing: float | Sequence[float] | None, name: str
+) -> np.ndarray:
+    """`affine` with steps of `spacing` along its spatial `axes`."""
+    if spacing is None:
+        raise InputError(f"{name} states no spacing. Give it in mm, as in --spacing 0.7.")
+    scaled, steps = affine.copy(), affine[:-1, axes]
+    scaled[:-1, axes] = steps / np.linalg.norm(steps, axis=0) * spacing_steps(spacing, len(axes), name)
+    return scaled

@@ -18,13 +18,13 @@ from tqdm import tqdm
 from afpe_monai.data.identity import scan_digest
 from afpe_monai.data.readers import read_mask
 from afpe_monai.data.readers.formats import kind_by_name, list_folder
-from afpe_monai.data.readers.notes import name_a_few
-from afpe_monai.data.readers.planes import is_picture, read_label_picture
+from afpe_monai.data.readers.guards import name_a_few
+from afpe_monai.data.readers.tensors import is_2d_image, read_label_image
 from afpe_monai.data.scan import Scan
-from afpe_monai.data.scans import MASK
-from afpe_monai.data.sources.paths import split_suffix
+from afpe_monai.data.scan_types import MASK
+from afpe_monai.data.sources.columns import split_suffix
 from afpe_monai.data.sources.problems import Problems, caveat
-from afpe_monai.data.sources.splitting import Listed
+from afpe_monai.data.sources.splits import Listed
 from afpe_monai.errors import InputError, unknown_name
 from afpe_monai.files import cache_root, read_json, write_json
 from afpe_monai.tables import name_key
@@ -155,8 +155,8 @@ def _read_contents(source: Path | Scan) -> Contents:
         labels, names, is_2d = source.voxels, source.meta.get("label_names", {}), source.kind != "volume"
         if labels.dtype.kind == "f" and (labels % 1 != 0).any():
             raise InputError(f"{source} is no label map. Give each voxel one whole number.")
-    elif is_2d := bool(is_picture(source)):
-        labels, names = read_label_picture(source)[None], {}
+    elif is_2d := bool(is_2d_image(source)):
+        labels, names = read_label_image(source)[None], {}
     else:
         mask = read_mask(source)
         labels, names = mask.as_tensor().numpy(), mask.meta["label_names"]

@@ -12,10 +12,10 @@ import numpy as np
 from nibabel.affines import from_matvec, voxel_sizes
 from PIL import Image, PngImagePlugin
 
+from afpe_monai.data.geometry import Source
 from afpe_monai.data.readers.formats import detect_format
 from afpe_monai.data.readers.nifti import read_header
 from afpe_monai.data.readers.search import COMPANIONS, SOFTWARE, is_own_label_map
-from afpe_monai.data.source_grid import Source
 from afpe_monai.errors import InputError
 from afpe_monai.files import atomic_path
 from afpe_monai.tasks import Segmentation

@@ -1,7 +1,9 @@
 """`afpe-monai crossval`: each case is predicted once, by the model of the folds that it is not in."""
 
+import copy
 import logging
 import shutil
+import statistics
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -9,22 +11,26 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from afpe_monai.analysis.bootstrap import check_resamples
-from afpe_monai.analysis.cautions import anonymize
-from afpe_monai.analysis.decisions import Decisions
+from afpe_monai.analysis.calibration import Calibration
+from afpe_monai.analysis.cautions import recorded_warnings
+from afpe_monai.analysis.clinical import subgroups_of
 from afpe_monai.analysis.evaluation import write_evaluation
 from afpe_monai.analysis.predictions import Predictions, join_predictions, read_predictions
 from afpe_monai.analysis.report import check_report_folder, format_cell
-from afpe_monai.analysis.subgroups import subgroups_of
-from afpe_monai.bundle.folder import Bundle
-from afpe_monai.bundle.methods import describe_decisions, describe_recipe
+from afpe_monai.bundle.config import Config, resolve
+from afpe_monai.bundle.folder import METADATA_KEY, Bundle
+from afpe_monai.bundle.ood import read_detector
+from afpe_monai.bundle.provenance import write_learned
 from afpe_monai.bundle.settings import check_values
+from afpe_monai.bundle.syntax import as_plain_text
+from afpe_monai.bundle.weights import load_weights
+from afpe_monai.bundle.writing import copy_terms, describe_decisions, describe_recipe, write_bundle
 from afpe_monai.data.cases import Case, Cohort
-from afpe_monai.data.folds import Folds, held_back
-from afpe_monai.data.sources.splitting import write_split
+from afpe_monai.data.sources.splits import Folds, held_back, write_split
 from afpe_monai.errors import InputError
-from afpe_monai.experiments.ensembling import write_ensemble
 from afpe_monai.experiments.recipe import DIGEST, Checker, Recipe, Setup, evaluate
 from afpe_monai.experiments.runner import (
     DATA,
@@ -36,9 +42,8 @@ from afpe_monai.experiments.runner import (
     plan_folds,
     result_file,
 )
-from afpe_monai.files import atomic_path, claim, read_json, write_json
-from afpe_monai.versioning import check_format, stamp
-from afpe_monai.workflow.caveats import recorded_warnings
+from afpe_monai.files import atomic_path, check_format, claim, read_json, stamp, write_json
+from afpe_monai.tensor_files import save_tensors
 from afpe_monai.workflow.datasets import FITTED, fit_config
 
 logger = logging.getLogger(__name__)
@@ -126,7 +131,7 @@ def crossval(
             output,
             context | {"split": f"{len(cases)} folds"},
             metric=setup.metric,
-            decisions=Decisions(sensitivity=setup.config.get("sensitivity")),
+            decisions=Calibration(sensitivity=setup.config.get("sensitivity")),
             subgroups=subgroups_of([listed[name] for name in pooled.ids], subgroups),
             methods=methods,
             cautions=[*cautions, *_fold_warnings(folders, setup.cohort)],
@@ -232,3 +237,58 @@ def _score_test(ensemble: Bundle, output: Path, metric: str, resamples: int, sub
         f"The ensemble on the {scored['cases']:,} test cases: {metric} {format_cell(value)} "
         f"({format_cell(low)} to {format_cell(high)}). Report: {output / 'test' / 'report.html'}\n"
     )
+
+
+def write_ensemble(members: Sequence[Bundle], output: Bundle, held_out: Predictions, methods: str) -> None:
+    """Its thresholds and margins come from `held_out`, the predictions out of fold."""
+    first, config = members[0], _config(members)
+    write_bundle(config, output, _metadata(members, held_out, config.items, methods))
+    copy_terms(first, output)
+    network = resolve(output, stage="inference").build("network_def")
+    for own, member in zip(network.members, members, strict=True):
+        load_weights(own, member)
+    network.temperatures.copy_(torch.tensor([member.temperature for member in members]))
+    save_tensors(network.state_dict(), output.weights)
+    held_out.write(output.validation_file)
+    write_learned(output, None, members)
+    if detector := read_detector(first):
+        detector.write(output)
+
+
+def _config(members: Sequence[Bundle]) -> Config:
+    configs = [resolve(member) for member in members]
+    first = configs[0]
+    network = {
+        "_target_": "afpe_monai.workflow.ensemble",
+        "member": first.items["network_def"],
+        "count": len(members),
+    }
+    changes = {"fold": None, "network_def": network, "calibration_temperature": 1}  # Each member has its own.
+    if first.settings.pixel_size:  # In release 0.2.0, each fold chose its own.
+        changes["pixel_size"] = statistics.median_low(each.items["pixel_size"] for each in configs)
+    return first | changes
+
+
+def _metadata(
+    members: Sequence[Bundle], held_out: Predictions, config: dict[str, Any], methods: str
+) -> dict[str, Any]:
+    metadata = copy.deepcopy(members[0].metadata)
+    metadata["description"] = f"An ensemble of {len(members)} folds. {metadata['description']}"
+    metadata["eval_metrics"] = {}
+    chosen = Calibration.fit(held_out, sensitivity=config.get("sensitivity")).to_json()
+    if held_out.task.is_dense:
+        votes = [name for member in members for name in member.chosen.get("largest_piece", ())]
+        chosen["largest_piece"] = [
+            name for name in dict.fromkeys(votes) if 2 * votes.count(name) > len(members)
+        ]
+    facts = {
+        name: fact
+        for name, fact in metadata[METADATA_KEY].items()
+        if name not in ("best_epoch", "cases", "caveats")
+    }
+    if "target_range" in facts:
+        facts["target_range"] = held_out.task.target_range(held_out.true)  # type: ignore[arg-type]
+    unlearned = set.intersection(*(set(member.unlearned) for member in members))
+    facts["unlearned"] = [as_plain_text(name) for name in held_out.task.outputs if name in unlearned]
+    metadata[METADATA_KEY] = facts | {"members": len(members), "chosen": chosen, "methods": methods}
+    return metadata

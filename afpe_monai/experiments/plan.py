@@ -17,17 +17,26 @@ from afpe_monai.data.cases import Case
 from afpe_monai.data.cohorts import read_cases
 from afpe_monai.data.preprocessing import measure_stacks
 from afpe_monai.data.scan import Scan
-from afpe_monai.data.scans import RADIOGRAPH, VIDEO, VOLUME, ScanType, scan_type
+from afpe_monai.data.scan_types import RADIOGRAPH, VIDEO, VOLUME, ScanType, scan_type
 from afpe_monai.data.sources.columns import find_image_columns, names_label_maps
-from afpe_monai.data.sources.memory import prepare_cases
+from afpe_monai.data.sources.manifest import prepare_cases
 from afpe_monai.data.sources.registry import LISTS, sources_in
-from afpe_monai.data.transforms import FitSized
+from afpe_monai.data.transforms import Resized
 from afpe_monai.errors import InputError
-from afpe_monai.experiments.measurements import Measurements, estimate_seconds, measure
-from afpe_monai.experiments.proposal import Proposal, add_time, propose_geometry, propose_schedule
-from afpe_monai.experiments.stack_proposal import propose_crops, propose_length, propose_pictures
+from afpe_monai.experiments.proposal import (
+    Measurements,
+    Proposal,
+    add_time,
+    estimate_seconds,
+    measure,
+    propose_crops,
+    propose_geometry,
+    propose_images,
+    propose_length,
+    propose_schedule,
+)
 from afpe_monai.files import read_json, write_json
-from afpe_monai.networks.hub import describe_backbone
+from afpe_monai.networks.backbone import describe_backbone
 from afpe_monai.workflow.datasets import fit_config, load_data, loader, reading
 
 DATA_SETTINGS = ("dataset_dir", "manifest")
@@ -69,7 +78,7 @@ class Plan:
         return config
 
     def propose(self, asked: Mapping[str, Any]) -> None:
-        """Measure the data, and fill `overlay`. `asked` holds the settings of a backbone that the user gave."""
+        """Measure the data, and fill `overlay`. `asked` holds the user's settings of a backbone."""
         self.cohort = load_data(self.resolve(self.proposal.settings))
         if self.source.task.is_dense:
             self._propose_segmenter(asked)
@@ -94,7 +103,7 @@ class Plan:
         self.overlay |= _choose_network(self.source, len(cases), asked, proposal)
         config, pretrained = self.fitted(proposal.settings), "backbone" in self.overlay
         steps = reading(config)
-        self.measured = measure(cases, Compose(steps[: list(map(type, steps)).index(FitSized)]), self.scan)
+        self.measured = measure(cases, Compose(steps[: list(map(type, steps)).index(Resized)]), self.scan)
         if config.settings.slice_axis not in (None, "z"):
             self.scan = replace(self.scan, axes=("across", "down", "slice"))
         propose_geometry(proposal, self.measured, self.scan, pretrained)
@@ -113,7 +122,7 @@ class Plan:
         if self.scan.has_slices:
             propose_crops(self.proposal, measure_stacks(cases, loader(config)))
         else:
-            propose_pictures(self.proposal, self.measured.size)
+            propose_images(self.proposal, self.measured.size)
         propose_length(self.proposal, len(cases), config.settings.batch_size)
 
     def __str__(self) -> str:
@@ -127,7 +136,7 @@ class Plan:
 
 
 def make_plan(bundle: str | None, settings: Mapping[str, Any], cases: Sequence[Case] | None = None) -> Plan:
-    """Choose a bundle, unless one is named, and a recipe for the data that `settings` name, or for `cases`."""
+    """Choose a bundle, unless one is named, and a recipe for the data in `settings`, or for `cases`."""
     for name in settings:
         if name in ALWAYS_PROPOSED:
             raise InputError(f"A plan chooses {name} itself. Leave it out, or name a bundle to train.")
@@ -165,7 +174,8 @@ def plan(bundle: str | None, output: Path, **settings: Any) -> str:
         *(word for key, path in found.data.items() for word in (f"--{key}", path)),
     ]
     command = shlex.join(["afpe-monai", "train", *map(str, words), "--output", f"runs/{output.stem}"])
-    return f"{found}\n\nWrote {output}. Training should take about {_duration(seconds)} here. To start it:\n  {command}"
+    estimate = f"Training should take about {_duration(seconds)} here"
+    return f"{found}\n\nWrote {output}. {estimate}. To start it:\n  {command}"
 
 
 def _choose_bundle(

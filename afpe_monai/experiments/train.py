@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from afpe_monai.analysis.subgroups import subgroups_of
+from afpe_monai.analysis.clinical import subgroups_of
 from afpe_monai.bundle.config import Config, refuse_unused, resolve
 from afpe_monai.bundle.folder import Bundle
 from afpe_monai.data.cases import Case
@@ -27,8 +27,8 @@ def fit(
     """Train a model, and return it ready to predict. Nothing is written unless `output_dir` is given.
 
     Args:
-        cases: With their targets, or the path of a manifest. They are split by patient, 70/15/15, unless their
-            covariates hold a `split`.
+        cases: With their targets, or the path of a manifest. They are split by patient, 70/15/15, unless
+            their covariates hold a `split`.
         bundle: The name or folder of the bundle to train. Without one, a bundle and a recipe are planned.
         overlays: Files, or names of the bundle's own, such as "pretrained".
         settings: Any setting, such as `epochs`.

@@ -21,7 +21,6 @@ from afpe_monai.bundle.folder import Bundle
 from afpe_monai.bundle.settings import check_values
 from afpe_monai.encodings.scales import states_lengths
 from afpe_monai.errors import InputError, unknown_name
-from afpe_monai.experiments.processes import Job
 from afpe_monai.experiments.recipe import (
     DIGEST,
     Checker,
@@ -31,11 +30,10 @@ from afpe_monai.experiments.recipe import (
     is_of_old_form,
     refuse_reserved,
 )
-from afpe_monai.experiments.runner import DATA, Runner, data_digest
-from afpe_monai.files import read_json, write_json, writing
+from afpe_monai.experiments.runner import DATA, Job, Runner, data_digest
+from afpe_monai.files import check_format, read_json, stamp, write_json, writing
 from afpe_monai.networks.positions import name_axes
 from afpe_monai.tasks.base import higher_is_better
-from afpe_monai.versioning import check_format, stamp
 
 PAPER_RANGE = (0.1, 2.0)
 STUDY_NAME = "scales"

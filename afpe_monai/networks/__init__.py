@@ -10,8 +10,8 @@ from monai.networks import nets
 from torch import nn
 
 from afpe_monai.networks.feret import FeretMLP
+from afpe_monai.networks.positions import use_encoding
 from afpe_monai.networks.slices import AFPESliceViT
-from afpe_monai.networks.swap import use_encoding
 from afpe_monai.networks.unet import AFPEUNet
 from afpe_monai.networks.vit import AFPEViT
 

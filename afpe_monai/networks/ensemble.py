@@ -6,12 +6,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from afpe_monai.networks.base import Network, Output
-from afpe_monai.networks.encoder import Encoder
+from afpe_monai.networks.base import Network, Output, adapt
 from afpe_monai.networks.feret import FeretMLP
-from afpe_monai.networks.plain import adapt
 from afpe_monai.networks.slices import AFPESliceViT
 from afpe_monai.networks.unet import AFPEUNet
+from afpe_monai.networks.vit import Encoder
 
 
 def ensemble(member: nn.Module, count: int) -> "Ensemble":
@@ -28,7 +27,7 @@ def ensemble(member: nn.Module, count: int) -> "Ensemble":
 class Ensemble(Network):
     """The mean of its members' outputs, each divided by its own temperature.
 
-    They all pass through `votes`, where a hook can see how they differ. The features are the first member's.
+    `predict` also gives each member's. The features are the first member's.
     """
 
     temperatures: Tensor
@@ -36,7 +35,6 @@ class Ensemble(Network):
     def __init__(self, members: Sequence[nn.Module]) -> None:
         super().__init__()
         self.members = nn.ModuleList(members)
-        self.votes = nn.Identity()
         self.takes_any_size = getattr(members[0], "takes_any_size", False)
         self.register_buffer("temperatures", torch.ones(len(members)))
 
@@ -57,11 +55,11 @@ class Ensemble(Network):
 
     def predict(self, image: Tensor, **geometry: Tensor) -> Output:
         outputs = [adapt(member).predict(image, **geometry) for member in self.members]
-        members = self.votes(torch.stack([output.logits for output in outputs], dim=-1) / self.temperatures)
+        members = torch.stack([output.logits for output in outputs], dim=-1) / self.temperatures
         return Output(members.mean(dim=-1), outputs[0].features, members)
 
     def _combine(self, outputs: list[Tensor]) -> Tensor:
-        return self.votes(torch.stack(outputs, dim=-1) / self.temperatures).mean(dim=-1)
+        return (torch.stack(outputs, dim=-1) / self.temperatures).mean(dim=-1)
 
 
 class _SharingEnsemble(Ensemble):

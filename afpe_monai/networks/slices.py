@@ -12,9 +12,8 @@ from afpe_monai.encodings.scales import Scales
 from afpe_monai.errors import InputError
 from afpe_monai.networks.backbone import Backbone
 from afpe_monai.networks.base import Tokens
-from afpe_monai.networks.encoder import Encoder
-from afpe_monai.networks.patches import per_axis, random_subset
-from afpe_monai.networks.positions import TIME_AXIS, Positions, name_axes
+from afpe_monai.networks.positions import TIME_AXIS, Positions, name_axes, per_axis, random_subset
+from afpe_monai.networks.vit import Encoder
 
 SMALLEST_DEVIATION = 0.01
 
@@ -79,8 +78,8 @@ class AFPESliceViT(Encoder):
         plane = [0, 1] if spatial_dims == 2 else [1, 2] if axes[0] == TIME_AXIS else [1, 0]
         extractor = Backbone(backbone, [size[axis] for axis in plane], cells, depths, train_blocks)
         cell_counts = [extractor.grid[plane.index(axis)] if axis in plane else 0 for axis in range(len(size))]
-        picture_channels = 3 if colour else 1
-        feature_channels = extractor.out_channels * max(in_channels // picture_channels, 1)
+        plane_channels = 3 if colour else 1
+        feature_channels = extractor.out_channels * max(in_channels // plane_channels, 1)
         super().__init__(
             nn.Linear(feature_channels, hidden_size),
             Positions(
@@ -103,7 +102,7 @@ class AFPESliceViT(Encoder):
         )
         self.backbone = extractor
         self.in_channels = in_channels
-        self.picture_channels = picture_channels
+        self.plane_channels = plane_channels
         self.feature_channels = feature_channels
         self.grey_levels = [float(level) for level in grey_levels]
         self.train_share = float(train_share)
@@ -111,24 +110,24 @@ class AFPESliceViT(Encoder):
         self.plane = plane
         # From (batch, channels, *axes) to (batch, slices, channels, rows, columns), and back.
         across = [axis + 2 for axis in range(spatial_dims) if axis not in plane]
-        self.to_pictures = [0, *across, 1, *(axis + 2 for axis in plane)]
-        self.from_pictures = [self.to_pictures.index(axis) for axis in range(spatial_dims + 2)]
+        self.to_planes = [0, *across, 1, *(axis + 2 for axis in plane)]
+        self.from_planes = [self.to_planes.index(axis) for axis in range(spatial_dims + 2)]
         self.register_buffer("cell_counts", torch.tensor(cell_counts))  # 0 for the axis of slices
         self.register_buffer("feature_mean", torch.zeros(feature_channels))
         self.register_buffer("feature_std", torch.ones(feature_channels))
 
     def extract(self, image: Tensor) -> Tensor:
         """The backbone's features `(batch, feature_channels, *axes)`, on cells that tile each slice."""
-        if image.dim() != len(self.to_pictures) or image.shape[1] != self.in_channels:
+        if image.dim() != len(self.to_planes) or image.shape[1] != self.in_channels:
             raise InputError(
-                f"Expected a batch with {self.in_channels} channel(s) and {len(self.to_pictures) - 2} axes; "
+                f"Expected a batch with {self.in_channels} channel(s) and {len(self.to_planes) - 2} axes; "
                 f"got the shape {list(image.shape)}."
             )
-        stacks = image.permute(self.to_pictures)
-        images = stacks.reshape(-1, self.picture_channels, stacks.shape[-2], stacks.shape[-1])
+        stacks = image.permute(self.to_planes)
+        images = stacks.reshape(-1, self.plane_channels, stacks.shape[-2], stacks.shape[-1])
         features = self.backbone((images * self.grey_levels[1] + self.grey_levels[0]) / 255)
         shape = list(stacks.shape[:-3]) + [self.feature_channels] + self.backbone.grid  # noqa: RUF005 (TorchScript)
-        return features.reshape(shape).permute(self.from_pictures)
+        return features.reshape(shape).permute(self.from_planes)
 
     def features_of(self, image: Tensor, size: Tensor | None) -> Tensor:
         """`image` itself, if it holds features already."""

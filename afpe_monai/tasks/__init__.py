@@ -5,9 +5,8 @@ from typing import Any
 
 from afpe_monai.plugins import find_class
 from afpe_monai.tasks.base import Task
-from afpe_monai.tasks.classification import Multiclass, Multilabel
-from afpe_monai.tasks.regression import Regression
 from afpe_monai.tasks.segmentation import Segmentation
+from afpe_monai.tasks.tabular import Multiclass, Multilabel, Regression
 
 __all__ = ["Multiclass", "Multilabel", "Regression", "Segmentation", "Task"]
 

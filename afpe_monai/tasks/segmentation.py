@@ -8,8 +8,7 @@ import numpy as np
 from monai.losses import DiceCELoss
 from torch import Tensor
 
-from afpe_monai.tasks.base import Direction, Task
-from afpe_monai.tasks.scorers import Scorer, mean_scorer
+from afpe_monai.tasks.base import Direction, Scorer, Task, mean_scorer
 
 # Inside the workflow a label map holds 0 for background, each structure's place from 1, and this.
 UNLABELLED = 255

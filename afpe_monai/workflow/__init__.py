@@ -1,17 +1,16 @@
 """Training, predicting and evaluating. It exports what the bundles' JSON configs name."""
 
 from afpe_monai.bundle.folder import Bundle
+from afpe_monai.cardiac.ejection import BeatEjection, StackEjection
+from afpe_monai.networks.backbone import describe_backbone
 from afpe_monai.networks.ensemble import ensemble
-from afpe_monai.networks.hub import describe_backbone
-from afpe_monai.networks.patches import per_axis
-from afpe_monai.workflow.configure import configure
+from afpe_monai.networks.positions import per_axis
+from afpe_monai.workflow.configure import apply_scale_rule, configure, default_scales, thinned_size
 from afpe_monai.workflow.datasets import dataset
 from afpe_monai.workflow.distributed import join_processes, leave_processes
-from afpe_monai.workflow.ejection import BeatEjection, StackEjection
 from afpe_monai.workflow.evaluation import evaluate
-from afpe_monai.workflow.expressions import apply_scale_rule, default_scales, thinned_size
 from afpe_monai.workflow.inference import Inference, find_inputs
-from afpe_monai.workflow.windows import SegmentWindows
+from afpe_monai.workflow.segmenting import SegmentWindows
 
 __all__ = [
     "BeatEjection",

@@ -1,12 +1,13 @@
-"""The `initialize` step of every config, which puts MONAI's own merge of it through `resolve`.
+"""What configs call: `configure`, which puts MONAI's own merge through `resolve`, and a few expressions.
 
 MONAI tells a config neither its folder nor what was typed, so both are read from the call stack. Look here
 first when a new MONAI breaks something.
 """
 
 import inspect
+import math
 import multiprocessing
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from types import FrameType
 from typing import Any
 
@@ -19,8 +20,11 @@ from afpe_monai.bundle.folder import Bundle
 from afpe_monai.bundle.settings import COLUMNS, PATHS, Stage, settings_with
 from afpe_monai.bundle.syntax import is_computed
 from afpe_monai.bundle.weights import load_strictly
+from afpe_monai.encodings import SCALED_ENCODINGS
+from afpe_monai.encodings.scales import Scales, thick_slice_scales
 from afpe_monai.errors import InputError, unknown_name, unwrapped
-from afpe_monai.terminal import quiet_libraries, shorten_errors, typed_names, typed_text
+from afpe_monai.networks.positions import per_axis
+from afpe_monai.terminal import quiet_libraries, shorten_errors, typed_names, typed_structures, typed_text
 
 _FILES_TO_RUN = {
     "training": "train.json",
@@ -86,9 +90,11 @@ def _as_written(name: str, value: Any) -> Any:
 
 def _as_typed(name: str, value: Any) -> Any:
     """A path or a name as it stood on the command line, unless it was quoted or a list."""
-    text = typed_text(name) if name in settings_with("form") else None
+    text = typed_text(name) if name in (*settings_with("form"), "structures") else None
     if text is not None and name in COLUMNS:
         return typed_names(text)
+    if text is not None and name == "structures":
+        return typed_structures(text)
     if text is None or text.startswith(("'", '"', "[")):
         return value
     return text if DefaultParseValue(text) == value else value
@@ -131,3 +137,26 @@ def _frames() -> Iterator[FrameType]:
     while frame is not None:
         yield frame
         frame = frame.f_back
+
+
+def default_scales(encoding: str, coordinates: str, normalized: Scales, physical: Scales) -> Scales | None:
+    """A bundle's scales for AFPE. Other encodings get their own default, which only exists for 0–1 units."""
+    if coordinates == "physical":
+        return physical if encoding in SCALED_ENCODINGS else None
+    return normalized if encoding == "afpe" else None
+
+
+def apply_scale_rule(scales: Scales | None, anisotropy: float, coordinates: str) -> Scales | None:
+    """Replace the name of a rule for thick slices by its scales, and pass any other scales through."""
+    if not isinstance(scales, str) or any(character.isdigit() for character in scales):
+        return scales
+    numbers = thick_slice_scales(scales, anisotropy)
+    if coordinates == "physical":
+        raise InputError(f"The rule {scales!r} is for normalized coordinates. Give lengths, such as '20 mm'.")
+    return numbers
+
+
+def thinned_size(image_size: int | Sequence[int], anisotropy: int) -> list[int]:
+    """A volume's size once only every `anisotropy`-th slice is left."""
+    *plane, slices = per_axis("image_size", image_size, 3)
+    return [*plane, math.ceil(slices / anisotropy)]

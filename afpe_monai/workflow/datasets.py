@@ -17,7 +17,7 @@ from afpe_monai.data.preprocessing import fit_preprocessing
 from afpe_monai.data.transforms import LoadScand, WindowVolumed
 from afpe_monai.errors import InputError
 from afpe_monai.files import file_sha256, read_json
-from afpe_monai.networks.hub import same_backbone
+from afpe_monai.networks.backbone import same_backbone
 from afpe_monai.tasks import Segmentation
 
 # These change what a network computes without changing the shape of any weight.
@@ -188,9 +188,10 @@ def reading(config: Config) -> list[Callable]:
     settings = config.settings
     steps: list[Callable] = [loader(config, counts_channels=config.stage != "training")]
     if settings.scan_kind == "volume":
-        # With trained weights, a typed intensity says what the input is, and not what the model takes.
-        stated = settings.intensity if config.stage != "training" and "intensity" in config.typed else None
-        own = config.bundle.fitted.get("intensity", "by_file") if stated else settings.intensity
+        # A typed intensity says what the input is. Trained weights keep the one that they take.
+        stated = settings.intensity if "intensity" in config.typed else None
+        is_trained = stated and config.stage != "training"
+        own = config.bundle.fitted.get("intensity", "by_file") if is_trained else settings.intensity
         steps.append(WindowVolumed(config.build("window"), own, settings.value_range, stated))
     return [*steps, *config.build("reading")]
 

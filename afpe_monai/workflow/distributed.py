@@ -8,7 +8,7 @@ import torch
 from torch import distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from afpe_monai.networks.plain import PlainNetwork
+from afpe_monai.networks.base import PlainNetwork
 
 
 def join_processes(device: torch.device | str) -> None:

@@ -12,31 +12,29 @@ from monai.transforms import Compose
 from tqdm import tqdm
 
 from afpe_monai.analysis.bootstrap import finite_or_none
+from afpe_monai.analysis.cautions import anonymous, recorded_warnings
+from afpe_monai.analysis.clinical import subgroups_of
 from afpe_monai.analysis.evaluation import write_evaluation
-from afpe_monai.analysis.metrics import score
-from afpe_monai.analysis.predictions import Predictions, holds_predictions
+from afpe_monai.analysis.label_maps import Readout
+from afpe_monai.analysis.predictions import Predictions, holds_predictions, score
 from afpe_monai.analysis.report import check_report_folder
-from afpe_monai.analysis.subgroups import subgroups_of
 from afpe_monai.bundle.config import Config, refuse_unused, resolve
 from afpe_monai.bundle.folder import METADATA_KEY, Bundle, Description
-from afpe_monai.bundle.methods import describe_training
 from afpe_monai.bundle.provenance import count_learned, leak_warning
+from afpe_monai.bundle.writing import describe_training
 from afpe_monai.data.cases import Case, Cohort
 from afpe_monai.data.dataset import Preprocessor, check_cases
 from afpe_monai.data.features import with_cached_features
+from afpe_monai.data.geometry import Source
 from afpe_monai.data.identity import table_digests
-from afpe_monai.data.source_grid import Source
 from afpe_monai.data.transforms import LoadScand, ToStackd
 from afpe_monai.data.writing import output_names, stem_of
 from afpe_monai.errors import InputError, list_problems
-from afpe_monai.files import read_json
-from afpe_monai.workflow.caveats import anonymous, recorded_warnings
 from afpe_monai.workflow.datasets import label_map_folder, load_data, prepare
 from afpe_monai.workflow.distributed import rank
 from afpe_monai.workflow.evaluator import Evaluator, path_of
 from afpe_monai.workflow.outcomes import Outcome, Segmented, gather_outcomes
 from afpe_monai.workflow.predictor import Predictor
-from afpe_monai.workflow.readout import Readout
 from afpe_monai.workflow.segmenting import for_report
 
 logger = logging.getLogger(__name__)
@@ -52,7 +50,7 @@ SNAPSHOT_SIZE = (192, 192)
 
 
 def evaluate(config: Config) -> str:
-    """Score one split, write predictions.csv, metrics.json and a report to `output_dir`, and return a summary."""
+    """Score one split, write the predictions, scores and report to `output_dir`, and return a summary."""
     bundle, split, output = config.bundle, config.settings.split, _check_output(config)
     config = prepare(config | {"validate#dataset#split": split})
     predictor, cohort, dataset = Predictor(config), config.objects["cohort"], config.build("validate#dataset")
@@ -147,10 +145,6 @@ def evaluate_label_maps(folder: Path, output: Path, settings: Mapping[str, Any])
         config, outcomes, predictions, Readout(), cases, context, cautions=anonymous(warnings, cases)
     )
     logger.info("%s\nWrote the results to %s.", summary, output)
-
-
-def read_metrics(folder: Path) -> dict[str, Any]:
-    return read_json(folder / "metrics.json")
 
 
 def refuse_to_replace(folder: Path, overwrite: bool) -> None:

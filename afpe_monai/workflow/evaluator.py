@@ -12,9 +12,8 @@ from ignite.engine import Events
 from monai.data import DataLoader
 from tqdm import tqdm
 
-from afpe_monai.analysis.decisions import Decisions, fit_temperature
-from afpe_monai.analysis.metrics import score
-from afpe_monai.analysis.predictions import Predictions
+from afpe_monai.analysis.calibration import Calibration, fit_temperature
+from afpe_monai.analysis.predictions import Predictions, score
 from afpe_monai.bundle.syntax import as_plain_text
 from afpe_monai.data.batches import Batch, collate
 from afpe_monai.data.cases import Case
@@ -144,7 +143,9 @@ class Evaluator(monai.engines.Evaluator):
             if found.write:
                 found.write(file.with_name(stem_of(file)))
         if self.keeps_label_maps:
-            outcome.label_map = as_stored_labels(found.labels, found.source, task)
+            stored = as_stored_labels(found.labels, found.source, task)
+            # A video's file has the frames last, as viewers need, and its array has them first.
+            outcome.label_map = stored if found.source.timestamps is None else stored.T
         return outcome
 
     def _score(self, outcome: Outcome, found: Segmented) -> Outcome:
@@ -185,7 +186,7 @@ class Validator(Evaluator):
         if temperature == "auto":
             temperature = fit_temperature(lambda tried: self.gather(self.outcomes, tried))
         calibrated = self.gather(self.outcomes, temperature)
-        chosen = Decisions.choose(calibrated, temperature, settings.sensitivity).to_json()
+        chosen = Calibration.fit(calibrated, temperature, settings.sensitivity).to_json()
         if task.is_dense and settings.largest_piece == "auto":
             chosen["largest_piece"] = list(map(as_plain_text, self._components))
         return chosen, calibrated

@@ -13,12 +13,12 @@ from torch import Tensor
 
 from afpe_monai.data.batches import geometry_of, to_device
 from afpe_monai.data.cases import Case
-from afpe_monai.data.scans import ScanType
+from afpe_monai.data.scan_types import ScanType
 from afpe_monai.data.transforms.base import source_indices
 from afpe_monai.data.writing import output_names
 from afpe_monai.errors import InputError
 from afpe_monai.files import atomic_path
-from afpe_monai.networks.encoder import Encoder
+from afpe_monai.networks.vit import Encoder
 from afpe_monai.workflow.evaluator import Evaluator
 from afpe_monai.workflow.predictor import Predictor
 
@@ -28,7 +28,7 @@ OPACITY = 0.65
 
 
 class HeatmapWriter:
-    """An `Evaluator`'s handler. It writes a PNG for each case: the input, under the last block's attention."""
+    """An `Evaluator`'s handler. It draws each case's input under the last block's attention."""
 
     def __init__(self, predictor: Predictor, folder: Path, cases: Sequence[Case]) -> None:
         if not isinstance(predictor.network, Encoder):

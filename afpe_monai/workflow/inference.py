@@ -9,17 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from afpe_monai.analysis.cautions import unlearned_warning
+from afpe_monai.analysis.cautions import SYNTHETIC_WARNING, unlearned_warning
 from afpe_monai.analysis.predictions import Predictions, holds_predictions
 from afpe_monai.bundle.config import Config
 from afpe_monai.data.cases import Case
 from afpe_monai.data.inputs import find_cases
 from afpe_monai.errors import InputError, unusable_inputs
-from afpe_monai.files import atomic_path, check_replaceable
+from afpe_monai.files import atomic_path, check_replaceable, stamp
 from afpe_monai.tables import read_table
 from afpe_monai.terminal import print_rows
-from afpe_monai.versioning import stamp
-from afpe_monai.workflow.caveats import SYNTHETIC_WARNING
 from afpe_monai.workflow.datasets import label_map_folder, loader
 from afpe_monai.workflow.evaluation import refuse_to_replace
 from afpe_monai.workflow.evaluator import Evaluator
@@ -55,7 +53,8 @@ def predict(
     predictor = Predictor(bundle, **settings)
     if embeddings and (predictor.task.is_dense or predictor.network.get_classifier() is None):
         raise InputError(
-            f"{predictor.bundle.root.name} has no last linear layer to take features from. Leave out --embeddings."
+            f"{predictor.bundle.root.name} has no last linear layer to take features from. "
+            "Leave out --embeddings."
         )
     cases = (
         predictor.read_manifest(manifest, channels)

@@ -15,10 +15,8 @@ from afpe_monai.data.dataset import CachedCases
 from afpe_monai.data.features import CachedFeatures
 from afpe_monai.errors import InputError
 from afpe_monai.files import read_json
-from afpe_monai.networks.backbone import Backbone, find_backbone
-from afpe_monai.networks.base import Network
-from afpe_monai.networks.hub import load_backbone
-from afpe_monai.networks.plain import PlainNetwork
+from afpe_monai.networks.backbone import Backbone, find_backbone, load_backbone
+from afpe_monai.networks.base import Network, PlainNetwork
 from afpe_monai.networks.slices import AFPESliceViT
 from afpe_monai.tables import class_key
 from afpe_monai.tasks import Task

@@ -89,7 +89,7 @@ class TaskLoss(nn.Module):
 
 
 def build_optimizer(config: Config, network: Network) -> torch.optim.Optimizer:
-    """The config's `optimizer`. Learned scales, a backbone and attention get own rates and no weight decay."""
+    """The config's `optimizer`. Scales, a backbone and attention get their own rates, and no decay."""
     settings, groups = config.settings, network.parameter_groups()
     rates = {
         "scales": settings.scale_learning_rate,

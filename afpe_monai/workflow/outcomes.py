@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from afpe_monai.analysis.contours import Snapshot
+from afpe_monai.analysis.plots import Snapshot
 from afpe_monai.analysis.predictions import Predictions
 from afpe_monai.bundle.folder import Description
 from afpe_monai.bundle.ood import CaseStatistics
-from afpe_monai.data.source_grid import Source
+from afpe_monai.data.geometry import Source
 from afpe_monai.tasks import Regression, Task
 
 Limits = Mapping[str, Sequence[float | None]]

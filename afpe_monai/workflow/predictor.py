@@ -14,7 +14,8 @@ from monai.inferers import SimpleInferer
 from monai.transforms import Compose
 from torch import nn
 
-from afpe_monai.analysis.decisions import Decisions
+from afpe_monai.analysis.calibration import Calibration
+from afpe_monai.analysis.label_maps import Readout, Seen
 from afpe_monai.analysis.predictions import Predictions, read_predictions
 from afpe_monai.bundle.config import Config, refuse_unused, resolve
 from afpe_monai.bundle.folder import Bundle, Description
@@ -24,19 +25,17 @@ from afpe_monai.data.batches import Batch, collate, geometry_of, to_device
 from afpe_monai.data.cases import Case
 from afpe_monai.data.cohorts import read_cases
 from afpe_monai.data.dataset import Preprocessor
+from afpe_monai.data.geometry import Source
 from afpe_monai.data.inputs import find_cases
 from afpe_monai.data.readers.search import Paths
 from afpe_monai.data.scan import Scan
-from afpe_monai.data.scans import scan_type
-from afpe_monai.data.source_grid import Source
-from afpe_monai.data.transforms import WarnOfUnfamiliarShaped
+from afpe_monai.data.scan_types import scan_type
+from afpe_monai.data.transforms import CheckShapeRanged
 from afpe_monai.errors import InputError
-from afpe_monai.networks.base import Network
-from afpe_monai.networks.plain import PlainNetwork
+from afpe_monai.networks.base import Network, PlainNetwork
 from afpe_monai.workflow.datasets import reading
 from afpe_monai.workflow.evaluator import Evaluator
 from afpe_monai.workflow.outcomes import Outcome, Segmented, decode
-from afpe_monai.workflow.readout import Readout, Seen
 from afpe_monai.workflow.segmenting import Tally, class_indices, keep_largest
 
 if TYPE_CHECKING:
@@ -80,7 +79,7 @@ class Predictor:
             config, config.bundle, load_weights(config.build("network_def"), config.bundle, config.device)
         )
         self.detector = read_detector(config.bundle)
-        self.decisions = _read_decisions(config)
+        self.decisions = _read_calibration(config)
 
     @classmethod
     def of(cls, config: Config, model: Description, network: Network) -> Self:
@@ -94,13 +93,13 @@ class Predictor:
         self.config, self.model, self.network = config, model, network
         self.bundle, self.device, self.kind = config.bundle, config.device, settings.scan_kind
         self.task, self.scan = config.objects.get("segmentation", model.task), scan_type(self.kind)
-        checks = [WarnOfUnfamiliarShaped(model.target_range)] * self.scan.is_label_map
+        checks = [CheckShapeRanged(model.target_range)] * self.scan.is_label_map
         self.preprocessing = Compose([*reading(config), *checks, *config.build("sampling")])
         self.inferer = config.build("inferer" if config.stage == "inference" else "validate#inferer")
         self.limits = config.build("postprocessing_limits")
         self.readout: Readout = config.build("readout") or Readout()
         self.detector = None
-        self.decisions = Decisions()
+        self.decisions = Calibration()
         self.run: Run | None = None
         components = settings.largest_piece
         components = model.chosen.get("largest_piece", []) if components == "auto" else components
@@ -135,8 +134,8 @@ class Predictor:
             segmentations: A folder to write label maps to, in place of keeping them in memory.
 
         Returns:
-            `predicted` has probabilities, values, or a segmentation's sizes, and `label_maps` an array on each
-            scan's own grid. A scan that does not fit the model has NaN, and the reason in `notes`.
+            `predicted` has probabilities, values, or a segmentation's sizes, and `label_maps` an array on
+            each scan's own grid. A scan that does not fit the model has NaN, and the reason in `notes`.
         """
         cases = self._as_cases([inputs] if isinstance(inputs, Input) else list(inputs))
         evaluator = Evaluator(
@@ -216,10 +215,10 @@ class Predictor:
         return [replace(case, id=name) for case, name in zip(cases, names, strict=True)]
 
 
-def _read_decisions(config: Config) -> Decisions:
+def _read_calibration(config: Config) -> Calibration:
     """What training chose. For another `sensitivity`, the thresholds are chosen again on the same cases."""
     bundle, settings = config.bundle, config.settings
-    stored = Decisions.from_json(bundle.chosen)
+    stored = Calibration.from_json(bundle.chosen)
     if not bundle.task.gives_probabilities:
         return stored
     temperature = 1.0 if settings.calibration_temperature == "auto" else settings.calibration_temperature
@@ -229,7 +228,7 @@ def _read_decisions(config: Config) -> Decisions:
             logger.warning(
                 "The thresholds are for a calibration_temperature of %g, so none is used.", trained
             )
-        return Decisions(temperature)
+        return Calibration(temperature)
     if settings.sensitivity == stored.sensitivity:
         return stored
     if not bundle.validation_file.is_file():
@@ -237,6 +236,6 @@ def _read_decisions(config: Config) -> Decisions:
             f"{bundle.root.name} has no validation.csv to choose thresholds on. Use the folder that training "
             "wrote, or leave out --sensitivity."
         )
-    return Decisions.choose(
+    return Calibration.fit(
         read_predictions(bundle.validation_file, bundle.task), temperature, settings.sensitivity
     )

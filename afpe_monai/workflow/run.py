@@ -11,10 +11,9 @@ import numpy as np
 from torch import Tensor
 from tqdm import tqdm
 
-from afpe_monai.analysis.cautions import unlearned_warning
-from afpe_monai.analysis.decisions import Decisions
-from afpe_monai.analysis.metrics import score
-from afpe_monai.analysis.predictions import Predictions
+from afpe_monai.analysis.calibration import Calibration
+from afpe_monai.analysis.cautions import anonymous, recorded_warnings, unlearned_warning
+from afpe_monai.analysis.predictions import Predictions, score
 from afpe_monai.bundle.config import Config
 from afpe_monai.bundle.folder import Bundle, Description
 from afpe_monai.bundle.ood import CaseStatistics, OODDetector, read_detector
@@ -34,7 +33,7 @@ from afpe_monai.data.batches import collate
 from afpe_monai.data.cases import Case, Cohort
 from afpe_monai.data.dataset import CachedCases, check_cases
 from afpe_monai.data.identity import table_digests
-from afpe_monai.data.sources.splitting import write_split
+from afpe_monai.data.sources.splits import write_split
 from afpe_monai.errors import InputError
 from afpe_monai.files import write_json
 from afpe_monai.networks.base import Network
@@ -42,7 +41,6 @@ from afpe_monai.tasks.base import higher_is_better
 from afpe_monai.tasks.segmentation import CASE_METRICS
 from afpe_monai.tensor_files import save_tensors
 from afpe_monai.terminal import format_table
-from afpe_monai.workflow.caveats import anonymous, recorded_warnings
 from afpe_monai.workflow.evaluator import Validator
 from afpe_monai.workflow.predictor import Predictor
 from afpe_monai.workflow.segmenting import single_component_structures
@@ -124,7 +122,7 @@ class Run(Description):
         network.load_state_dict(self.weights or {})
         predictor = Predictor.of(config, self, network)
         predictor.decisions, predictor.detector, predictor.run = (
-            Decisions.from_json(self.chosen),
+            Calibration.from_json(self.chosen),
             self.detector,
             self,
         )
@@ -168,8 +166,8 @@ class Run(Description):
             logger.warning("%s", unlearned_warning(cohort.unlearned))
         if math.isnan(score(_flawless(cohort, self.val))[self.metric]):
             raise InputError(
-                f"The {len(self.val)} validation case(s) give no {self.metric}. They need differing labels, as do "
-                "the training cases."
+                f"The {len(self.val)} validation case(s) give no {self.metric}. They need differing labels, "
+                "as do the training cases."
             )
         if self.parent and (
             count := sum(count_learned(self.parent, parts[name]) for name in ("val", "test"))

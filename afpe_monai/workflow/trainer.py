@@ -21,10 +21,10 @@ from afpe_monai.data.features import with_cached_features
 from afpe_monai.data.transforms.augmentation import augment
 from afpe_monai.encodings import AFPE
 from afpe_monai.errors import InputError
+from afpe_monai.files import check_format, stamp
 from afpe_monai.networks.backbone import find_backbone
-from afpe_monai.networks.plain import adapt
+from afpe_monai.networks.base import adapt
 from afpe_monai.tensor_files import load_tensors, save_tensors
-from afpe_monai.versioning import check_format, stamp
 from afpe_monai.workflow.datasets import prepare
 from afpe_monai.workflow.distributed import parallel, rank, wait_for_all, world_size
 from afpe_monai.workflow.evaluator import Validator

@@ -21,7 +21,7 @@ from afpe_monai.errors import InputError, missing_extra, unknown_name
 from afpe_monai.files import read_json
 from afpe_monai.networks import AFPEViT
 from afpe_monai.tensor_files import load_tensors, save_tensors
-from afpe_monai.zoo.folders import atomic_folder, files_in
+from afpe_monai.zoo.archive import atomic_folder, files_in
 
 logger = logging.getLogger(__name__)
 

@@ -14,15 +14,15 @@ import torch
 from monai.bundle import ckpt_export, onnx_export
 from torch import Tensor
 
+from afpe_monai.analysis.cautions import SYNTHETIC_WARNING
 from afpe_monai.bundle.folder import METADATA_KEY, Bundle
 from afpe_monai.data.batches import geometry_of
 from afpe_monai.errors import InputError, missing_extra
 from afpe_monai.files import atomic_path, read_json, write_json
-from afpe_monai.networks.encoder import Encoder
+from afpe_monai.networks.base import PlainNetwork
 from afpe_monai.networks.ensemble import Ensemble, PlainEnsemble
-from afpe_monai.networks.plain import PlainNetwork
+from afpe_monai.networks.vit import Encoder
 from afpe_monai.tensor_files import save_tensors
-from afpe_monai.workflow.caveats import SYNTHETIC_WARNING
 from afpe_monai.workflow.predictor import Predictor
 
 logger = logging.getLogger(__name__)

@@ -12,7 +12,7 @@ from afpe_monai.data.masks import Labels, note_empty_masks, separate_parts
 from afpe_monai.data.readers.guards import reading
 from afpe_monai.data.readers.oriented import as_mask, read_stored
 from afpe_monai.data.readers.search import find_inputs
-from afpe_monai.data.spacing import with_spacing
+from afpe_monai.data.scan import with_spacing
 from afpe_monai.errors import InputError, out_of_memory, unusable_inputs
 from afpe_monai.files import check_replaceable
 from afpe_monai.tables import write_table

@@ -12,8 +12,17 @@ from urllib.request import urlopen
 
 from afpe_monai.bundle.folder import Bundle, shipped_bundles
 from afpe_monai.errors import InputError, unknown_name
-from afpe_monai.zoo.archive import CHECKSUM_SUFFIX, INDEX_NAME, check_size, checksum, read_archive
-from afpe_monai.zoo.folders import check_nothing_is_lost, files_in, holds, write_folder
+from afpe_monai.zoo.archive import (
+    CHECKSUM_SUFFIX,
+    INDEX_NAME,
+    check_nothing_is_lost,
+    check_size,
+    checksum,
+    files_in,
+    holds,
+    read_archive,
+    write_folder,
+)
 from afpe_monai.zoo.pack import public_contents
 
 logger = logging.getLogger(__name__)

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
+from afpe_monai.analysis.cautions import recorded_warnings
 from afpe_monai.analysis.predictions import Predictions
 from afpe_monai.data.cases import Case
 from afpe_monai.tasks import Task
-from afpe_monai.workflow.caveats import recorded_warnings
 from afpe_monai.workflow.inference import warnings_of
 from afpe_monai.workflow.predictor import Predictor
 

@@ -36,7 +36,7 @@ def test_copies_of_a_patient_add_no_certainty():
 
 def test_cases_without_a_group_stand_alone():
     run = example("regression", groups=["0002", "0002"] + [""] * 118)
-    assert module.count_units(run) == 119
+    assert module.count_patients(run) == 119
 
 
 def test_resamples_follow_the_seed_and_not_the_row_order_or_batch_size(monkeypatch):

@@ -7,10 +7,10 @@ import pytest
 from scipy import special, stats
 from sklearn import metrics
 
-from afpe_monai.analysis.decisions import Decisions, choose_threshold, conformal_margin, fit_temperature
+from afpe_monai.analysis.calibration import Calibration, choose_threshold, conformal_margin, fit_temperature
+from afpe_monai.analysis.clinical import find_subgroups
 from afpe_monai.analysis.evaluation import write_evaluation
 from afpe_monai.analysis.predictions import Predictions, read_predictions
-from afpe_monai.analysis.subgroups import find_subgroups
 from afpe_monai.files import read_json
 from afpe_monai.tasks import Multiclass, Multilabel, Regression
 
@@ -71,7 +71,7 @@ def test_the_margin_is_the_conformal_rank_and_needs_nine_patients():
     assert conformal_margin(np.arange(1.0, 10), np.arange(9)) == 9
     assert conformal_margin(np.arange(1.0, 9), np.arange(8)) is None
     val = cases(Regression(("y",)), np.ones((12, 1)), np.c_[0.0:12], groups=list("abc") * 4)
-    assert Decisions.choose(val).margins == [None]
+    assert Calibration.fit(val).margins == [None]
 
 
 @pytest.mark.parametrize("patients", [9, 12, 25])
@@ -87,7 +87,7 @@ def test_a_prediction_interval_holds_a_new_patients_case(patients):
 
 @pytest.mark.parametrize("task", [CLASSES, FINDINGS])
 def test_brier_scores_and_operating_points_agree_with_scikit_learn(task, tmp_path):
-    raw, chosen = overconfident(task, 400, 3), Decisions(3.0, None, [0.3, 0.5, None])
+    raw, chosen = overconfident(task, 400, 3), Calibration(3.0, None, [0.3, 0.5, None])
     test = chosen.apply(replace(at(raw)(3), extras={"uncalibrated": raw.predicted}), task)
     record = evaluated(test, tmp_path, decisions=chosen, report=True)
     for stage, own in (("before", raw), ("after", test)):
@@ -126,7 +126,7 @@ def test_the_calibration_error_is_the_mean_gap_of_the_bins(tmp_path):
 
 def test_a_perfect_sensitivity_is_as_uncertain_as_its_few_patients(tmp_path):
     task, true = Multilabel(("a",)), np.c_[[1.0] * 8 + [0] * 8]
-    test = Decisions(thresholds=[0.5]).apply(cases(task, true, true, groups=list("aabbccddefghijkl")), task)
+    test = Calibration(thresholds=[0.5]).apply(cases(task, true, true, groups=list("aabbccddefghijkl")), task)
     low, high = evaluated(test, tmp_path)["operating_points"]["a"]["sensitivity"]["ci95"]
     assert (low, high) == pytest.approx((4 / (4 + stats.norm.ppf(0.975) ** 2), 1))
 
@@ -136,7 +136,7 @@ def test_agreement_and_coverage_of_normal_errors(tmp_path):
     true = random.uniform(50, 250, (2, 3000, 1))
     val, test = (cases(task, each + random.normal(3, 10, each.shape), each) for each in true)
     found = values(
-        evaluated(Decisions.choose(val).apply(test, task), tmp_path, report=True)["agreement"]["ml"]
+        evaluated(Calibration.fit(val).apply(test, task), tmp_path, report=True)["agreement"]["ml"]
     )
     errors = test.predicted - test.true
     assert found["bias"] == pytest.approx(errors.mean())

@@ -6,9 +6,8 @@ import numpy as np
 import pytest
 from sklearn.metrics import mean_absolute_error, roc_auc_score
 
-from afpe_monai.analysis.comparison import compare
+from afpe_monai.analysis.comparison import compare, name_runs
 from afpe_monai.analysis.evaluation import write_evaluation
-from afpe_monai.analysis.matching import name_runs
 from afpe_monai.analysis.predictions import Predictions
 from afpe_monai.errors import InputError
 from afpe_monai.files import read_json

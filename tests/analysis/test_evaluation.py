@@ -7,8 +7,8 @@ import pytest
 from sklearn.metrics import average_precision_score
 
 from afpe_monai.analysis.cautions import anonymize
-from afpe_monai.analysis.contours import Snapshot
 from afpe_monai.analysis.evaluation import write_evaluation
+from afpe_monai.analysis.plots import Snapshot
 from afpe_monai.analysis.predictions import Predictions
 from afpe_monai.files import read_json
 from afpe_monai.tables import read_table

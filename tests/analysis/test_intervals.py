@@ -7,10 +7,9 @@ import pytest
 from scipy import special, stats
 
 from afpe_monai.analysis import clinical
-from afpe_monai.analysis.bootstrap import Resampler, bootstrap, count_units, wilson_interval
-from afpe_monai.analysis.metrics import score
-from afpe_monai.analysis.predictions import Predictions
-from afpe_monai.analysis.verdict import over_cases
+from afpe_monai.analysis.bootstrap import Resampler, bootstrap, count_patients, wilson_interval
+from afpe_monai.analysis.comparison import over_cases
+from afpe_monai.analysis.predictions import Predictions, score
 from afpe_monai.tasks import Multiclass, Multilabel, Regression, Segmentation
 
 LEAST_COVERAGE = 0.92
@@ -117,7 +116,7 @@ def test_the_interval_of_a_difference_covers_it(kind, patients):
         runs = pair(patients)
         a, b = (bootstrap(run, resamples=200) for run in runs)
         for metric in runs[0].task.metrics:
-            low, high = over_cases([a[metric]], [b[metric]], count_units(runs[0]), metric).ci95
+            low, high = over_cases([a[metric]], [b[metric]], count_patients(runs[0]), metric).ci95
             if np.isfinite(low):
                 covered[metric].append(low <= first[metric] - second[metric] <= high)
     rates = {name: round(np.mean(hits).item(), 3) for name, hits in covered.items() if len(hits) >= 200}

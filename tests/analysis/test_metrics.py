@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from sklearn import metrics as oracle
 
-from afpe_monai.analysis.metrics import build_scorer, score
+from afpe_monai.analysis.predictions import build_scorer, score
 from afpe_monai.errors import InputError
 from afpe_monai.tasks.base import higher_is_better
 from tests.analysis.examples import KINDS, example

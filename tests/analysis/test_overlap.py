@@ -5,7 +5,7 @@ import pytest
 import surface_distance
 from scipy import ndimage
 
-from afpe_monai.analysis.overlap import compare_labels, keep_largest_pieces
+from afpe_monai.analysis.label_maps import compare_labels, keep_largest_components
 from afpe_monai.tasks.segmentation import UNLABELLED
 
 
@@ -86,5 +86,5 @@ def test_a_missed_or_false_structure_gets_the_worst_score_and_an_absent_one_none
 def test_only_the_named_structures_lose_their_smaller_pieces():
     labels = box(2)
     labels[0, 0, 0], labels[19, 19, 11], labels[19, 0, 0] = 1, 2, 2
-    kept = keep_largest_pieces(labels, [1])
+    kept = keep_largest_components(labels, [1])
     assert np.argwhere(kept != labels).tolist() == [[0, 0, 0]]

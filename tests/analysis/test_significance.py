@@ -8,8 +8,8 @@ from scipy import stats
 from scipy.special import expit
 
 from afpe_monai.analysis.bootstrap import bootstrap
+from afpe_monai.analysis.comparison import holm, over_cases, over_resamples
 from afpe_monai.analysis.predictions import Predictions
-from afpe_monai.analysis.verdict import holm, over_cases, over_resamples
 from afpe_monai.tasks import build_task
 from tests.analysis.examples import example
 

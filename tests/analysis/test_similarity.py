@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from afpe_monai.analysis.similarity import encodings_at, similarity_map, similarity_maps
+from afpe_monai.analysis.plots import encodings_at, similarity_map, similarity_maps
 from afpe_monai.encodings import ENCODINGS, build_encoding
 from afpe_monai.errors import InputError
 

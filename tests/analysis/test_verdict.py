@@ -5,7 +5,7 @@ import pytest
 from scipy import stats
 
 from afpe_monai.analysis.bootstrap import Estimate
-from afpe_monai.analysis.verdict import ALPHA, judge_folds, judge_runs, over_folds
+from afpe_monai.analysis.comparison import ALPHA, judge_folds, judge_runs, over_folds
 
 TRIALS, FOLDS, CASES, FEATURES = 600, 5, 100, 8
 

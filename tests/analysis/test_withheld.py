@@ -7,10 +7,9 @@ import pytest
 from sklearn.metrics import mean_absolute_error, roc_auc_score
 
 from afpe_monai.analysis import compare
-from afpe_monai.analysis.decisions import Decisions
+from afpe_monai.analysis.calibration import Calibration
 from afpe_monai.analysis.evaluation import write_evaluation
-from afpe_monai.analysis.metrics import score
-from afpe_monai.analysis.predictions import join_predictions, read_predictions
+from afpe_monai.analysis.predictions import join_predictions, read_predictions, score
 from afpe_monai.files import read_json
 from afpe_monai.tables import read_table
 from tests.analysis.examples import KINDS, example
@@ -53,7 +52,7 @@ def test_without_any_number_there_is_no_score(tmp_path, kind):
 @pytest.mark.parametrize("kind", KINDS)
 def test_it_has_empty_cells_and_no_class(tmp_path, kind):
     run = withhold(example(kind), [119])
-    run = Decisions.choose(run).apply(run, run.task)
+    run = Calibration.fit(run).apply(run, run.task)
     run.write(tmp_path / "p.csv")
     last = read_table(tmp_path / "p.csv").rows[-1].cells
     assert [name for name, cell in last.items() if cell] == ["id", "note", "true_a", "true_b", "true_c"]

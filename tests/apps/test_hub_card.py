@@ -5,7 +5,7 @@ from huggingface_hub import ModelCard
 
 from afpe_monai.bundle.folder import Bundle, shipped_bundles
 from afpe_monai.files import read_json, write_json
-from afpe_monai.zoo.hub_card import hub_card
+from afpe_monai.zoo.pack import hub_card
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
 from dataclasses import replace
 
-from afpe_monai.data.scans import SCAN_TYPES
+from afpe_monai.data.scan_types import SCAN_TYPES
 
 
 def count_reads(monkeypatch, kind):

@@ -77,7 +77,7 @@ def test_pictures_are_stacked_only_at_one_size(tmp_path):
     for name, size, grey in [("a", 8, 10), ("b", 8, 20), ("c", 9, 30)]:
         Image.new("L", (size, size), grey).save(tmp_path / f"{name}.png")
     a, b, c = sorted(tmp_path.glob("*.png"))
-    steps = [t.FitSized(6), t.RandCropd([4, 5]), t.Standardized(0, 10)]
+    steps = [t.Resized(6), t.RandCropd([4, 5]), t.NormalizeIntensityd(0, 10)]
     assert load(a, b, kind="radiograph", then=steps).tolist() == [[[1] * 5] * 4, [[2] * 5] * 4]
     with pytest.raises(InputError, match=r"c\.png is 9 x 9, but case is 8 x 8"):
         load(a, c, kind="radiograph")

@@ -11,7 +11,7 @@ from afpe_monai.data import CachedCases, ReadableCases
 from afpe_monai.data.cases import Case
 from afpe_monai.data.dataset import check_cases
 from afpe_monai.data.scan import Scan
-from afpe_monai.data.transforms import FitSized, LoadScand, SelectShaped, WindowVolumed
+from afpe_monai.data.transforms import LoadScand, Resized, SelectShaped, WindowVolumed
 from tests.data.counting import count_reads
 from tests.data.readers.builders import numbered_volume, write_nifti, write_series
 
@@ -29,7 +29,7 @@ def file(tmp_path):
 
 def cached(file, size=8, **options):
     return CachedCases(
-        [Case(file, (1.0,), id="a")], [LoadScand("radiograph"), FitSized([size, size])], [], **options
+        [Case(file, (1.0,), id="a")], [LoadScand("radiograph"), Resized([size, size])], [], **options
     )
 
 
@@ -43,7 +43,7 @@ def test_a_file_is_decoded_once_across_runs(file, reads, budget):
 
 def test_cases_stay_in_memory_up_to_the_budget(file, reads):
     copies = [Case(shutil.copy(file, file.with_stem(name)), (1.0,), id=name) for name in "abcde"]
-    cases = CachedCases(copies, [LoadScand("radiograph"), FitSized([9, 9])], [], memory_budget=2 * 81)
+    cases = CachedCases(copies, [LoadScand("radiograph"), Resized([9, 9])], [], memory_budget=2 * 81)
     assert cases.find_problems() == []
     shutil.rmtree(cases.folder)
     reads.clear()

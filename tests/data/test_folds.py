@@ -5,7 +5,7 @@ import pytest
 
 from afpe_monai import InputError
 from afpe_monai.data.cases import Case, Cohort
-from afpe_monai.data.folds import check_classes, hold_out, make_folds
+from afpe_monai.data.sources.splits import check_classes, hold_out, make_folds
 from afpe_monai.tasks import Multiclass
 
 

@@ -189,7 +189,7 @@ def test_a_mask_that_exhausts_the_memory_costs_no_other_its_diameters(per_organ,
 @pytest.mark.parametrize("command", ["organ", "training", "feret_mlp", "feret"])
 def test_the_labels_of_a_scan_share_one_reading_and_one_search(command, scan, tmp_path, monkeypatch):
     mask = write_nifti(tmp_path / "mask.nii", LABELS, affine=GRID)
-    organ = [t.LoadScand("volume"), t.WindowVolumed((-900, 900)), t.CropToMaskd(), t.FitSized(4)]
+    organ = [t.LoadScand("volume"), t.WindowVolumed((-900, 900)), t.CropToMaskd(), t.Resized(4)]
     listed = [replace(case, label_map=None) for case in find_cases(scan, "volume", mask)]
     scans, masks = count_reads(monkeypatch, "volume"), count_reads(monkeypatch, "mask")
     monkeypatch.setattr(ndimage, "find_objects", search := Mock(wraps=ndimage.find_objects))

@@ -9,8 +9,8 @@ from PIL import Image
 from scipy.spatial.transform import Rotation
 
 import afpe_monai.data.transforms  # noqa: F401  It must precede `source_grid`, which it imports in turn.
+from afpe_monai.data.geometry import Source, stack_order
 from afpe_monai.data.readers import find_inputs, read_mask, read_radiograph, read_video, read_volume
-from afpe_monai.data.source_grid import Source, stack_order
 from afpe_monai.data.writing import as_stored_labels, output_names, write_label_map
 from afpe_monai.tasks import Segmentation
 from tests.data.readers.builders import movie, numbered_volume, picture, write_nifti, write_series

@@ -8,7 +8,7 @@ from filelock import FileLock
 from ignite.engine import Events
 
 from afpe_monai.cli import main
-from afpe_monai.experiments.processes import PRELOADED
+from afpe_monai.experiments.runner import PRELOADED
 from afpe_monai.files import read_json, write_json
 from afpe_monai.workflow import Bundle
 

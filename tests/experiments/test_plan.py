@@ -6,12 +6,11 @@ import pytest
 
 from afpe_monai import InputError, load_bundle
 from afpe_monai.cli import main
-from afpe_monai.data.scans import VOLUME
-from afpe_monai.experiments.measurements import Measurements
+from afpe_monai.data.scan_types import VOLUME
 from afpe_monai.experiments.plan import plan
-from afpe_monai.experiments.proposal import Proposal, propose_geometry
+from afpe_monai.experiments.proposal import Measurements, Proposal, propose_geometry
 from afpe_monai.files import read_json
-from afpe_monai.networks import hub
+from afpe_monai.networks import backbone as hub
 from tests.backbones import save_backbone
 from tests.data.readers.builders import movie, write_nifti, write_video
 from tests.runs import bundle_command, train

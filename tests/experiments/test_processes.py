@@ -9,7 +9,7 @@ from monai.data import DataLoader, Dataset
 from monai.transforms import Compose
 
 from afpe_monai.errors import InputError, list_problems
-from afpe_monai.experiments.processes import Job, run_jobs
+from afpe_monai.experiments.runner import Job, run_jobs
 from afpe_monai.files import read_json
 
 

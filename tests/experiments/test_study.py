@@ -5,9 +5,8 @@ from filelock import FileLock
 
 from afpe_monai import InputError
 from afpe_monai.cli import main
-from afpe_monai.experiments.grid import list_variants
 from afpe_monai.experiments.recipe import Checker, Recipe
-from afpe_monai.experiments.study import study
+from afpe_monai.experiments.study import list_variants, study
 from afpe_monai.files import read_json, write_json
 from afpe_monai.workflow import Bundle
 from tests.experiments.killing import kill_midway, stalling_overlay

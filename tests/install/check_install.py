@@ -20,7 +20,7 @@ import pytest
 
 from afpe_monai.bundle.folder import shipped_bundles
 from afpe_monai.version import __version__
-from afpe_monai.zoo.folders import files_in
+from afpe_monai.zoo.archive import files_in
 from tests.bundle_maker import make_bundle
 from tests.data.readers.builders import movie, numbered_volume, picture, write_dicom, write_nifti, write_video
 from tests.runs import flags, tiny

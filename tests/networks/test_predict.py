@@ -6,8 +6,8 @@ import torch
 from torch import nn
 
 from afpe_monai import AFPESliceViT, AFPEUNet, AFPEViT, FeretMLP
+from afpe_monai.networks.base import adapt
 from afpe_monai.networks.ensemble import ensemble
-from afpe_monai.networks.plain import adapt
 
 BACKBONE = {"name": "tiny", "width": 8, "heads": 2, "patch": 4, "blocks": 4, "registers": 0, "mlp_dim": 8}
 BACKBONE |= {"norm_eps": 1e-6, "mean": [0.5] * 3, "std": [0.5] * 3}

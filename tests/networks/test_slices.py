@@ -6,7 +6,7 @@ from torch.nn import functional
 
 from afpe_monai import AFPESliceViT, InputError
 from afpe_monai.files import read_json, write_json
-from afpe_monai.networks import hub
+from afpe_monai.networks import backbone as hub
 from tests.backbones import MEAN, STD, save_backbone
 
 

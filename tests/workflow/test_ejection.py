@@ -6,14 +6,14 @@ import av
 import numpy as np
 import pytest
 
-from afpe_monai.analysis.beats import area_length_volume
+from afpe_monai.analysis.label_maps import Seen
 from afpe_monai.analysis.predictions import Predictions
+from afpe_monai.cardiac.beats import area_length_volume
+from afpe_monai.data.geometry import Source, stack_order
 from afpe_monai.data.readers import read_video
-from afpe_monai.data.source_grid import Source, stack_order
 from afpe_monai.tables import read_table
 from afpe_monai.tasks import Segmentation
 from afpe_monai.workflow import BeatEjection, StackEjection
-from afpe_monai.workflow.readout import Seen
 from tests.data.readers.builders import write_video
 
 ECHO = Segmentation(("lv", "myocardium", "la"), (1, 2, 3), unit="px")

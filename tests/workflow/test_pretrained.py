@@ -16,10 +16,10 @@ from afpe_monai.analysis.predictions import read_predictions
 from afpe_monai.bundle.config import resolve
 from afpe_monai.data.batches import collate, geometry_of
 from afpe_monai.data.features import CachedFeatures
-from afpe_monai.experiments.grid import list_variants
 from afpe_monai.experiments.recipe import Checker, Recipe
+from afpe_monai.experiments.study import list_variants
 from afpe_monai.files import file_sha256, read_json
-from afpe_monai.networks import hub
+from afpe_monai.networks import backbone as hub
 from afpe_monai.networks.backbone import Backbone
 from afpe_monai.workflow import Bundle, Checkpoint
 from tests.backbones import save_backbone

@@ -11,8 +11,8 @@ from torch import nn
 from afpe_monai import InputError, Predictor, load_bundle
 from afpe_monai.analysis.predictions import read_predictions
 from afpe_monai.cli import main
-from afpe_monai.experiments.grid import list_variants
 from afpe_monai.experiments.recipe import Recipe
+from afpe_monai.experiments.study import list_variants
 from afpe_monai.files import read_json, write_json
 from afpe_monai.workflow import AverageWeights, adapt
 from tests.runs import assert_same_weights, evaluate, infer, tiny, train

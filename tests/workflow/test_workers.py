@@ -11,7 +11,7 @@ from afpe_monai.cli import main
 from afpe_monai.data import CachedCases
 from afpe_monai.data.cases import Case
 from afpe_monai.data.transforms import LoadScand
-from afpe_monai.experiments.processes import PRELOADED
+from afpe_monai.experiments.runner import PRELOADED
 from afpe_monai.files import read_json
 from tests.runs import assert_same_weights, flags, tiny, train
 

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from afpe_monai.data.readers.formats import list_folder
+from afpe_monai.data.sources.columns import portable, split_suffix
 from afpe_monai.data.sources.labels import NO_FINDING, is_mark
-from afpe_monai.data.sources.paths import portable, split_suffix
 from afpe_monai.data.sources.problems import Problems
-from afpe_monai.data.sources.splitting import SPLIT_NAMES
+from afpe_monai.data.sources.splits import SPLIT_NAMES
 from afpe_monai.errors import InputError
 from afpe_monai.files import read_json
 from afpe_monai.tables import Row, Table, is_missing, name_key, parse_number

@@ -15,10 +15,15 @@ from afpe_monai.data.phantoms import (
     write_echo_phantoms,
     write_structure_phantoms,
 )
-from afpe_monai.data.scans import RADIOGRAPH, VIDEO, VOLUME, ScanType
-from afpe_monai.data.sources import medmnist
-from afpe_monai.data.sources.echonet import read_echonet
-from afpe_monai.data.sources.nih import read_nih
+from afpe_monai.data.scan_types import RADIOGRAPH, VIDEO, VOLUME, ScanType
+from afpe_monai.data.sources.published import (
+    data_set_names,
+    locate,
+    read_classes,
+    read_echonet,
+    read_nih,
+    read_shapes,
+)
 from afpe_monai.errors import InputError
 from afpe_monai.files import cache_root, writing
 from afpe_monai.version import __version__
@@ -71,8 +76,8 @@ def read_published(
         return read_nih(folder, seed=seed, labels=None if dataset is None else str(dataset))
     if scan is VIDEO:
         return read_echonet(folder)
-    files = [medmnist.locate(folder, name, download, url) for name in medmnist.data_set_names(dataset or "")]
-    return medmnist.read_shapes(files, scan.measured) if scan.measured else medmnist.read_classes(files)
+    files = [locate(folder, name, download, url) for name in data_set_names(dataset or "")]
+    return read_shapes(files, scan.measured) if scan.measured else read_classes(files)
 
 
 def read_phantoms(scan: ScanType, count: int) -> Cohort:

@@ -1,62 +1,62 @@
 """Dictionary transforms for the bundles' configs. Each works on the key "image"."""
 
 from afpe_monai.data.transforms.augmentation import (
+    RandBatchAdjustContrastd,
     RandBatchAffined,
     RandBatchBlurd,
     RandBatchIntensityd,
     RandBatchSliceStepd,
-    RandBatchToned,
     RandBatchWarpd,
 )
 from afpe_monai.data.transforms.base import UnfitInput
-from afpe_monai.data.transforms.cropping import CropToMaskd
-from afpe_monai.data.transforms.loading import LoadScand, Standardized
+from afpe_monai.data.transforms.loading import LoadScand, NormalizeIntensityd
 from afpe_monai.data.transforms.resampling import (
     Clipsd,
+    CropToMaskd,
     DropSlicesd,
-    FitSized,
     RandClipd,
     RandCropd,
     RandDropSlicesd,
     ResampleFramesd,
+    Resized,
 )
 from afpe_monai.data.transforms.scaling import WindowVolumed
 from afpe_monai.data.transforms.shapes import (
+    CheckShapeRanged,
     HullPointsd,
     MeasureFeretd,
     RandMirrorPointsd,
     SelectShaped,
     VoxelPointsd,
-    WarnOfUnfamiliarShaped,
 )
 from afpe_monai.data.transforms.stacks import CropToMotiond, SplitPhasesd, ToStackd
 
 __all__ = [
+    "CheckShapeRanged",
     "Clipsd",
     "CropToMaskd",
     "CropToMotiond",
     "DropSlicesd",
-    "FitSized",
     "HullPointsd",
     "LoadScand",
     "MeasureFeretd",
+    "NormalizeIntensityd",
+    "RandBatchAdjustContrastd",
     "RandBatchAffined",
     "RandBatchBlurd",
     "RandBatchIntensityd",
     "RandBatchSliceStepd",
-    "RandBatchToned",
     "RandBatchWarpd",
     "RandClipd",
     "RandCropd",
     "RandDropSlicesd",
     "RandMirrorPointsd",
     "ResampleFramesd",
+    "Resized",
     "SelectShaped",
     "SplitPhasesd",
-    "Standardized",
     "ToStackd",
     "UnfitInput",
     "VoxelPointsd",
-    "WarnOfUnfamiliarShaped",
     "WindowVolumed",
 ]

@@ -173,7 +173,7 @@ class RandBatchWarpd(Transform, RandomizableTrait):
 
 
 @dataclass
-class RandBatchToned(BatchAugmentation):
+class RandBatchAdjustContrastd(BatchAugmentation):
     """Make images of 0 to 1 look like another scanner's. Each change has the chance `prob`.
 
     Args:

@@ -12,7 +12,7 @@ from monai.transforms import Transform
 from nibabel import orientations
 from torch import Tensor
 
-from afpe_monai.data.source_grid import source_indices as source_indices
+from afpe_monai.data.geometry import source_indices as source_indices
 from afpe_monai.errors import InputError
 
 logger = logging.getLogger(__name__)

@@ -11,13 +11,12 @@ from monai.data import MetaTensor
 from nibabel.affines import voxel_sizes
 from scipy import ndimage
 
-from afpe_monai.data.label_map import LabelMap
+from afpe_monai.data.geometry import Grid, same_voxels, thick_axis
+from afpe_monai.data.masks import LabelMap
 from afpe_monai.data.readers import read_volume
 from afpe_monai.data.readers.guards import format_shape
-from afpe_monai.data.scan import Scan, axes_affine
-from afpe_monai.data.scans import VIDEO, VOLUME, ScanType, scan_type
-from afpe_monai.data.source_grid import Grid, same_voxels, thick_axis
-from afpe_monai.data.spacing import with_spacing
+from afpe_monai.data.scan import Scan, axes_affine, with_spacing
+from afpe_monai.data.scan_types import VIDEO, VOLUME, ScanType, scan_type
 from afpe_monai.data.transforms.base import (
     ImageTransform,
     Sample,
@@ -151,7 +150,7 @@ class LoadScand(ImageTransform):
 
 
 @dataclass
-class Standardized(ImageTransform):
+class NormalizeIntensityd(ImageTransform):
     """`(image - mean) / std` in float32, without the per-call overhead of `NormalizeIntensityd`."""
 
     mean: float

@@ -1,4 +1,4 @@
-"""Resizing, cropping and thinning images, and cutting clips, with affines that follow."""
+"""Cutting and resizing an image, and placing a mask on it, while its affine keeps telling the truth."""
 
 import logging
 from collections.abc import Sequence
@@ -9,10 +9,28 @@ import numpy as np
 import torch
 from monai.data import MetaTensor
 from monai.transforms import MultiSampleTrait, Randomizable, Transform
+from nibabel.affines import apply_affine, voxel_sizes
+from scipy import ndimage
 from torch import Tensor
 from torch.nn import functional
 
-from afpe_monai.data.transforms.base import ImageTransform, Sample, centred, name_of, regridded, take
+from afpe_monai.data.geometry import Grid, corners, inside, is_crop_or_resampling, same_voxels
+from afpe_monai.data.masks import LabelMap, Region, bounding_box
+from afpe_monai.data.readers.guards import format_shape
+from afpe_monai.data.transforms.base import (
+    ImageTransform,
+    Sample,
+    UnfitInput,
+    aligned,
+    centred,
+    name_of,
+    once,
+    regridded,
+    scan_name_of,
+    take,
+)
+from afpe_monai.data.transforms.loading import read_label_map
+from afpe_monai.data.transforms.scaling import check_contrast
 from afpe_monai.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -22,7 +40,7 @@ MAX_RESAMPLED_FRAMES = 50_000
 
 
 @dataclass
-class FitSized(ImageTransform):
+class Resized(ImageTransform):
     """Resize an image of values in 0–255, make it compact for the cache, and put the origin at its centre.
 
     Args:
@@ -175,3 +193,142 @@ class RandClipd(_ClipCutter, Randomizable):
 
     def __call__(self, data: Sample) -> dict[str, Any]:
         return self.cut(data, self.R.randint(max(self.last_start(data["image"]), 0) + 1))
+
+
+FEW_VOXELS = 27
+LEAST_OVERLAP = 0.5
+NEARLY_ALL = 0.95
+TIE = 1e-4  # Voxels. Keeps rounding in a header from deciding between two equally near ones.
+
+
+@dataclass
+class CropToMaskd(ImageTransform):
+    """Cut out the bounding box of "mask_label" (by default of every label) in the file "mask", if any.
+
+    Args:
+        widest_mm: A volume without a mask that is wider than this is unfit, since it is no single object.
+    """
+
+    widest_mm: float | None = None
+
+    def apply(self, image: MetaTensor, sample: Sample) -> MetaTensor:
+        if sample.get("mask") is None:
+            self._check_width(image)
+            return image
+        path = sample["mask"]
+        mask = once(sample, "mask", lambda: read_label_map(path, sample), of=path)
+        mask = once(sample, "aligned", lambda: _aligned(mask, image), of=mask)
+        scan = Grid.of(image, scan_name_of(sample))
+        key = ("placement", scan.shape, scan.affine.tobytes())
+        grid = once(sample, key, lambda: _other_grid(mask, image, sample), of=mask)
+        region = mask.region(sample.get("mask_label"))
+        if grid is not None:
+            region = _place(region, grid, scan, sample)
+        if (count := np.count_nonzero(region.marked)) < FEW_VOXELS:
+            raise UnfitInput(f"Its mask marks only {count} voxel(s), too few to tell anything by.")
+        crop = take(image, region.box)
+        check_contrast(crop)
+        return crop
+
+    def _check_width(self, image: MetaTensor) -> None:
+        affine = image.affine.numpy()
+        width = image.shape[1 + (axis := int(np.abs(affine[0, :3]).argmax()))] * np.linalg.norm(
+            affine[:3, axis]
+        )
+        if self.widest_mm and image.meta["has_spacing"] and width > self.widest_mm:
+            raise UnfitInput(
+                f"The scan is {width:.0f} mm wide, but the network knows single organs. "
+                "Give --mask to cut them out."
+            )
+
+
+def place_labels(label_map: LabelMap, image: MetaTensor, sample: Sample) -> np.ndarray:
+    """The values of a label map with one layer, on the grid of `image`."""
+    scan = Grid.of(image, scan_name_of(sample))
+    if (grid := _other_grid(label_map, image, sample)) is None:
+        return label_map.layers[0]
+    if not is_crop_or_resampling(grid, scan):
+        raise InputError(
+            f"{grid.name} ({_describe(grid)}) is neither a crop nor a resampling of {scan.name} "
+            f"({_describe(scan)}). Check that it is this scan's label map, and save it on the scan's grid."
+        )
+    placed = np.zeros(scan.shape, label_map.layers.dtype)
+    if label_map.boxes:
+        box = _place(label_map.region(None), grid, scan, sample).box
+        to_labels = _shift([TIE] * 3) @ scan.indices_in(grid) @ _shift([part.start for part in box])
+        placed[box] = _nearest(label_map.layers[0], to_labels, placed[box].shape)
+    return placed
+
+
+def _other_grid(mask: LabelMap, image: MetaTensor, sample: Sample) -> Grid | None:
+    """The mask's grid, or `None` if it goes with `image` voxel for voxel."""
+    scan, grid = Grid.of(image, scan_name_of(sample)), Grid.of(mask.image, mask.name)
+    if same_voxels(scan, grid):
+        return None
+    # Cropping and resampling change the size. With the scan's size, the header is more likely wrong.
+    if scan.shape == grid.shape and scan.corner_distances(grid).max() >= 0.5:
+        raise InputError(
+            f"{grid.name} has the size of {scan.name}, but its header places it elsewhere. "
+            "If it was drawn on this scan, copy the scan's header."
+        )
+    if max(scan.share_in(grid), grid.share_in(scan)) < LEAST_OVERLAP:
+        raise InputError(
+            f"{grid.name} is not on the grid of {scan.name}, and its header places it elsewhere. "
+            "Give this scan's mask, saved with its geometry."
+        )
+    logger.info("%s is placed on %s by its affine.", grid.name, scan.name)
+    return grid
+
+
+def _aligned(mask: LabelMap, scan: MetaTensor) -> LabelMap:
+    return mask if (image := aligned(mask.image, scan)) is mask.image else LabelMap(image, mask.name)
+
+
+def _describe(grid: Grid) -> str:
+    sizes = " x ".join(f"{size:.3g}" for size in voxel_sizes(grid.affine))
+    return f"{format_shape(grid.shape)} voxels of {sizes} mm"
+
+
+def _place(region: Region, grid: Grid, scan: Grid, sample: Sample) -> Region:
+    """The voxels of `scan` whose nearest voxel of `grid` is in `region`."""
+    grid = grid._replace(affine=grid.affine @ _shift([part.start for part in region.box]))
+    to_scan = grid.indices_in(scan)
+    reach = apply_affine(to_scan, corners([(-0.5, count - 0.5) for count in region.marked.shape]))
+    if not inside(reach, scan.shape).all():
+        share = inside(apply_affine(to_scan, _some_indices(region.marked)), scan.shape).mean()
+        outside = f"{1 - share:.0%} of what {grid.name} marks for {name_of(sample)} lies outside the scan."
+        if share < LEAST_OVERLAP:
+            raise InputError(f"{outside} Give this scan's mask.")
+        if share < NEARLY_ALL:
+            logger.info("%s The rest is used.", outside)
+    start = np.floor(reach.min(axis=0)).astype(int).clip(0)
+    stop = (np.ceil(reach.max(axis=0)).astype(int) + 1).clip(max=scan.shape)
+    to_mask = _shift([TIE] * 3) @ scan.indices_in(grid) @ _shift(start.tolist())
+    foreground = _nearest(region.marked, to_mask, tuple(stop - start))
+    if not foreground.any():
+        raise InputError(f"What {grid.name} marks for {name_of(sample)} is thinner than the scan's voxels.")
+    box = bounding_box(foreground)
+    moved = (slice(first + part.start, first + part.stop) for first, part in zip(start, box, strict=True))
+    return Region(tuple(moved), foreground[box])
+
+
+def _nearest(foreground: np.ndarray, matrix: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    if not np.allclose(matrix[:3, :3], np.diag(matrix.diagonal()[:3]), atol=1e-7):
+        return ndimage.affine_transform(foreground, matrix, output_shape=shape, order=0, mode="grid-constant")
+    # Parallel axes, the usual case, need only indexing, which is many times faster.
+    foreground = np.pad(foreground, 1)
+    for axis in reversed(range(3)):
+        indices = np.rint(matrix[axis, axis] * np.arange(shape[axis]) + matrix[axis, 3]).astype(int)
+        foreground = foreground.take(indices + 1, axis, mode="clip")
+    return foreground
+
+
+def _some_indices(foreground: np.ndarray) -> np.ndarray:
+    places = np.flatnonzero(foreground)
+    return np.column_stack(np.unravel_index(places[:: len(places) // 100_000 + 1], foreground.shape))
+
+
+def _shift(offset: list[float]) -> np.ndarray:
+    matrix = np.eye(4)
+    matrix[:3, 3] = offset
+    return matrix

@@ -59,7 +59,7 @@ class MeasureFeretd(Transform):
 
 
 @dataclass
-class WarnOfUnfamiliarShaped(Transform):
+class CheckShapeRanged(Transform):
     """Warn when the diameters under "label" lie far outside `known`, each one's range in training."""
 
     known: Sequence[Sequence[float]] | None

@@ -13,16 +13,14 @@ from scipy import ndimage
 from torch import Tensor
 from torch.nn import functional
 
-from afpe_monai.data.label_map import LabelMap
-from afpe_monai.data.masks import bounding_box
+from afpe_monai.data.geometry import Source, stack_order
+from afpe_monai.data.masks import LabelMap, bounding_box
 from afpe_monai.data.readers.guards import MAX_VOXELS, format_shape
-from afpe_monai.data.readers.planes import is_picture, read_label_picture
+from afpe_monai.data.readers.tensors import is_2d_image, read_label_image
 from afpe_monai.data.scan import Scan
-from afpe_monai.data.source_grid import Source, stack_order
 from afpe_monai.data.structures import place_values, read_label_map
 from afpe_monai.data.transforms.base import ImageTransform, Sample, aligned, name_of, take, with_pixels
-from afpe_monai.data.transforms.cropping import place_labels
-from afpe_monai.data.transforms.resampling import compact, resize_planes
+from afpe_monai.data.transforms.resampling import compact, place_labels, resize_planes
 from afpe_monai.errors import InputError
 from afpe_monai.tasks.segmentation import UNLABELLED, Segmentation
 
@@ -141,14 +139,14 @@ def read_class_indices(
 
 
 def _read_label_image(path: Path | Scan, source: Source, sample: Sample) -> np.ndarray:
-    values = path.voxels[0] if isinstance(path, Scan) else read_label_picture(Path(path))
+    values = path.voxels[0] if isinstance(path, Scan) else read_label_image(Path(path))
     if list(values.shape) != source.stored_shape:
         raise InputError(
             f"{path} ({format_shape(values.shape)}) does not fit {name_of(sample)} "
             f"({format_shape(source.stored_shape)}). Give this image's label map, at its size."
         )
     fits_upright = not np.allclose(source.to_stored, np.eye(4)) and source.shape[:2] == source.stored_shape
-    if fits_upright and is_picture(Path(source.path)):  # Labelling tools differ on EXIF, but not on DICOM.
+    if fits_upright and is_2d_image(Path(source.path)):  # Labelling tools differ on EXIF, but not on DICOM.
         raise InputError(
             f"{name_of(sample)} is rotated by its EXIF tag, and {path} fits it both as stored and as shown. "
             "Save the image without that tag, the way up that its label map is."

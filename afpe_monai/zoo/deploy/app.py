@@ -15,8 +15,7 @@ from afpe_monai.data.readers import dicom
 from afpe_monai.errors import InputError, list_problems
 from afpe_monai.files import atomic_path
 from afpe_monai.workflow.predictor import Predictor
-from afpe_monai.zoo.deploy.scans import DicomScan, find_scans
-from afpe_monai.zoo.deploy.writers import build_report, build_segmentations
+from afpe_monai.zoo.deploy.dicom import DicomScan, build_report, build_segmentations, find_scans
 from afpe_monai.zoo.serving import predict_with_warnings
 
 logger = logging.getLogger(__name__)

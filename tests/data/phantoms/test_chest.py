@@ -4,7 +4,7 @@ from PIL import Image, ImageOps
 from scipy import ndimage
 
 from afpe_monai.data.phantoms import ZONES, write_chest_phantoms
-from afpe_monai.data.sources.nih import read_nih
+from afpe_monai.data.sources.published import read_nih
 from afpe_monai.errors import InputError
 
 

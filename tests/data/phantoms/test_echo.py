@@ -4,7 +4,7 @@ import pytest
 from scipy import ndimage
 
 from afpe_monai.data.phantoms import write_echo_phantoms
-from afpe_monai.data.sources.echonet import read_echonet
+from afpe_monai.data.sources.published import read_echonet
 from afpe_monai.tables import read_table
 
 COUNT = 20

@@ -1,6 +1,6 @@
 import pytest
 
-from afpe_monai.data.sources.echonet import read_echonet
+from afpe_monai.data.sources.published import read_echonet
 from afpe_monai.errors import InputError
 from afpe_monai.tasks import Regression
 

@@ -6,8 +6,8 @@ import pytest
 from PIL import Image
 
 from afpe_monai.data import load_cohort
-from afpe_monai.data.folds import make_folds
 from afpe_monai.data.sources.columns import names_label_maps
+from afpe_monai.data.sources.splits import make_folds
 from afpe_monai.data.structures import place_values, read_label_map
 from afpe_monai.errors import InputError
 from afpe_monai.tasks import Segmentation, build_task

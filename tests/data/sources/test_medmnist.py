@@ -8,7 +8,7 @@ import pytest
 
 from afpe_monai import InputError
 from afpe_monai.data import load_cohort
-from afpe_monai.data.sources import medmnist
+from afpe_monai.data.sources import published
 from tests.data.readers.builders import cut
 
 
@@ -36,7 +36,7 @@ def download(folder, url):
 
 def test_a_download_with_the_right_checksum_is_kept(tmp_path, mirror, monkeypatch):
     served = (tmp_path / "served" / "organmnist3d.npz").read_bytes()
-    monkeypatch.setitem(medmnist.OFFICIAL_MD5, "organmnist3d", hashlib.md5(served).hexdigest())
+    monkeypatch.setitem(published.OFFICIAL_MD5, "organmnist3d", hashlib.md5(served).hexdigest())
     assert download(tmp_path / "data", mirror).task.outputs[0] == "liver"
     assert (tmp_path / "data" / "organmnist3d.npz").read_bytes() == served
 

@@ -5,7 +5,7 @@ import pytest
 from afpe_monai.data.cases import Case
 from afpe_monai.data.cohorts import cohort_of
 from afpe_monai.data.scan import Scan
-from afpe_monai.data.sources.splitting import write_split
+from afpe_monai.data.sources.splits import write_split
 from afpe_monai.errors import InputError
 from afpe_monai.tasks import Multiclass, Multilabel, Regression
 from tests.data.sources.manifests import cases, ids, marks

@@ -3,7 +3,7 @@ import math
 import pytest
 
 from afpe_monai.data.cohorts import load_cohort
-from afpe_monai.data.sources.nih import LT_FILES, LT_LABELS, read_nih
+from afpe_monai.data.sources.published import LT_FILES, LT_LABELS, read_nih
 from afpe_monai.errors import InputError
 
 NAMES = [f"{index // 2:08d}_00{index % 2}.png" for index in range(40)]

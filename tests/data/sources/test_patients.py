@@ -5,10 +5,9 @@ from pydicom import Dataset
 from pydicom.uid import CTImageStorage, ImplicitVRLittleEndian
 
 from afpe_monai.data.cohorts import load_cohort
-from afpe_monai.data.folds import make_folds
 from afpe_monai.data.identity import scan_digest
 from afpe_monai.data.sources.patients import patient_key
-from afpe_monai.data.sources.splitting import write_split
+from afpe_monai.data.sources.splits import make_folds, write_split
 from afpe_monai.errors import InputError
 from afpe_monai.tables import write_table
 from tests.data.sources.manifests import cases, ids, parts_of

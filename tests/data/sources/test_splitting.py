@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from afpe_monai.data.cases import Case, Cohort
-from afpe_monai.data.sources.splitting import apply_split, make_cohort, write_split
+from afpe_monai.data.sources.splits import apply_split, make_cohort, write_split
 from afpe_monai.errors import InputError
 from afpe_monai.tasks import Multiclass, Multilabel, Regression
 

@@ -11,7 +11,7 @@ from afpe_monai.data import CachedCases, Scan, fit_preprocessing
 from afpe_monai.data import transforms as t
 from afpe_monai.data.cases import Case, Cohort
 from afpe_monai.data.dataset import Preprocessor
-from afpe_monai.data.source_grid import source_indices
+from afpe_monai.data.geometry import source_indices
 from afpe_monai.tasks import Regression, Segmentation
 from tests.data.readers.builders import write_nifti
 from tests.data.transforms.test_scaling import OTHER_SCALES, body, ramp, ringing_mr
@@ -57,7 +57,7 @@ def test_a_classifiers_window_loses_no_tissue_on_the_way_through_the_cache():
     scans = [ball_in(-550, -850), ball_in(1200, 400), ball_in(43, 40)]
     fitted = fit(scans)
     assert fitted["window"] == [-1000, 1200]
-    steps = [t.LoadScand("volume"), t.WindowVolumed(**fitted), t.FitSized(12)]
+    steps = [t.LoadScand("volume"), t.WindowVolumed(**fitted), t.Resized(12)]
     cases = CachedCases([Case(scan, (0.0,)) for scan in scans], steps, [], memory_budget=1)
     assert cases.find_problems() == []
     hu = np.array([cases.cached_image(row)[0, 6, 6, [6, 3]].float() for row in range(3)]) / 255 * 2200 - 1000
@@ -67,7 +67,7 @@ def test_a_classifiers_window_loses_no_tissue_on_the_way_through_the_cache():
 
 def test_a_wide_window_of_a_stored_model_still_gives_bytes():
     image = prepare(
-        ball_in(43, 40), t.LoadScand("volume"), t.WindowVolumed((-1000, 1200), "hu"), t.FitSized(24)
+        ball_in(43, 40), t.LoadScand("volume"), t.WindowVolumed((-1000, 1200), "hu"), t.Resized(24)
     )
     assert image[0, 12, 12, 12] == round(1043 / 2200 * 255)
 

@@ -26,7 +26,7 @@ def depth_ramp(slices, spacing):
 
 
 def test_resizing_keeps_the_extent_and_centres_it():
-    batch = collate([t.FitSized([4, 4, 4], [True, True, False])(volume(torch.ones(8, 2, 3), (1, 3, 5)))])
+    batch = collate([t.Resized([4, 4, 4], [True, True, False])(volume(torch.ones(8, 2, 3), (1, 3, 5)))])
     assert batch["image"].shape == (1, 1, 4, 4, 3)
     assert batch["spacing"].tolist() == [[2, 1.5, 5]]
     assert batch["origin"].tolist() == [[-3, -2.25, -5]]
@@ -88,7 +88,7 @@ def test_a_random_crop_equals_monais(seed):
 
 def test_monais_transforms_can_follow_ours_without_changing_the_input():
     sample = volume(torch.rand(6, 6, 6), (1, 2, 3))
-    cropped = CenterSpatialCropd("image", 2)(t.Standardized(0, 1)(t.DropSlicesd(2)(sample)))["image"]
+    cropped = CenterSpatialCropd("image", 2)(t.NormalizeIntensityd(0, 1)(t.DropSlicesd(2)(sample)))["image"]
     assert cropped.affine[:3].tolist() == [[1, 0, 0, 2], [0, 2, 0, 4], [0, 0, 6, 0]]
     assert sample["image"].affine.diag().tolist() == [1, 2, 3, 1]
     assert (len(cropped.applied_operations), len(sample["image"].applied_operations)) == (1, 0)

@@ -9,7 +9,7 @@ from afpe_monai.data import CachedCases, Scan, collate
 from afpe_monai.data import transforms as t
 from afpe_monai.data.cases import Case
 from afpe_monai.data.dataset import Preprocessor
-from afpe_monai.data.source_grid import Source
+from afpe_monai.data.geometry import Source
 from afpe_monai.tasks import Segmentation
 
 RANDOM = np.random.default_rng(0)

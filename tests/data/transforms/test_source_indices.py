@@ -39,7 +39,7 @@ def test_through_cropping_resizing_and_sampling(axis, tmp_path):
         t.LoadScand("volume"),
         t.WindowVolumed((0, 1), "as_is"),
         t.CropToMaskd(),
-        t.FitSized([8, 40, 8]),
+        t.Resized([8, 40, 8]),
     ]
     # The middle only: resizing repeats the edge.
     sampling = [
@@ -47,7 +47,7 @@ def test_through_cropping_resizing_and_sampling(axis, tmp_path):
         RandSpatialCropd("image", 5),
         t.RandCropd([3, 4, None]),
     ]
-    image, indices = traced(case, reading, [*sampling, t.DropSlicesd(2), t.Standardized(0, 10)])
+    image, indices = traced(case, reading, [*sampling, t.DropSlicesd(2), t.NormalizeIntensityd(0, 10)])
     assert image.shape == (1, 3, 4, 3)
     np.testing.assert_allclose(indices[..., axis], image[0], atol=0.051)
     assert tuple(image.meta["spatial_shape"]) == SHAPE
@@ -64,7 +64,7 @@ def test_through_selecting_a_shape(tmp_path):
 @pytest.mark.parametrize("axis", range(2))
 def test_through_a_given_spacing_in_a_picture(axis, tmp_path):
     Image.fromarray(np.indices((24, 20), np.uint8)[axis] * 10).save(tmp_path / "a.png")
-    reading = [t.LoadScand("radiograph", spacing=[0.2, 0.7]), t.FitSized([12, 10])]
+    reading = [t.LoadScand("radiograph", spacing=[0.2, 0.7]), t.Resized([12, 10])]
     image, indices = traced(
         Case(tmp_path / "a.png", (1.0,), id="a"), reading, [CenterSpatialCropd("image", 6)]
     )
@@ -74,12 +74,12 @@ def test_through_a_given_spacing_in_a_picture(axis, tmp_path):
 def test_through_cutting_a_clip(tmp_path):
     frames = np.indices(SHAPE, np.uint8)[0, :23]  # The last tick then falls on a frame.
     case = Case(write_cine(tmp_path / "a.dcm", frames), (1.0,), id="a")
-    reading = [t.LoadScand("video"), t.FitSized([None, 8, 8]), t.ResampleFramesd(25)]
+    reading = [t.LoadScand("video"), t.Resized([None, 8, 8]), t.ResampleFramesd(25)]
     image, indices = traced(case, reading, [t.RandClipd(3, 2, 0)])
     np.testing.assert_allclose(indices[..., 0], image[0], atol=1e-6)
 
 
-@pytest.mark.parametrize("transform", [t.FitSized, t.RandCropd])
+@pytest.mark.parametrize("transform", [t.Resized, t.RandCropd])
 def test_a_size_for_other_axes_is_refused(transform):
     with pytest.raises(InputError, match=r"3 axes, but size is \[4, 4\]"):
         transform([4, 4])(t.LoadScand("volume")({"image": np.ones(SHAPE)}))

@@ -17,7 +17,7 @@ COVERAGE = 0.9
 
 
 @dataclass(frozen=True)
-class Decisions:
+class Calibration:
     """Each list has an entry for each output, `None` where validation had too few cases.
 
     Attributes:
@@ -32,7 +32,7 @@ class Decisions:
     margins: Sequence[float | None] = ()
 
     @classmethod
-    def choose(cls, val: Predictions, temperature: float = 1.0, sensitivity: float | None = None) -> Self:
+    def fit(cls, val: Predictions, temperature: float = 1.0, sensitivity: float | None = None) -> Self:
         """`val` holds the probabilities at `temperature`."""
         outputs = list(zip(val.predicted.T, val.truth.T, val.scorable, strict=True))
         if not val.task.gives_probabilities:

@@ -1,15 +1,19 @@
-"""How well one label map matches another."""
+"""Measuring label maps: their overlap and border distances, and the sizes that predictions.csv gets."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import lru_cache
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 from monai.metrics.utils import get_code_to_measure_table
 from scipy import ndimage, spatial
 
+from afpe_monai.analysis.predictions import Predictions
+from afpe_monai.data.geometry import Source
 from afpe_monai.data.masks import bounding_box
+from afpe_monai.tasks import Segmentation
 from afpe_monai.tasks.segmentation import CASE_METRICS, UNLABELLED
 
 ROUNDING = 1e-6  # Relative. A header holds its spacing in float32.
@@ -106,7 +110,7 @@ def _joint_boxes(first: np.ndarray, second: np.ndarray, structures: int) -> Iter
             yield place, tuple(slice(max(start - 1, 0), stop + 1) for start, stop in ends)
 
 
-def keep_largest_pieces(labels: np.ndarray, places: Sequence[int]) -> np.ndarray:
+def keep_largest_components(labels: np.ndarray, places: Sequence[int]) -> np.ndarray:
     """A copy in which each of these structures has only its largest piece. Touching corners join pieces."""
     kept = labels.copy()
     marked = kept[bounding_box(kept)] if kept.any() else kept
@@ -125,3 +129,48 @@ def count_labels(labels: np.ndarray, structures: int) -> np.ndarray:
     return np.sum([np.bincount(row.ravel(), minlength=UNLABELLED + 1) for row in labels], axis=0)[
         1 : structures + 1
     ]
+
+
+class Reading(NamedTuple):
+    """A case's values by column, and what a reader must know of them.
+
+    Attributes:
+        write: Saves further files, given the path of the label map without its suffix.
+    """
+
+    values: dict[str, float]
+    note: str = ""
+    write: Callable[[Path], None] | None = None
+
+
+class Seen(NamedTuple):
+    """The first stack that the network got, and the share of the structures' voxels that it is sure of."""
+
+    image: np.ndarray
+    certainty: float = 1.0
+
+
+class Readout:
+    """The size of each structure; in a video, its mean over the frames."""
+
+    needs_certainty = False
+
+    def read(self, task: Segmentation, labels: np.ndarray, source: Source, seen: Seen) -> Reading:
+        """`labels` are `(times, *source.shape)`."""
+        return Reading(dict(zip(task.columns, measure_sizes(task, labels[0], source).tolist(), strict=True)))
+
+    def summarize(self, task: Segmentation, stack: np.ndarray, source: Source) -> float:
+        """In an evaluation, what `derive` needs of one predicted or true label map."""
+        return np.nan
+
+    def derive(self, cases: Predictions, summaries: np.ndarray) -> Mapping[str, Predictions]:
+        """Further predictions to evaluate, from each case's predicted and true summary, `(cases, 2)`."""
+        return {}
+
+
+def measure_sizes(task: Segmentation, stack: np.ndarray, source: Source) -> np.ndarray:
+    return (
+        count_labels(stack, len(task.outputs))
+        * source.voxel_size
+        / (1 if source.is_volume else stack.shape[2])
+    )

@@ -12,15 +12,11 @@ from nibabel import orientations
 from afpe_monai.data.readers import dicom, read_mask, read_radiograph, read_video, read_volume
 from afpe_monai.data.readers.container import CONTAINERS
 from afpe_monai.data.readers.formats import Kind, detect_format
-from afpe_monai.data.readers.grid import SourceGrid
 from afpe_monai.data.readers.guards import reading
-from afpe_monai.data.readers.image import as_image
 from afpe_monai.data.readers.oriented import as_mask, as_volume
-from afpe_monai.data.readers.pictures import read_colours
-from afpe_monai.data.readers.pixels import luma, stretch
-from afpe_monai.data.readers.planes import read_image_or_video
-from afpe_monai.data.readers.stored import StoredVolume
-from afpe_monai.data.readers.volume import mask_from_array, volume_from_array
+from afpe_monai.data.readers.pixels import luma, read_colours, stretch
+from afpe_monai.data.readers.stored import SourceGrid, StoredVolume
+from afpe_monai.data.readers.tensors import as_image, mask_from_array, read_image_or_video, volume_from_array
 from afpe_monai.data.scan import Scan
 from afpe_monai.errors import InputError, unknown_name
 from afpe_monai.networks.positions import TIME_AXIS
@@ -60,8 +56,8 @@ class ScanType:
             with reading(name):
                 return self._adapt(source, name, colour)
         image = self.read(path := Path(source))
-        is_picture = colour and image.dim() == 3 and detect_format(path) == "picture"
-        if is_picture and (colours := read_colours(path)) is not None:
+        is_2d_image = colour and image.dim() == 3 and detect_format(path) == "picture"
+        if is_2d_image and (colours := read_colours(path)) is not None:
             return MetaTensor(np.ascontiguousarray(colours, np.float32), meta=image.meta)
         return image
 

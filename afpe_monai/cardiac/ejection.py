@@ -10,15 +10,23 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from afpe_monai.analysis import cine
-from afpe_monai.analysis.beats import Beat, area_length_volume, ejection_fraction, find_beats, smooth_curve
-from afpe_monai.analysis.overlap import keep_largest_pieces
+from afpe_monai.analysis.label_maps import Reading, Readout, Seen, keep_largest_components, measure_sizes
 from afpe_monai.analysis.predictions import Predictions
-from afpe_monai.analysis.ventricle import Chambers, find_fault
+from afpe_monai.cardiac.beats import (
+    Beat,
+    Chambers,
+    area_length_volume,
+    check_ventricle,
+    draw_volume_curve,
+    ejection_fraction,
+    find_beats,
+    smooth_curve,
+    write_beats,
+    write_contour_video,
+)
+from afpe_monai.data.geometry import Source, stack_order
 from afpe_monai.data.readers import read_video
-from afpe_monai.data.source_grid import Source, stack_order
 from afpe_monai.tasks import Regression, Segmentation
-from afpe_monai.workflow.readout import Reading, Readout, Seen, measure_sizes
 
 EF = Regression(("ef",))
 MOST_DOUBTFUL = 0.25  # of a video's frames, or of a beat's
@@ -89,7 +97,7 @@ class BeatEjection(Readout):
     def summarize(self, task: Segmentation, stack: np.ndarray, source: Source) -> float:
         if self.ventricle not in task.outputs:
             return math.nan
-        cavity = keep_largest_pieces(
+        cavity = keep_largest_components(
             (stack[..., 0] == task.channels.index(self.ventricle)).astype(np.uint8), [1]
         )
         return area_length_volume(cavity, source.spacing[:2])
@@ -104,7 +112,7 @@ class BeatEjection(Readout):
         for labels, frame in zip(np.moveaxis(stack, -1, 0), np.moveaxis(image, -1, 0), strict=True):
             small = np.asarray(Image.fromarray(labels).resize(frame.shape[::-1], Image.Resampling.NEAREST))
             chambers = Chambers(*(small == place for place in places))
-            faults.append(find_fault(frame, chambers, chambers.cavity if previous is None else previous))
+            faults.append(check_ventricle(frame, chambers, chambers.cavity if previous is None else previous))
             previous = chambers.cavity
         return faults
 
@@ -154,10 +162,10 @@ def _write_checks(
 ) -> None:
     seconds, video = np.array(source.timestamps), read_video(Path(source.path))
     uncropped = Source.of(video, stack_order(video), in_mm=False).stack_in(source.as_stored(stack))
-    cine.write_beats(Path(f"{stem}.beats.csv"), seconds, beats)
-    cine.draw_volume_curve(Path(f"{stem}.volume.png"), seconds, volumes, doubtful, beats)
+    write_beats(Path(f"{stem}.beats.csv"), seconds, beats)
+    draw_volume_curve(Path(f"{stem}.volume.png"), seconds, volumes, doubtful, beats)
     frames = video.as_tensor()[0].numpy()
-    cine.write_contour_video(Path(f"{stem}.contours.mp4"), frames, np.moveaxis(uncropped, -1, 0), seconds)
+    write_contour_video(Path(f"{stem}.contours.mp4"), frames, np.moveaxis(uncropped, -1, 0), seconds)
 
 
 def _by_patient(cases: Predictions, volumes: np.ndarray, view: str) -> dict[str, Predictions]:

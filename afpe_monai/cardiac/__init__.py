@@ -1,0 +1,1 @@
+"""From a segmented heart to its volumes, beats and ejection fraction."""

@@ -1,5 +1,0 @@
-"""Moved to `stored`."""
-
-from afpe_monai.data.readers.stored import SourceGrid
-
-__all__ = ["SourceGrid"]
