@@ -9,7 +9,7 @@ from PIL import Image
 from scipy.spatial.transform import Rotation
 
 from afpe_monai import InputError
-from afpe_monai.data import CachedCases, choose_intensity, find_cases
+from afpe_monai.data import CachedCases, find_cases, fit_preprocessing
 from afpe_monai.data import transforms as t
 from afpe_monai.data.cases import Case, Cohort
 from afpe_monai.data.dataset import Preprocessor, check_cases
@@ -60,8 +60,8 @@ def test_each_channel_goes_by_its_own_modality(tmp_path):
     scaled = load(ct, mr, then=[t.WindowVolumed((-160, 240), ["hu", "percentile"])]).flatten(1)
     np.testing.assert_allclose(scaled[:, [0, -1]], [[114.75, 153], [0, 255]], atol=1e-3)
     cohort = Cohort("own", None, {"train": [Case(ct, id="a", channels=(mr,))]})
-    assert choose_intensity("auto", cohort) == ["hu", "percentile"]
-    assert choose_intensity(["unit", "auto"], cohort) == ["unit", "percentile"]
+    for stated, fitted in (("auto", ["hu", "percentile"]), (["unit", "auto"], ["unit", "percentile"])):
+        assert fit_preprocessing("volume", cohort, {"intensity": stated}) == {"intensity": fitted}
 
 
 def test_channels_that_cannot_be_placed_are_refused_by_name(first, tmp_path):

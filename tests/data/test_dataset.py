@@ -7,9 +7,9 @@ from monai.transforms import Compose
 from PIL import Image
 
 from afpe_monai import InputError
-from afpe_monai.data import CachedCases, ReadableCases
+from afpe_monai.data import CachedCases
 from afpe_monai.data.cases import Case
-from afpe_monai.data.dataset import check_cases
+from afpe_monai.data.dataset import Preprocessor, check_cases
 from afpe_monai.data.scan import Scan
 from afpe_monai.data.transforms import LoadScand, Resized, SelectShaped, WindowVolumed
 from tests.data.counting import count_reads
@@ -131,16 +131,15 @@ def test_an_input_that_exhausts_the_memory_does_not_stop_the_others(file, alloca
     def enlarge(sample):
         return {**sample, "room": allocate(2**58 if sample["id"] == "huge" else 1)}
 
-    cases = ReadableCases([Case(file, id="huge"), Case(file, id="small")], Compose([enlarge]))
-    assert [sample["id"] for sample in cases] == ["small"]
+    preprocess = Preprocessor(Compose([enlarge]))
     with pytest.raises(InputError, match="huge: there is not enough memory"):
-        cases.raise_problems()
+        preprocess(Case(file, id="huge"))
+    assert preprocess(Case(file, id="small"))["id"] == "small"
 
 
 def test_a_bug_is_not_blamed_on_the_input(file):
-    cases = ReadableCases([Case(file, id="a")], lambda sample: torch.ones(2) + torch.ones(3))
     with pytest.raises(RuntimeError, match="must match"):
-        list(cases)
+        Preprocessor(lambda sample: torch.ones(2) + torch.ones(3))(Case(file, id="a"))
 
 
 @pytest.mark.parametrize("exists", [False, True])

@@ -12,7 +12,7 @@ from scipy import ndimage
 from scipy.spatial.transform import Rotation
 
 from afpe_monai import InputError
-from afpe_monai.data import CachedCases, ReadableCases, find_cases
+from afpe_monai.data import CachedCases, find_cases
 from afpe_monai.data import transforms as t
 from afpe_monai.data.cases import Case
 from afpe_monai.data.dataset import Preprocessor
@@ -164,11 +164,9 @@ def test_a_folder_gives_a_case_for_each_file_that_is_not_empty(scan, per_organ, 
 
 def test_a_damaged_file_in_the_folder_does_not_stop_the_others(scan, per_organ):
     (per_organ / "aorta.nii.gz").write_bytes(b"none")
-    cases = ReadableCases(
-        find_cases(scan, "volume", per_organ), Compose([t.LoadScand("volume"), t.CropToMaskd()])
-    )
-    assert len(list(iter(cases))) == 2
-    assert ["aorta.nii.gz" in problem for problem in cases.problems] == [True]
+    cases = CachedCases(find_cases(scan, "volume", per_organ), [t.LoadScand("volume"), t.CropToMaskd()], [])
+    assert ["aorta.nii.gz" in problem for problem in cases.find_problems()] == [True]
+    assert len(cases) == 3
 
 
 def test_empty_masks_are_an_error_only_when_named(per_organ):
@@ -196,14 +194,13 @@ def test_the_labels_of_a_scan_share_one_reading_and_one_search(command, scan, tm
     monkeypatch.setattr(torch.Tensor, "clamp_", lambda *arguments: scale(*arguments))
     scale = Mock(wraps=torch.clamp_)
     if command == "organ":
-        results = list(iter(ReadableCases(find_cases(scan, "volume", mask), Compose(organ))))
+        results = list(map(Preprocessor(Compose(organ)), find_cases(scan, "volume", mask)))
     elif command == "training":
         results = CachedCases(listed, organ, [])
         assert results.find_problems() == []
     elif command == "feret_mlp":
-        results = list(
-            iter(ReadableCases(find_cases(mask, "mask"), Compose([t.LoadScand("mask"), t.SelectShaped()])))
-        )
+        steps = Compose([t.LoadScand("mask"), t.SelectShaped()])
+        results = list(map(Preprocessor(steps), find_cases(mask, "mask")))
     else:
         monkeypatch.setattr(feret, "read_stored", read := Mock(wraps=feret.read_stored))
         results = measured(mask)
@@ -214,10 +211,8 @@ def test_the_labels_of_a_scan_share_one_reading_and_one_search(command, scan, tm
 
 def test_blankness_is_judged_on_the_crop(scan, tmp_path):
     mask = write_nifti(tmp_path / "mask.nii", LABELS, affine=GRID)
-    steps = Compose([t.LoadScand("volume"), t.WindowVolumed((-600, 0)), t.CropToMaskd()])
-    cases = ReadableCases(find_cases(scan, "volume", mask), steps)
-    assert len(list(iter(cases))) == 1
-    (problem,) = cases.problems
+    steps = [t.LoadScand("volume"), t.WindowVolumed((-600, 0)), t.CropToMaskd()]
+    (problem,) = CachedCases(find_cases(scan, "volume", mask), steps, []).find_problems()
     assert problem.startswith(f"{scan}#5: The scan is blank")
 
 
