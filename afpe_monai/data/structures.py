@@ -17,12 +17,11 @@ from tqdm import tqdm
 
 from afpe_monai.data.identity import scan_digest
 from afpe_monai.data.readers import read_mask
-from afpe_monai.data.readers.formats import kind_by_name, list_folder
+from afpe_monai.data.readers.formats import mask_files, split_suffix
 from afpe_monai.data.readers.guards import name_a_few
 from afpe_monai.data.readers.tensors import is_2d_image, read_label_image
 from afpe_monai.data.scan import Scan
 from afpe_monai.data.scan_types import MASK
-from afpe_monai.data.sources.columns import split_suffix
 from afpe_monai.data.sources.problems import Problems, caveat
 from afpe_monai.data.sources.splits import Listed
 from afpe_monai.errors import InputError, unknown_name
@@ -99,12 +98,6 @@ def measure_structures(
         (split, replace(case, target=_count_voxels(task, file)))
         for (split, case), file in zip(listed, files, strict=True)
     ]
-
-
-def mask_files(source: Path | Scan) -> list[Path]:
-    """The files of a folder with one mask for each structure, as TotalSegmentator writes. Else none."""
-    files = list_folder(source)[0] if isinstance(source, Path) and source.is_dir() else []
-    return [file for file in files if kind_by_name(file) == "volume"]
 
 
 def read_label_map(source: Path | Scan, task: Segmentation) -> MetaTensor:

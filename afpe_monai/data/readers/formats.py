@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from io import BufferedIOBase
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Literal
 
 from afpe_monai.data.readers.guards import damaged
@@ -66,6 +66,8 @@ _SIGNATURE_BYTES = 1024
 _SKIPPED_NAMES = {"DICOMDIR", "__MACOSX"}
 _MAX_HEADER_BYTES = 2**22
 _HEADER_END = {"nrrd": rb"(\r\n|\r(?!\n)|\n){2}", "metaimage": rb"ElementDataFile[^\n]*\n"}
+_LISTED_SUFFIXES = {".dcm", ".dicom"}.union(*SUFFIXES.values())
+_SCAN_NAME = re.compile(rf"(.+?)({'|'.join(map(re.escape, sorted(_LISTED_SUFFIXES)))})", re.IGNORECASE)
 _PAIRED = re.compile(r"\.(hdr|img)(\.gz)?$", re.IGNORECASE)
 
 
@@ -101,6 +103,26 @@ def not_a_scan() -> InputError:
 
 def kind_by_name(path: Path) -> Kind | None:
     return next((kind for kind, suffixes in SUFFIXES.items() if path.name.lower().endswith(suffixes)), None)
+
+
+def is_scan_name(text: str) -> bool:
+    return bool(_SCAN_NAME.fullmatch(text))
+
+
+def split_suffix(name: str) -> tuple[str, str]:
+    """A scan's name, and its suffix such as .nii.gz."""
+    return (match[1], match[2]) if (match := _SCAN_NAME.fullmatch(name)) else (name, "")
+
+
+def portable(text: str) -> str:
+    """A path from a table or a list, with forward slashes."""
+    return str(PurePosixPath(text.replace("\\", "/"))) if text else ""
+
+
+def mask_files(source: object) -> list[Path]:
+    """The files of a folder with one mask for each structure, as TotalSegmentator writes. Else none."""
+    files = list_folder(source)[0] if isinstance(source, Path) and source.is_dir() else []
+    return [file for file in files if kind_by_name(file) == "volume"]
 
 
 def looks_like_dicom(path: Path) -> bool:

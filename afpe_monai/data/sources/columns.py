@@ -10,10 +10,16 @@ from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 
 from afpe_monai.data.cases import Case
-from afpe_monai.data.readers.formats import SUFFIXES, looks_like_dicom, walk
+from afpe_monai.data.readers.formats import (
+    is_scan_name,
+    looks_like_dicom,
+    mask_files,
+    portable,
+    split_suffix,
+    walk,
+)
 from afpe_monai.data.sources.decathlon import listed_images, read_decathlon
 from afpe_monai.data.sources.patients import BY_CASE, BY_FOLDER, CASE_COLUMN, PATIENT_COLUMNS
-from afpe_monai.data.structures import mask_files
 from afpe_monai.errors import InputError
 from afpe_monai.tables import Row, Table, is_missing, name_key, read_table
 
@@ -213,28 +219,11 @@ def _channels_setting(columns: Sequence[str]) -> str:
     return f'--channels "[{",".join(map(repr, columns))}]"'
 
 
-_SUFFIXES = {".dcm", ".dicom", ".nrrd", ".mha", ".mhd"}.union(*SUFFIXES.values())
-_SCAN_NAME = re.compile(rf"(.+?)({'|'.join(map(re.escape, sorted(_SUFFIXES)))})", re.IGNORECASE)
-
-
-def is_scan_name(text: str) -> bool:
-    return bool(_SCAN_NAME.fullmatch(text))
-
-
-def split_suffix(name: str) -> tuple[str, str]:
-    """A scan's name, and its suffix such as .nii.gz."""
-    return (match[1], match[2]) if (match := _SCAN_NAME.fullmatch(name)) else (name, "")
-
-
 def is_dicom(path: Path) -> bool:
     """Whether `path` is a DICOM file, or a folder with some."""
     with suppress(OSError):
         return any(map(looks_like_dicom, path.iterdir() if path.is_dir() else [path]))
     return False
-
-
-def portable(text: str) -> str:
-    return str(PurePosixPath(text.replace("\\", "/"))) if text else ""
 
 
 def find_as_listed(folder: Path, name: str) -> Path | None:
@@ -307,8 +296,8 @@ def _search(folder: Path, names: Collection[str]) -> dict[str, list[Path]]:
         home = files[0].parent
         for path in [home] if home != folder and home.name in wanted and is_dicom(home) else files:
             *parents, own = PurePosixPath(unicodedata.normalize("NFC", path.as_posix())).parts
-            stem = match[1] if (match := _SCAN_NAME.fullmatch(own)) else None
-            for name, folders in (*wanted.get(own, ()), *wanted.get(stem or "/", ())):
+            stem, suffix = split_suffix(own)
+            for name, folders in (*wanted.get(own, ()), *(wanted.get(stem, ()) if suffix else ())):
                 if not folders or tuple(parents[-len(folders) :]) == folders:
                     found[name].append(path.parent.resolve() / path.name)
     return dict(found)

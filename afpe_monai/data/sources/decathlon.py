@@ -6,8 +6,7 @@ from collections import Counter, defaultdict
 from pathlib import Path
 from typing import Any
 
-from afpe_monai.data.readers.formats import list_folder
-from afpe_monai.data.sources.columns import portable, split_suffix
+from afpe_monai.data.readers.formats import list_folder, portable, split_suffix
 from afpe_monai.data.sources.labels import NO_FINDING, is_mark
 from afpe_monai.data.sources.problems import Problems
 from afpe_monai.data.sources.splits import SPLIT_NAMES

@@ -13,8 +13,9 @@ from typing import Any
 import numpy as np
 
 from afpe_monai.data.cases import Case, as_cell
+from afpe_monai.data.readers.formats import is_scan_name, portable
 from afpe_monai.data.scan import Scan
-from afpe_monai.data.sources.columns import Files, Manifest, find_roles, is_scan_name, open_manifest, portable
+from afpe_monai.data.sources.columns import Files, Manifest, find_roles, open_manifest
 from afpe_monai.data.sources.labels import TargetReader
 from afpe_monai.data.sources.problems import Problems
 from afpe_monai.data.sources.splits import Listed, read_split_name
