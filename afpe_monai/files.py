@@ -14,6 +14,22 @@ from filelock import FileLock, Timeout
 
 from afpe_monai.errors import InputError
 
+FORMAT_VERSIONS = {
+    "checkpoint": 1,
+    "comparison": 1,
+    "crossval": 1,
+    "embeddings": 1,
+    "familiarity": 1,
+    "fingerprint": 1,
+    "history": 1,
+    "index": 1,
+    "metadata": 1,
+    "metrics": 1,
+    "result": 1,
+    "search": 1,
+    "study": 1,
+}
+
 
 @contextmanager
 def atomic_path(path: Path) -> Iterator[Path]:
@@ -92,6 +108,16 @@ def file_sha256(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def digest_of(*parts: object) -> str:
+    """A hash of values that `repr` spells out in full. Stored splits hold such hashes, so keep the recipe."""
+    return hashlib.sha256(repr(list(parts)).encode(errors="replace")).hexdigest()[:32]
+
+
+def cache_file(folder: Path, name: str) -> Path:
+    """Where a cache keeps the entry `name`. Subfolders by its first letters keep each listing short."""
+    return folder / name[:2] / name
+
+
 def cache_root() -> Path:
     """The folder for everything that can be computed again. It holds scans, so only its owner may enter."""
     root = _cache_path()
@@ -113,23 +139,6 @@ def _cache_path() -> Path:
     if folder := os.environ.get("AFPE_MONAI_CACHE"):
         return Path(folder)
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "afpe_monai"
-
-
-FORMAT_VERSIONS = {
-    "checkpoint": 1,
-    "comparison": 1,
-    "crossval": 1,
-    "embeddings": 1,
-    "familiarity": 1,
-    "fingerprint": 1,
-    "history": 1,
-    "index": 1,
-    "metadata": 1,
-    "metrics": 1,
-    "result": 1,
-    "search": 1,
-    "study": 1,
-}
 
 
 def stamp(name: str) -> dict[str, int]:

@@ -121,7 +121,7 @@ class Resampler:
         self.unit_of_case, self.resamples, self.seed = predictions.patients, resamples, seed
 
     def patients(self, cases: np.ndarray) -> float:
-        """How many patients the marked cases are worth: fewer, if some have more cases (Kish 1965)."""
+        """How many patients the selected cases are worth: fewer, if some have more cases (Kish 1965)."""
         sizes = np.bincount(self.unit_of_case[cases])
         return float(sizes.sum() ** 2 / max((sizes**2).sum(), 1))
 
@@ -139,7 +139,8 @@ class Resampler:
         batches = []
         for start in range(0, self.resamples, batch_size):
             draws = random.integers(units, size=(min(batch_size, self.resamples - start), units))
-            counts = np.stack([np.bincount(draw, minlength=units) for draw in draws], axis=1, dtype=float)
+            cells = draws * len(draws) + np.arange(len(draws))[:, None]  # in an array (units, resamples)
+            counts = np.bincount(cells.ravel(), minlength=cells.size).reshape(units, -1).astype(float)
             batches.append(scorer(counts[self.unit_of_case]))
         return {
             name: Estimate(value, np.concatenate([batch[name] for batch in batches]))

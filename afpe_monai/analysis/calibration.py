@@ -1,4 +1,4 @@
-"""What is chosen on validation besides the epoch: calibration, thresholds and conformal intervals."""
+"""What is fitted to the validation split: a temperature, thresholds and conformal intervals."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -46,8 +46,8 @@ class Calibration:
         return cls(temperature, sensitivity, cuts)
 
     @classmethod
-    def from_json(cls, chosen: Mapping[str, Any]) -> Self:
-        return cls(**{field.name: chosen[field.name] for field in fields(cls) if field.name in chosen})
+    def from_json(cls, stored: Mapping[str, Any]) -> Self:
+        return cls(**{field.name: stored[field.name] for field in fields(cls) if field.name in stored})
 
     def to_json(self) -> dict[str, Any]:
         return {"margins": self.margins} if self.margins else asdict(replace(self, margins=[]))
@@ -100,8 +100,8 @@ def choose_threshold(predicted: np.ndarray, true: np.ndarray, sensitivity: float
 def conformal_margin(errors: np.ndarray, patients: np.ndarray) -> float | None:
     """The error that a new patient's case stays within, with the chance `COVERAGE`.
 
-    Hierarchical conformal prediction (Lee, Barber and Willett 2023): each patient has one vote, shared among
-    their cases, and the new patient's goes to an infinite error. So it takes nine patients or more.
+    Hierarchical conformal prediction (Lee, Barber and Willett 2023): each patient has a weight of 1, shared
+    among their cases, and the new patient's error is infinite. So it takes nine patients or more.
     """
     known = ~np.isnan(errors)
     _, patient, cases = np.unique(patients[known], return_inverse=True, return_counts=True)

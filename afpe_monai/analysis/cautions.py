@@ -1,4 +1,4 @@
-"""What a reader must know before trusting the scores of some predictions."""
+"""What a reader must know before trusting some scores, and a run's warnings without patients' names."""
 
 import logging
 import re
@@ -21,6 +21,8 @@ from afpe_monai.tasks.base import higher_is_better
 MOST_REASONS = 3
 NEARLY_ALL = 0.95
 LEAST_SPREAD = 0.05  # of that of the true values
+SYNTHETIC_WARNING = "SYNTHETIC: this rests on generated phantoms, and says nothing about real patients."
+MOST_CAVEATS = 10
 
 
 def list_cautions(predictions: Predictions) -> list[str]:
@@ -127,10 +129,6 @@ def _trivial_scores(predictions: Predictions) -> dict[str, float]:
     return score(replace(predictions, predicted=np.tile(mean, (len(true), 1)), measures=nothing))
 
 
-SYNTHETIC_WARNING = "SYNTHETIC: these weights were trained on phantoms, and say nothing about real images."
-MOST_CAVEATS = 10
-
-
 class _Recorder(logging.Handler):
     def __init__(self, thread: int | None) -> None:
         super().__init__(logging.WARNING)
@@ -145,10 +143,8 @@ class _Recorder(logging.Handler):
 @contextmanager
 def recorded_warnings(own_thread: bool = False) -> Iterator[list[str]]:
     """Yield a list that gets the package's warnings. With `own_thread`, only those of this server request."""
-    logger, recorder = (
-        logging.getLogger("afpe_monai"),
-        _Recorder(threading.get_ident() if own_thread else None),
-    )
+    logger = logging.getLogger("afpe_monai")
+    recorder = _Recorder(threading.get_ident() if own_thread else None)
     if not logger.isEnabledFor(logging.WARNING):  # A quiet log must not make for a quiet report.
         logger.setLevel(logging.WARNING)
     # Python prints a warning by itself only while no handler is there for it.
@@ -177,6 +173,5 @@ def anonymous(messages: Iterable[str], cases: Iterable[Case]) -> list[str]:
 
 
 def _paths(case: Case) -> list[Path]:
-    return [
-        each for each in (case.scan, case.mask, case.segmentation, *case.channels) if isinstance(each, Path)
-    ]
+    sources = case.scan, case.mask, case.segmentation, *case.channels
+    return [each for each in sources if isinstance(each, Path)]

@@ -1,12 +1,12 @@
-"""The tables of an evaluation: scores by output, calibration, operating points and agreement."""
+"""The tables of an evaluation: scores by output, calibration, operating points, agreement, subgroups."""
 
 import re
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
-import pandas as pd
 
 from afpe_monai.analysis.bootstrap import Estimate, Resampler, limit_interval, student_interval
 from afpe_monai.analysis.calibration import COVERAGE, Calibration
@@ -22,6 +22,10 @@ from afpe_monai.tasks.base import divide
 
 BINS = 10
 NORMAL_95 = 1.96
+MOST_NUMBERS = 8  # A column with more different numbers is cut into quarters.
+MOST_SUBGROUPS = 100
+SPREADSHEET_ERROR = re.compile(r"#[A-Z].*[!?]|Err:\d+")
+UNKNOWN = "(unknown)"
 
 
 class Results(NamedTuple):
@@ -205,12 +209,6 @@ def agreement(errors: np.ndarray, resample: Resampler) -> dict[str, Any]:
     return {name: replace(each, ci95=intervals[name]) for name, each in found.items()}
 
 
-MOST_NUMBERS = 8  # A column with more different numbers is cut into quarters.
-MOST_SUBGROUPS = 100
-SPREADSHEET_ERROR = re.compile(r"#[A-Z].*[!?]|Err:\d+")
-UNKNOWN = "(unknown)"
-
-
 def subgroups_of(
     cases: Sequence[Case], columns: Sequence[str] | str | None
 ) -> dict[str, dict[str, list[int]]]:
@@ -231,15 +229,16 @@ def find_subgroups(column: str, cells: Sequence[str]) -> dict[str, list[int]]:
     unknown = f"(unknown, or {', '.join(stray[:3])}{', …' * (len(stray) > 3)})" if stray else UNKNOWN
     numbers = {cell: number for cell, number in numbers.items() if cell not in stray}
     known = {row: cell for row, cell in enumerate(cells) if cell in numbers}
-    keys = pd.Series({row: cell.casefold() for row, cell in known.items()})
-    values = pd.Series({row: numbers[cell] for row, cell in known.items()}, dtype=float)
+    values: list[Any] = [numbers[cell] for cell in known.values()]
+    keys = [cell.casefold() for cell in known.values()] if None in values else values
     if is_measure:
-        keys = np.searchsorted(values.quantile([0.25, 0.5, 0.75], "lower"), values)
-    elif values.notna().all():
-        keys = values
+        keys = np.searchsorted(np.quantile(values, [0.25, 0.5, 0.75], method="lower"), values).tolist()
+    groups: dict[Any, dict[int, Any]] = defaultdict(dict)
+    for key, row, value in sorted(zip(keys, known, values, strict=True)):
+        groups[key][row] = value
     subgroups = {
-        f"{own.min():g} to {own.max():g}" if is_measure else cells[own.index[0]]: own.index.tolist()
-        for _, own in values.groupby(keys)
+        f"{min(own.values()):g} to {max(own.values()):g}" if is_measure else cells[min(own)]: list(own)
+        for own in groups.values()
     }
     if len(subgroups) > MOST_SUBGROUPS:
         raise InputError(

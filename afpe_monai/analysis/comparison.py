@@ -1,4 +1,4 @@
-"""Comparing runs on the same cases: `afpe-monai compare`."""
+"""Comparing runs on the same cases: tests of their differences, the verdict, and `afpe-monai compare`."""
 
 import math
 import os
@@ -40,6 +40,16 @@ from afpe_monai.tasks.base import higher_is_better
 from afpe_monai.version import __version__
 
 ALPHA = 0.05
+LISTED_NAMES = 5
+LABEL_TOLERANCE = 1e-5  # Relative. One file may hold in float32 what another holds in float64.
+TESTS = {
+    "paired": "Paired bootstrap: each difference is measured against its own spread over the resamples. "
+    "This covers the choice of test cases, not the luck of training.",
+    "paper": "The paper's t-test, for reproduction only. It counts resamples as if they were new data, "
+    "so enough resamples make any difference significant.",
+}
+OVER_FOLDS = "Each difference is the mean over the folds, with Nadeau and Bengio's corrected t-test."
+MAX_DRAWN_PAIRS = 66  # Twelve runs. The table holds any number.
 
 
 class Difference(NamedTuple):
@@ -180,9 +190,6 @@ def _listed(names: Sequence[str], conjunction: str) -> str:
     return f" {conjunction} ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
 
 
-LABEL_TOLERANCE = 1e-5  # Relative. One file may hold in float32 what another holds in float64.
-
-
 def read_runs(files: Sequence[Path]) -> dict[str, Predictions]:
     """Read `files` under distinct names, with the same cases, outputs, labels and groups in one order."""
     if not files:
@@ -291,23 +298,13 @@ def _merge_groups(runs: Mapping[Path, Predictions]) -> list[str] | None:
     return [groups[case][0] if case in groups else "" for case in ids] if groups else None
 
 
-def _some(names: set[str], shown: int = 5) -> str:
-    more = f" and {len(names) - shown:,} more" if len(names) > shown else ""
-    return ", ".join(map(repr, sorted(names)[:shown])) + more
+def _some(names: set[str]) -> str:
+    more = f" and {len(names) - LISTED_NAMES:,} more" if len(names) > LISTED_NAMES else ""
+    return ", ".join(map(repr, sorted(names)[:LISTED_NAMES])) + more
 
 
 def _label(true: float) -> str:
     return "unknown" if np.isnan(true) else f"{true:.7g}"
-
-
-TESTS = {
-    "paired": "Paired bootstrap: each difference is measured against its own spread over the resamples. "
-    "This covers the choice of test cases, not the luck of training.",
-    "paper": "The paper's t-test, for reproduction only. It counts resamples as if they were new data, "
-    "so enough resamples make any difference significant.",
-}
-OVER_FOLDS = "Each difference is the mean over the folds, with Nadeau and Bengio's corrected t-test."
-MAX_DRAWN_PAIRS = 66  # Twelve runs. The table holds any number.
 
 
 class Pair(NamedTuple):

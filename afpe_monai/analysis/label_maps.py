@@ -12,13 +12,11 @@ from scipy import ndimage, spatial
 
 from afpe_monai.analysis.predictions import Predictions
 from afpe_monai.data.geometry import Source
-from afpe_monai.data.masks import bounding_box
+from afpe_monai.data.masks import Box, bounding_box, union
 from afpe_monai.tasks import Segmentation
 from afpe_monai.tasks.segmentation import CASE_METRICS, UNLABELLED
 
 ROUNDING = 1e-6  # Relative. A header holds its spacing in float32.
-
-Box = tuple[slice, ...]
 
 
 def compare_labels(
@@ -38,9 +36,9 @@ def compare_labels(
     """
     scores = {name: np.full(structures, np.nan) for name in CASE_METRICS[: 1 if tolerance is None else None]}
     worst = {"dice": 0, "surfacedice": 0, "hd95": math.hypot(*np.multiply(true.shape, spacing))}
-    for place, box in _joint_boxes(predicted, true, structures):
+    for index, box in _joint_boxes(predicted, true, structures):
         labelled = true[box] != UNLABELLED
-        ours, theirs = (predicted[box] == place) & labelled, true[box] == place
+        ours, theirs = (predicted[box] == index) & labelled, true[box] == index
         sizes = np.count_nonzero(ours), np.count_nonzero(theirs)
         found = worst if any(sizes) else {}
         if all(sizes):
@@ -48,7 +46,7 @@ def compare_labels(
             if tolerance is not None:
                 found |= _compare_borders(ours, theirs, labelled, tuple(map(float, spacing)), tolerance)
         for name, values in scores.items():
-            values[place - 1] = found.get(name, np.nan)
+            values[index - 1] = found.get(name, np.nan)
     return scores
 
 
@@ -102,33 +100,29 @@ def _area_table(spacing: tuple[float, ...]) -> tuple[np.ndarray, np.ndarray]:
 def _joint_boxes(first: np.ndarray, second: np.ndarray, structures: int) -> Iterator[tuple[int, Box]]:
     """Each structure's box in both maps, with a margin of one voxel."""
     boxes = zip(*(ndimage.find_objects(labels, structures) for labels in (first, second)), strict=True)
-    for place, pair in enumerate(boxes, start=1):
+    for index, pair in enumerate(boxes, start=1):
         if found := list(filter(None, pair)):
-            ends = [
-                (min(p.start for p in axis), max(p.stop for p in axis)) for axis in zip(*found, strict=True)
-            ]
-            yield place, tuple(slice(max(start - 1, 0), stop + 1) for start, stop in ends)
+            yield index, tuple(slice(max(part.start - 1, 0), part.stop + 1) for part in union(found))
 
 
-def keep_largest_components(labels: np.ndarray, places: Sequence[int]) -> np.ndarray:
-    """A copy in which each of these structures has only its largest piece. Touching corners join pieces."""
+def keep_largest_components(labels: np.ndarray, classes: Sequence[int]) -> np.ndarray:
+    """A copy in which each of `classes` has only its largest connected component. Corners connect."""
     kept = labels.copy()
-    marked = kept[bounding_box(kept)] if kept.any() else kept
-    boxes = ndimage.find_objects(marked, max(places, default=1))
-    for place in places:
-        if box := boxes[place - 1]:
-            pieces, count = ndimage.label(marked[box] == place, np.ones([3] * labels.ndim))
+    foreground = kept[bounding_box(kept)] if kept.any() else kept
+    boxes = ndimage.find_objects(foreground, max(classes, default=1))
+    for index in classes:
+        if box := boxes[index - 1]:
+            components, count = ndimage.label(foreground[box] == index, np.ones([3] * labels.ndim))
             if count > 1:
-                largest = np.bincount(pieces[pieces > 0]).argmax()
-                marked[box][(pieces > 0) & (pieces != largest)] = 0
+                largest = np.bincount(components[components > 0]).argmax()
+                foreground[box][(components > 0) & (components != largest)] = 0
     return kept
 
 
 def count_labels(labels: np.ndarray, structures: int) -> np.ndarray:
     """The voxels of each structure. Row by row, since NumPy widens what it counts to 64 bits."""
-    return np.sum([np.bincount(row.ravel(), minlength=UNLABELLED + 1) for row in labels], axis=0)[
-        1 : structures + 1
-    ]
+    counts = np.sum([np.bincount(row.ravel(), minlength=UNLABELLED + 1) for row in labels], axis=0)
+    return counts[1 : structures + 1]
 
 
 class Reading(NamedTuple):
@@ -169,8 +163,5 @@ class Readout:
 
 
 def measure_sizes(task: Segmentation, stack: np.ndarray, source: Source) -> np.ndarray:
-    return (
-        count_labels(stack, len(task.outputs))
-        * source.voxel_size
-        / (1 if source.is_volume else stack.shape[2])
-    )
+    frames = 1 if source.is_volume else stack.shape[2]
+    return count_labels(stack, len(task.outputs)) * source.voxel_size / frames

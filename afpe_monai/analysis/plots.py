@@ -1,4 +1,4 @@
-"""The plots of an evaluation and of a comparison, as sections of a report."""
+"""The plots of an evaluation and of a comparison, contours on slices, and maps of encodings."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -25,6 +25,8 @@ from afpe_monai.tasks.segmentation import UNLABELLED
 MOST_PANELS = 15  # The time to lay out one figure grows with the square of its panels.
 POINTS: dict[str, Any] = {"s": 12, "color": BLUE, "alpha": 0.45, "linewidths": 0, "rasterized": True}
 GUIDE: dict[str, Any] = {"color": GREY, "linestyle": "--", "linewidth": 1}
+MOST_IN_LEGEND = 12
+WIDEST = 256
 
 
 def evaluation_plots(cases: Predictions) -> list[PlotSection]:
@@ -172,10 +174,10 @@ def intervals(
     row_height = 0.3 + 0.15 * max(label.count("\n") for label in labels)
     figure, (panel,) = new_panels(1, columns=1, size=(8.0, 0.9 + row_height * len(rows)))
     for index, (_, value, bounds) in enumerate(rows):
-        marked = not highlighted or highlighted[index]
-        colour = BLUE if marked else GREY
+        is_filled = not highlighted or highlighted[index]
+        colour = BLUE if is_filled else GREY
         panel.plot(bounds, [index, index], color=colour, linewidth=2)
-        panel.plot(value, index, "o", color=colour, markerfacecolor=colour if marked else "white")
+        panel.plot(value, index, "o", color=colour, markerfacecolor=colour if is_filled else "white")
     if zero_line:
         panel.axvline(0, color=ORANGE, linewidth=1, zorder=0)
     panel.set_yticks(range(len(rows)), labels)
@@ -231,10 +233,6 @@ def encodings_at(
     return encodings
 
 
-MOST_IN_LEGEND = 12
-WIDEST = 256
-
-
 class Snapshot(NamedTuple):
     """One slice. The three arrays cover the same field of view, whose `extent` is its height and width."""
 
@@ -259,8 +257,8 @@ class Snapshot(NamedTuple):
         return Snapshot(self.image.T, self.predicted.T, self.true.T, self.extent[::-1])
 
 
-def colour_of(place: int) -> tuple[float, float, float]:
-    return colormaps["Set1"]([1, 2, 0, 4, 3, 5, 7, 6][(place - 1) % 8])[:3]
+def colour_of(index: int) -> tuple[float, float, float]:
+    return colormaps["Set1"]([1, 2, 0, 4, 3, 5, 7, 6][(index - 1) % 8])[:3]
 
 
 def contour_sections(predictions: Predictions, snapshots: Mapping[str, Snapshot]) -> list[Section]:
@@ -287,7 +285,7 @@ def contour_panels(titled: Sequence[tuple[str, Snapshot]], names: Sequence[str])
     for panel, (title, snapshot) in zip(panels, titled, strict=True):
         _draw(panel, snapshot, len(names))
         panel.set_title(plain(title, 36), fontsize=9)
-    lines = [Line2D([], [], color=colour_of(place)) for place in range(1, len(names) + 1)]
+    lines = [Line2D([], [], color=colour_of(index)) for index in range(1, len(names) + 1)]
     if len(names) <= MOST_IN_LEGEND:
         figure.legend(lines, list(map(plain, names)), loc="outside lower center", ncols=6, frameon=False)
     return figure
@@ -298,20 +296,19 @@ def _draw(panel: Axes, snapshot: Snapshot, structures: int) -> None:
     panel.imshow(snapshot.image, cmap="gray", extent=(0, width, height, 0))
     for labels, style in ((snapshot.true, ":"), (snapshot.predicted, "-")):
         rows, columns = ((np.arange(-1, n + 1) + 0.5) / n for n in labels.shape)
-        for place in np.unique(labels[(labels > 0) & (labels <= structures)]).tolist():
-            options: dict = {"colors": [colour_of(place)], "linestyles": style, "linewidths": 1}
-            panel.contour(columns * width, rows * height, np.pad(labels == place, 1), [0.5], **options)
+        for index in np.unique(labels[(labels > 0) & (labels <= structures)]).tolist():
+            options: dict = {"colors": [colour_of(index)], "linestyles": style, "linewidths": 1}
+            panel.contour(columns * width, rows * height, np.pad(labels == index, 1), [0.5], **options)
     panel.set(xlim=(0, width), ylim=(height, 0))
     _zoom_in(panel, snapshot)
     panel.axis("off")
 
 
 def _zoom_in(panel: Axes, snapshot: Snapshot) -> None:
-    """On a square of twice the size of what is marked."""
-    marked = (
-        np.argwhere((snapshot.predicted > 0) | (snapshot.true > 0)) / snapshot.true.shape * snapshot.extent
-    )
-    if len(marked):
-        middle, reach = (marked.min(axis=0) + marked.max(axis=0)) / 2, max(np.ptp(marked, axis=0).max(), 20)
+    """On a square of twice the size of the foreground."""
+    foreground = (snapshot.predicted > 0) | (snapshot.true > 0)
+    points = np.argwhere(foreground) / foreground.shape * snapshot.extent
+    if len(points):
+        middle, reach = (points.min(axis=0) + points.max(axis=0)) / 2, max(np.ptp(points, axis=0).max(), 20)
         (top, left), (bottom, right) = (middle - reach).clip(0), (middle + reach).clip(max=snapshot.extent)
         panel.set(xlim=(left, right), ylim=(bottom, top))

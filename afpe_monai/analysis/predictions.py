@@ -3,7 +3,7 @@
 import logging
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,32 +15,12 @@ from afpe_monai.tasks import Task, build_task
 from afpe_monai.tasks.base import Scorer
 from afpe_monai.tasks.segmentation import CASE_METRICS, UNITS, Segmentation
 
+logger = logging.getLogger(__name__)
+
 MASK_COLUMNS = ("image", "mask_label", "label_name")
-OWN_COLUMNS = (
-    "group",
-    "unfamiliar",
-    "synthetic",
-    "not_learned",
-    "fold",
-    "segmentation",
-    "note",
-    *MASK_COLUMNS,
-)
+OWN_COLUMNS = ("group", "unfamiliar", "synthetic", "not_learned", "fold", "segmentation", "note")
 EXTRAS = ("uncalibrated", "positive", "low", "high")
 OWN_PREFIXES = tuple(f"{name}_" for name in ("pred", "true", "disagreement", *CASE_METRICS, *EXTRAS))
-_BY_CASE = (
-    "ids",
-    "predicted",
-    "true",
-    "groups",
-    "facts",
-    "unfamiliar",
-    "measures",
-    "extras",
-    "label_maps",
-    "features",
-)
-logger = logging.getLogger(__name__)
 
 ROUNDING = 0.05  # How far from 1 the class probabilities of a case may sum, once rounded for a file.
 # The ids of rows that people add in a spreadsheet, and that would pass for cases.
@@ -173,12 +153,8 @@ class Predictions:
         if self.groups and any(self.groups):
             columns["group"] = self.groups
         columns |= self.facts
-        for kind, values in {
-            "pred": self.predicted,
-            "true": self.true,
-            **self.extras,
-            **self.measures,
-        }.items():
+        arrays = {"pred": self.predicted, "true": self.true, **self.extras, **self.measures}
+        for kind, values in arrays.items():
             names = self.task.outputs if kind in self.measures else self.task.columns
             for name, own in zip(names, values.T, strict=True) if values is not None else ():
                 has_flags = kind in ("true", "positive")
@@ -188,6 +164,10 @@ class Predictions:
         constant = {"synthetic": "yes" * self.synthetic, "not_learned": "|".join(self.unlearned)}
         columns |= {name: [cell] * len(self.ids) for name, cell in constant.items() if cell}
         write_table(path, list(columns), zip(*columns.values(), strict=True))
+
+
+# The fields that hold something for each case.
+_BY_CASE = [each.name for each in fields(Predictions) if each.name not in ("task", "synthetic", "unlearned")]
 
 
 def join_predictions(parts: Sequence[Predictions]) -> Predictions:
@@ -221,7 +201,8 @@ def holds_predictions(path: Path) -> bool:
         first, *others = read_table(path, ["id"]).columns
     except InputError:
         return False
-    unknown = [name for name in others if name not in OWN_COLUMNS and not name.startswith(OWN_PREFIXES)]
+    known = (*OWN_COLUMNS, *MASK_COLUMNS)
+    unknown = [name for name in others if name not in known and not name.startswith(OWN_PREFIXES)]
     return first == "id" and not unknown and any(name.startswith("pred_") for name in others)
 
 

@@ -1,4 +1,4 @@
-"""One self-contained HTML page from tables and plots, with each table also as CSV and Markdown."""
+"""Blank figures, and one self-contained HTML page from plots and tables, each also as CSV and Markdown."""
 
 import base64
 import io
@@ -17,6 +17,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.layout_engine import ConstrainedLayoutEngine
 
+from afpe_monai.analysis.cautions import SYNTHETIC_WARNING as SYNTHETIC_WARNING
 from afpe_monai.errors import InputError
 from afpe_monai.files import write_text
 from afpe_monai.tables import write_table
@@ -25,6 +26,7 @@ from afpe_monai.version import __version__
 
 BLUE, ORANGE, GREY = "#0072b2", "#d55e00", "#8a94a0"
 PAGE_WIDTH = 10.0  # Inches; the width of a report.
+Cell = str | int | float | None
 
 
 def new_panels(count: int, *, columns: int, size: tuple[float, float]) -> tuple[Figure, list[Axes]]:
@@ -45,11 +47,6 @@ def plain(text: str, width: int = 30) -> str:
     """Users' text as a label: never read as mathematics, and wrapped onto at most three lines."""
     printable = "".join(character if character.isprintable() else " " for character in text)
     return textwrap.fill(printable, width, max_lines=3, placeholder="…").replace("$", r"\$")
-
-
-SYNTHETIC_WARNING = "SYNTHETIC: these numbers rest on generated phantoms and say nothing about real patients."
-
-Cell = str | int | float | None
 
 
 @dataclass(frozen=True)

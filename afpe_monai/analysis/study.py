@@ -105,10 +105,8 @@ def judge_study(record: Record, runs: Path) -> list[dict[str, Any]]:
 
 
 def _judge_seeds(record: Record, entries: Sequence[Entry], runs: Path) -> Verdict:
-    metric, names = (
-        record["metric"],
-        {id(run): run.get("same_as", name) for name, run in record["runs"].items()},
-    )
+    metric = record["metric"]
+    names = {id(run): run.get("same_as", name) for name, run in record["runs"].items()}
     files = {
         entry.variant: [runs / names[id(run)] / "test" / "predictions.csv" for run in entry.runs]
         for entry in entries
@@ -168,14 +166,8 @@ def spread_plot(entries: Sequence[Entry], metric: str) -> Figure:
     for index, (panel, (title, group)) in enumerate(zip(panels, conditions, strict=True)):
         for entry in group:
             row, mean, spread = variants.index(entry.variant), entry.mean(metric), entry.over_cases(metric)
-            panel.plot(
-                [mean - spread, mean + spread],
-                [row, row],
-                color=GREY,
-                alpha=0.45,
-                linewidth=7,
-                solid_capstyle="butt",
-            )
+            ends = [mean - spread, mean + spread]
+            panel.plot(ends, [row, row], color=GREY, alpha=0.45, linewidth=7, solid_capstyle="butt")
             panel.plot(entry.scores(metric), [row] * len(entry.runs), "o", color=BLUE, markersize=4)
         panel.set_yticks(range(len(variants)), [plain(name) for name in variants])
         panel.tick_params(labelleft=index % columns == 0)
@@ -203,13 +195,9 @@ def _score_table(entries: Sequence[Entry], metric: str) -> TableSection:
     # A user's output names, as in r2_NAME, may hold anything.
     name = "".join(character if character.isalnum() else "_" for character in metric)
     title = f"Test {metric} ({'higher' if higher_is_better(metric) else 'lower'} is better)"
-    if any("fold" in run for each in entries for run in each.runs):
-        return TableSection(
-            name, title, [*keys, "runs", "mean", "std over runs", "std over cases"], rows, FOLDED
-        )
-    return TableSection(
-        name, title, [*keys, "seeds", "mean", "std over seeds", "std over cases"], rows, SPREADS
-    )
+    is_folded = any("fold" in run for each in entries for run in each.runs)
+    unit, note = ("runs", FOLDED) if is_folded else ("seeds", SPREADS)
+    return TableSection(name, title, [*keys, unit, "mean", f"std over {unit}", "std over cases"], rows, note)
 
 
 def _run_table(runs: Mapping[str, Record], metric: str) -> TableSection:

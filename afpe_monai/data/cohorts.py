@@ -13,25 +13,18 @@ import numpy as np
 from afpe_monai.data.cases import Case, Cohort
 from afpe_monai.data.phantoms import STRUCTURES
 from afpe_monai.data.scan_types import ScanType, scan_type
+from afpe_monai.data.sources import splits
 from afpe_monai.data.sources.columns import Manifest, open_manifest
 from afpe_monai.data.sources.decathlon import listed_modalities, listed_structures
 from afpe_monai.data.sources.labels import Meanings, read_unmarked
 from afpe_monai.data.sources.manifest import as_names, manifest_of, read_labelled, read_unlabelled
-from afpe_monai.data.sources.problems import Problems, caveat, refuse_unused, with_caveats
+from afpe_monai.data.sources.problems import Problems, caveat, refuse_unused, start_caveats
 from afpe_monai.data.sources.registry import (
     LISTS,
     find_list,
     read_phantoms,
     read_published,
     structure_phantoms,
-)
-from afpe_monai.data.sources.splits import (
-    Listed,
-    for_evaluation,
-    hold_out,
-    note_leaks,
-    split_by_patient,
-    with_saved_split,
 )
 from afpe_monai.data.sources.targets import find_targets
 from afpe_monai.data.structures import measure_structures
@@ -42,7 +35,6 @@ from afpe_monai.tasks import Multilabel, Regression, Task, find_task
 logger = logging.getLogger(__name__)
 
 
-@with_caveats
 def load_cohort(
     kind: str,
     dataset_dir: Path | None = None,
@@ -103,6 +95,7 @@ def load_cohort(
     Returns:
         The cases in their splits, with the task. No image has been decoded.
     """
+    caveats = start_caveats()
     scan, targets, meanings = scan_type(kind), as_names(targets), Meanings(blank, uncertain)
     trained, synthetic = isinstance(task, Task), manifest is None and dataset_dir is None
     segment = segment or bool(task and (find_task(task) if isinstance(task, str) else task).is_dense)
@@ -147,17 +140,21 @@ def load_cohort(
             refuse_unused("no target is a label map", structures=structures, unlabelled=unlabelled)
         name = "phantoms" if synthetic else "cases" if listing.cases else _name_of(path)
         column = listing.roles.get("patient")
-        cohort = split_by_patient(name, found, listed, split_seed, column, patient_column, trained=trained)
+        cohort = splits.split_by_patient(
+            name, found, listed, split_seed, column, patient_column, trained=trained
+        )
         if not listing.cases:
             cohort = replace(cohort, tables=(path,), modalities=listed_modalities(path, listing.images))
         if scan.measured and not segment:
             cohort = replace(cohort.map(_as_label_map), task=scan.measured)
 
     _note_positives_only(cohort)
-    cohort = hold_out(replace(cohort, synthetic=synthetic), fold, split_seed)
+    cohort = splits.hold_out(replace(cohort, synthetic=synthetic), fold, split_seed)
     if evaluating and manifest is not None and not synthetic:
-        return note_leaks(for_evaluation(cohort, split_file, learned_file))
-    return note_leaks(with_saved_split(cohort, split_file, split_seed))
+        cohort = splits.for_evaluation(cohort, split_file, learned_file)
+    else:
+        cohort = splits.with_saved_split(cohort, split_file, split_seed)
+    return replace(splits.note_leaks(cohort), caveats=tuple(dict.fromkeys(caveats)))
 
 
 def read_cases(path: Path | str, kind: str, channels: Sequence[str] | None = None) -> list[Case]:
@@ -192,7 +189,7 @@ def _read_listed(
     meanings: Meanings,
     *,
     segment: bool,
-) -> tuple[Task, Listed]:
+) -> tuple[Task, splits.Listed]:
     """The cases, with their targets where those are listed and not measured on label maps."""
     found: Task = Regression(())
     problems, read_target = Problems(), None

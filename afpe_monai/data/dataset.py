@@ -1,6 +1,5 @@
 """Data sets that turn cases into network inputs, and their cache on disk."""
 
-import hashlib
 import logging
 import os
 import pickle
@@ -20,18 +19,13 @@ from torch.utils.data import Dataset
 from tqdm import tqdm
 
 from afpe_monai.data.cases import Case
+from afpe_monai.data.identity import scan_digest
 from afpe_monai.data.readers.dicom.series import files_behind
 from afpe_monai.data.readers.formats import file_stamps
 from afpe_monai.data.scan import Scan
 from afpe_monai.data.transforms.base import UnfitInput, with_pixels
-from afpe_monai.errors import (
-    InputError,
-    find_input_error,
-    is_out_of_memory,
-    list_problems,
-    out_of_memory,
-)
-from afpe_monai.files import cache_root
+from afpe_monai.errors import InputError, find_input_error, is_out_of_memory, list_problems, out_of_memory
+from afpe_monai.files import cache_file, cache_root, digest_of
 from afpe_monai.tensor_files import load_tensors, save_tensors
 from afpe_monai.version import __version__
 
@@ -89,7 +83,6 @@ class CachedCases(Dataset):
         reading: Deterministic transforms that leave a `MetaTensor` under "image", and perhaps a "label".
         sampling: Cheap transforms, which may be random and may return several samples for one case.
         memory_budget: How many bytes of images stay in memory.
-        data: Replaces `cases`. It is their name in MONAI's model zoo.
     """
 
     def __init__(
@@ -99,14 +92,13 @@ class CachedCases(Dataset):
         sampling: Sequence[Callable],
         *,
         memory_budget: int = MEMORY_BUDGET,
-        data: Sequence[Case] | None = None,
     ) -> None:
-        self.cases = cases if data is None else data
+        self.cases = cases
         if any(isinstance(case, dict) for case in self.cases):
             raise InputError("A data set takes the cases of the cohort. List your own files in a --manifest.")
         self.reading = Compose(reading)
         self.transform = Compose(sampling)
-        self.folder = folder_for(reading)
+        self.folder = cache_root() / "cases" / digest_of(__version__, CACHE_FORMAT, pickle.dumps([*reading]))
         self._held: dict[int, Entry] = {}
         self._room = self._budget = memory_budget
         self._names: dict[int, str] = {}
@@ -126,12 +118,7 @@ class CachedCases(Dataset):
     def images(self, index: int) -> Sample | list[Sample]:
         """A case as `sampling` leaves it, also where the data set gives something else in its place."""
         case, entry = self.cases[index], self._entry(index)
-        sample = {
-            "id": case.id,
-            "group": case.patient,
-            "image": image_of(entry),
-            "label": self._label(index),
-        }
+        sample = {"id": case.id, "group": case.patient, "image": image_of(entry), "label": self._label(index)}
         return self.transform(sample | {key: entry[key] for key in KEPT if key in entry})
 
     def with_cases(self, cases: Sequence[Case], quiet: bool = False) -> "CachedCases":
@@ -148,9 +135,9 @@ class CachedCases(Dataset):
         """A case's pixels as `reading` leaves them."""
         return self._entry(index)["image"]
 
-    def find_problems(self, workers: int = 0) -> list[str]:
+    def find_problems(self) -> list[str]:
         """Fill the cache, and say what is wrong with each case that cannot be used."""
-        return [describe_problem(*each) for each in self.find_errors(workers)] + _odd_channel_counts([self])
+        return [describe_problem(*each) for each in self.find_errors()] + _odd_channel_counts([self])
 
     def find_errors(self, workers: int = 0) -> list[tuple[Case, InputError]]:
         """Fill the cache, and return the cases that fail on their own."""
@@ -198,9 +185,9 @@ class CachedCases(Dataset):
             return self._hold(index, write_entry(preprocess(case), None))
         first_use = index not in self._names
         if first_use:
-            self._names[index] = fingerprint(case)
-        name = self._names[index]
-        path = self.folder / name[:2] / f"{name}.pt"
+            stamps = map(_stamp, (case.scan, case.mask, case.segmentation, *case.channels))
+            self._names[index] = digest_of(case.label, case.spacing, case.acquisition, *stamps)
+        path = cache_file(self.folder, f"{self._names[index]}.pt")
         entry = load_entry(path, mmap=self._room <= 0, verify=first_use)
         if entry is None:
             # Not held yet: kept among the decoder's freed buffers, entries took three times their size.
@@ -251,24 +238,13 @@ def _odd_channel_counts(datasets: Sequence[CachedCases]) -> list[str]:
 
 
 def _scan_key(case: Case) -> Hashable:
+    """Equal for the cases that read the same images, as the labels of one mask do."""
     image = id(case.scan) if isinstance(case.scan, np.ndarray) else case.scan
     return image, tuple(case.channels), repr(case.spacing), case.acquisition
 
 
 class UnwritableCacheError(InputError):
     """No fault of any one case."""
-
-
-def folder_for(reading: Sequence[Callable]) -> Path:
-    settings = pickle.dumps((__version__, CACHE_FORMAT, list(reading)))
-    return cache_root() / "cases" / hashlib.sha256(settings).hexdigest()[:16]
-
-
-def fingerprint(case: Case) -> str:
-    stamps = [_stamp(source) for source in (case.scan, case.mask, case.segmentation, *case.channels)]
-    return hashlib.sha256(repr((case.label, case.spacing, case.acquisition, stamps)).encode()).hexdigest()[
-        :32
-    ]
 
 
 def write_entry(sample: Mapping[str, Any], path: Path | None) -> Entry:
@@ -286,20 +262,20 @@ def write_entry(sample: Mapping[str, Any], path: Path | None) -> Entry:
     try:
         if path is not None:
             save_tensors(entry, path)
-    except (InputError, RuntimeError) as error:  # Torch raises its own error over that of a failed write.
-        reason = getattr(error.__cause__ or error.__context__, "strerror", None) or "the write failed"
+    except InputError as error:
+        reason = getattr(error.__cause__, "strerror", None) or "the write failed"
         raise UnwritableCacheError(
             f"Cannot write the cache in {cache_root()}: {reason}. "
             "Set AFPE_MONAI_CACHE to a folder that can be written and has room."
         ) from error
-    return _with_arrays(entry)
+    return entry
 
 
 def load_entry(path: Path, mmap: bool, verify: bool) -> Entry | None:
     if not os.path.isfile(path):  # noqa: PTH113 - `Path.is_file` raises below a folder that is closed to us.
         return None
     try:
-        return _with_arrays(load_tensors(path, mmap, verify))
+        return load_tensors(path, mmap, verify)
     except InputError:
         logger.warning("The cache entry %s is damaged, so its case is read again.", path)
         return None
@@ -307,7 +283,7 @@ def load_entry(path: Path, mmap: bool, verify: bool) -> Entry | None:
 
 def image_of(entry: Entry) -> MetaTensor:
     """With geometry of its own, since MONAI's transforms change that in place."""
-    affines = {key: torch.from_numpy(affine.copy()) for key, affine in entry["affines"].items()}
+    affines = {key: torch.from_numpy(np.array(rows)) for key, rows in entry["affines"].items()}
     return with_pixels(_template(entry["image"].dim()), entry["image"], **affines, **entry["meta"])
 
 
@@ -317,11 +293,7 @@ def _template(axes: int) -> MetaTensor:
     return MetaTensor(torch.empty([1] * axes))
 
 
-def _with_arrays(entry: Entry) -> Entry:
-    return {**entry, "affines": {key: np.array(rows) for key, rows in entry["affines"].items()}}
-
-
 def _stamp(source: Path | Scan | np.ndarray | None) -> object:
     if isinstance(source, np.ndarray):
-        return source.shape, source.dtype.str, hashlib.sha256(np.ascontiguousarray(source).data).hexdigest()
+        return source.shape, source.dtype.str, scan_digest(source)
     return source.digest if isinstance(source, Scan) else source and file_stamps(files_behind(Path(source)))

@@ -1,12 +1,10 @@
 """A data set of a frozen backbone's features, each computed once."""
 
-import hashlib
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from monai.data import MetaTensor
 from torch import Tensor, nn
@@ -23,8 +21,9 @@ from afpe_monai.data.dataset import (
     load_entry,
     write_entry,
 )
+from afpe_monai.data.identity import scan_digest
 from afpe_monai.errors import InputError
-from afpe_monai.files import cache_root
+from afpe_monai.files import cache_file, cache_root, digest_of
 from afpe_monai.networks.ensemble import Ensemble
 from afpe_monai.networks.slices import AFPESliceViT
 
@@ -105,8 +104,7 @@ class CachedFeatures(CachedCases):
     def _feature_folder(self) -> Path:
         network = self.network
         inputs = network.grey_levels, network.to_planes, network.in_channels, network.plane_channels
-        settings = repr((FEATURE_FORMAT, network.backbone.digest(), inputs))
-        return cache_root() / "features" / hashlib.sha256(settings.encode()).hexdigest()[:16]
+        return cache_root() / "features" / digest_of(FEATURE_FORMAT, network.backbone.digest(), inputs)
 
     def _locate(self, index: int) -> list[Stored]:
         """Where the features of each of a case's samples are. Those that are missing are computed."""
@@ -118,10 +116,7 @@ class CachedFeatures(CachedCases):
 
     def _store(self, image: MetaTensor) -> Stored:
         pixels = image.as_tensor().float().contiguous()
-        digest = hashlib.sha256(repr(pixels.shape).encode())
-        digest.update(pixels.numpy().data)
-        name = digest.hexdigest()[:32]
-        path = self._feature_folder / name[:2] / f"{name}.pt"
+        path = cache_file(self._feature_folder, f"{digest_of(pixels.shape, scan_digest(pixels.numpy()))}.pt")
         if (entry := load_entry(path, mmap=False, verify=True)) is None:
             with torch.no_grad():
                 extracted = self.network.extract(pixels[None].to(self.network.feature_mean.device))[0]
@@ -129,7 +124,7 @@ class CachedFeatures(CachedCases):
         if entry["image"].nbytes <= self._feature_room and path not in self._features:
             self._features[path] = entry["image"]
             self._feature_room -= entry["image"].nbytes
-        affines = {key: np.array(image.meta[key].tolist()) for key in AFFINES if key in image.meta}
+        affines = {key: image.meta[key].tolist() for key in AFFINES if key in image.meta}
         meta = {key: value for key, value in image.meta.items() if key not in affines}
         return Stored(path, tuple(pixels.shape[1:]), {"affines": affines, "meta": meta})
 

@@ -181,8 +181,8 @@ class Source(NamedTuple):
         to_stored = np.array(self.to_stored)
         ends = apply_affine(to_stored, list(itertools.product(*[(0, count - 1) for count in self.shape])))
         box = tuple(map(slice, ends.min(axis=0).astype(int), ends.max(axis=0).astype(int) + 1))
-        turn = orientations.io_orientation(np.linalg.inv(to_stored))
-        return orientations.apply_orientation(np.atleast_3d(stored)[box], turn)
+        ornt = orientations.io_orientation(np.linalg.inv(to_stored))
+        return orientations.apply_orientation(np.atleast_3d(stored)[box], ornt)
 
     def as_stored(self, stack: np.ndarray) -> np.ndarray:
         """`stack` in the file's own order, with 0 where the reader cropped."""

@@ -1,7 +1,6 @@
 """Telling cases apart by what their files hold, whatever the files are called and wherever they lie."""
 
 import hashlib
-from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,7 +12,7 @@ from afpe_monai.data.readers.dicom.series import files_behind, series_headers
 from afpe_monai.data.readers.formats import file_stamps, looks_like_dicom
 from afpe_monai.data.scan import Scan
 from afpe_monai.errors import InputError
-from afpe_monai.files import cache_root, file_sha256, write_text
+from afpe_monai.files import cache_file, cache_root, digest_of, file_sha256, write_text
 
 SAMPLED_PIXELS = 2**16
 
@@ -22,13 +21,13 @@ def case_digest(case: Case) -> str:
     """Sums up a case's images, its label maps and its label there. Empty if a file cannot be read."""
     scans = (case.scan, *case.channels, case.mask, case.segmentation)
     parts = [scan_digest(scan) for scan in scans if scan is not None]
-    return _digest([*parts, *_selection(case)]) if all(parts) else ""
+    return digest_of(*parts, *_selection(case)) if all(parts) else ""
 
 
-def place_digest(case: Case) -> str:
+def location_digest(case: Case) -> str:
     """Sums up where a case's files lie, and so survives editing them."""
     files = [case.scan, *case.channels, case.mask]
-    return _digest([*files, *_selection(case)]) if all(isinstance(f, Path | None) for f in files) else ""
+    return digest_of(*files, *_selection(case)) if all(isinstance(f, Path | None) for f in files) else ""
 
 
 def scan_digest(scan: Path | Scan | np.ndarray) -> str:
@@ -39,13 +38,13 @@ def scan_digest(scan: Path | Scan | np.ndarray) -> str:
         return hashlib.sha256(np.ascontiguousarray(scan).data).hexdigest()[:32]
     try:
         files = files_behind(scan)
-        name = _digest([scan.absolute(), *file_stamps(files)])
-        if (known := cache_root() / "digests" / name[:2] / name).is_file():
+        known = cache_file(cache_root() / "digests", digest_of(scan.absolute(), *file_stamps(files)))
+        if known.is_file():
             return known.read_text()
         if len(files) > 1 and any(map(looks_like_dicom, files)):
             with suppress(InputError):  # A folder may hold other series, and stray files.
                 files = list(series_headers(scan))
-        digest = _digest(sorted(map(file_sha256, files)))
+        digest = digest_of(*sorted(map(file_sha256, files)))
     except (InputError, OSError):
         return ""
     write_text(known, digest)
@@ -56,7 +55,7 @@ def pixel_digest(image: Tensor) -> str:
     """Sums up a preprocessed image, and so survives saving its file again in another form."""
     pixels = image.flatten()
     sample = pixels[:: len(pixels) // SAMPLED_PIXELS | 1]
-    return _digest([list(image.shape), scan_digest(sample.numpy())]) if sample.max() != sample.min() else ""
+    return digest_of(list(image.shape), scan_digest(sample.numpy())) if sample.max() != sample.min() else ""
 
 
 def table_digests(cohort: Cohort) -> dict[str, str]:
@@ -67,7 +66,3 @@ def table_digests(cohort: Cohort) -> dict[str, str]:
 def _selection(case: Case) -> list[int | None]:
     """Which part of its files a case is. Stored digests know no acquisition."""
     return [case.label] if case.acquisition is None else [case.label, case.acquisition]
-
-
-def _digest(parts: Iterable[object]) -> str:
-    return hashlib.sha256(repr(list(parts)).encode(errors="replace")).hexdigest()[:32]

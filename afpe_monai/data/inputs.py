@@ -47,7 +47,7 @@ def find_cases(
         return _by_acquisition(_cases_of_mask(whole, Path(mask), labels), scan, num_channels)
     if labels and not scan.is_label_map:
         raise InputError("--labels chooses among the labels of a mask. Give --mask too.")
-    if scan.from_array:
+    if scan.has_slices:
         files = _without_other_data_sets(files, set(named), data_set_names(trained_on))
     found = {file: _cases_in(file, scan, labels, may_be_empty=file not in named) for file in files}
     return _skipping_empty(
@@ -71,7 +71,7 @@ def _by_acquisition(cases: list[Case], scan: ScanType, num_channels: int | None)
 def _cases_in(file: Path, scan: ScanType, labels: Sequence[int] | None, may_be_empty: bool) -> list[Case]:
     whole = Case(file.absolute(), id=str(file))
     try:
-        if scan.from_array and holds_splits(file):
+        if scan.has_slices and holds_splits(file):
             return [replace(row, id=f"{file}#{row.id}") for row in read_split(file, "test")]
         if scan.is_label_map:
             return _by_label(whole, file, labels, may_be_empty=may_be_empty, always_numbered=False)

@@ -70,11 +70,11 @@ class Labels:
 
 
 def bounding_box(mask: np.ndarray) -> Box:
-    """Of a mask that marks something. For one object, projections are faster than `find_objects`."""
+    """Of a mask with some foreground. For one object, projections are faster than `find_objects`."""
     box: list[slice] = []
     for _ in range(mask.ndim):
-        marked = np.flatnonzero(mask.any(axis=tuple(range(1, mask.ndim))))
-        box.append(slice(int(marked[0]), int(marked[-1]) + 1))
+        filled = np.flatnonzero(mask.any(axis=tuple(range(1, mask.ndim))))
+        box.append(slice(int(filled[0]), int(filled[-1]) + 1))
         mask = np.logical_or.reduce(mask[box[-1]])
     return tuple(box)
 
@@ -128,8 +128,8 @@ class PackedLabelMap:
         from monai.data import MetaTensor
 
         layers = np.zeros(self._shape, self._dtype)
-        marked = layers[self._box]
-        marked[:] = np.frombuffer(zlib.decompress(self._voxels), self._dtype).reshape(marked.shape)
+        inside = layers[self._box]
+        inside[:] = np.frombuffer(zlib.decompress(self._voxels), self._dtype).reshape(inside.shape)
         label_map = LabelMap(MetaTensor(layers, meta=dict(self._meta)), self._name)
         label_map.boxes = self._boxes
         return label_map

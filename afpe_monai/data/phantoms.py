@@ -19,7 +19,7 @@ from afpe_monai.files import atomic_path
 from afpe_monai.tables import write_table
 from afpe_monai.tasks import Multiclass, Task
 
-CHEST_SIZE = 224
+CHEST_SIZE, SITE_SIZE, SHAPE_SIZE = 224, 28, 48
 # Finding i is look i // 7 in zone i % 7. A zone is (distance from the midline, distance below the centre) in
 # half-widths, on either side. The outer ones are 45 degrees apart, so rotating by 15 does not confuse them.
 ZONES = ((0.62, 0.0), (0.44, -0.44), (0.44, 0.44), (0.0, -0.62), (0.0, 0.62), (0.0, -0.2), (0.0, 0.2))
@@ -194,7 +194,7 @@ def _render_echo(ventricle: _Ventricle, seconds: np.ndarray, rng: np.random.Gene
 def _write_avi(path: Path, frames: np.ndarray, fps: int) -> None:
     import av
 
-    # Grey as full-range YUV 4:2:0, which spares a conversion: the picture, then half as many neutral rows.
+    # Grey as full-range YUV 4:2:0, which spares a conversion: the image, then half as many neutral rows.
     planes = np.pad(frames, ((0, 0), (0, FRAME_SIZE // 2), (0, 0)), constant_values=128)
     with atomic_path(path) as scratch, av.open(str(scratch.absolute()), "w") as container:
         stream = container.add_stream(
@@ -205,16 +205,14 @@ def _write_avi(path: Path, frames: np.ndarray, fps: int) -> None:
         codec.width = codec.height = FRAME_SIZE
         codec.pix_fmt = "yuvj420p"
         codec.thread_count = 1
-        for picture in planes:
-            container.mux(stream.encode(av.VideoFrame.from_ndarray(picture, format="yuvj420p")))
+        for plane in planes:
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(plane, format="yuvj420p")))
         container.mux(stream.encode())
 
 
-def site_phantoms(count: int, seed: int, size: int = 28) -> Cohort:
+def site_phantoms(count: int, seed: int) -> Cohort:
     """Noisy volumes with one bright rod. All rods look alike, so only its position tells the class."""
-    random = np.random.default_rng(seed)
-    grid = _grid(size)
-    cases = []
+    random, grid, cases = np.random.default_rng(seed), _grid(SITE_SIZE), []
     for row in range(count):
         site = row % len(SITES)
         centre = np.array([*SITES[site], 0]) + random.uniform(-0.08, 0.08, 3)
@@ -222,24 +220,23 @@ def site_phantoms(count: int, seed: int, size: int = 28) -> Cohort:
         inside = np.square((grid - centre) / radii).sum(axis=-1) < 1
         volume = random.normal(70, 15, inside.shape) + random.uniform(100, 160) * inside
         target = tuple(float(site == other) for other in range(len(SITES)))
-        cases.append(
-            Case(volume.clip(0, 255).astype(np.uint8), target, id=str(row), spacing=(EXTENT_MM / size,) * 3)
-        )
+        cases.append(_case(volume.clip(0, 255), target, row))
     return _cohort(Multiclass(tuple(f"site-{site + 1}" for site in range(len(SITES)))), cases)
 
 
-def shape_phantoms(count: int, seed: int, task: Task, size: int = 48) -> Cohort:
-    """Masks of ellipsoids of random size, place and direction."""
-    random = np.random.default_rng(seed)
-    grid = _grid(size)
-    cases = []
+def shape_phantoms(count: int, seed: int, task: Task) -> Cohort:
+    """Masks of ellipsoids of random size, position and direction."""
+    random, grid, cases = np.random.default_rng(seed), _grid(SHAPE_SIZE), []
     for row in range(count):
-        rotated = (grid - random.uniform(-0.1, 0.1, 3)) @ Rotation.from_quat(
-            random.normal(size=4)
-        ).as_matrix()
+        shifted = grid - random.uniform(-0.1, 0.1, 3)
+        rotated = shifted @ Rotation.from_quat(random.normal(size=4)).as_matrix()
         inside = np.square(rotated / random.uniform(0.15, 0.85, 3)).sum(axis=-1) < 1
-        cases.append(Case(inside.astype(np.uint8), id=str(row), spacing=(EXTENT_MM / size,) * 3))
+        cases.append(_case(inside, None, row))
     return _cohort(task, cases)
+
+
+def _case(volume: np.ndarray, target: tuple[float, ...] | None, row: int) -> Case:
+    return Case(volume.astype(np.uint8), target, id=str(row), spacing=(EXTENT_MM / len(volume),) * 3)
 
 
 def _grid(size: int) -> np.ndarray:

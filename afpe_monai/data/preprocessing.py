@@ -45,7 +45,7 @@ SOFT_TISSUE_WINDOW = (-160, 240)
 TISSUE = (-1024, 2000)  # HU. Below lies padding, and above metal.
 SURROUNDINGS = 3  # Voxels around a structure.
 NARROWEST_WINDOW = 100  # HU
-LEAST_CHROMA = 16  # Grey levels. Compression tints grey pictures by fewer.
+LEAST_CHROMA = 16  # Grey levels. Compression tints grey images by fewer.
 FITTED = ("intensity", "window", "pixel_size", "colour", "slice_axis")
 
 
@@ -117,8 +117,8 @@ def _read_some(cases: Sequence[Case], load: LoadScand) -> Iterator[Sample]:
     for case in cases:
         scans[id(case.scan) if isinstance(case.scan, np.ndarray) else case.scan, case.channels].append(case)
     preprocess = Preprocessor(load)
-    for chosen in random.Random(0).sample(list(scans.values()), min(len(scans), SAMPLED_SCANS)):
-        for case in chosen:
+    for of_scan in random.Random(0).sample(list(scans.values()), min(len(scans), SAMPLED_SCANS)):
+        for case in of_scan:
             with suppress(InputError):
                 yield preprocess(case)
 
@@ -143,10 +143,10 @@ def _fit_volumes(cohort: Cohort, load: LoadScand, intensity: Any, fits_window: b
     for index in range(len(given) if len(given) > 1 else max(len(channels), 1)):
         scale = given[index % len(given)]
         if scale == "auto" and index < len(channels):
-            scale = _choose_intensity(channels[index], *cohort.modalities[index : index + 1])[0]
+            scale = _choose_intensity(channels[index], *cohort.modalities[index : index + 1])
         scales.append("percentile" if scale == "auto" else scale)
     fitted = {
-        "intensity": _one_or_each(scales),
+        "intensity": scales[0] if len(set(scales)) == 1 else scales,
         "window": _fit_window(list(zip(scales, channels, strict=False)), margin=0.1 if task else 0),
         "value_range": [_summarise(channel) for channel in channels] or None,
     }
@@ -179,10 +179,6 @@ def _by_channel(scans: Sequence[Sequence[_Channel]]) -> list[Sequence[_Channel]]
     return list(zip(*(scan for scan in scans if usual and len(scan) == usual[0][0]), strict=True))
 
 
-def _one_or_each(scales: list[str]) -> str | list[str]:
-    return scales[0] if len(set(scales)) == 1 else scales
-
-
 def _is_stretched(values: Values) -> bool:
     """Whether the scan just reaches white, as when it was scaled by its own values and not by a window."""
     if (guess := values.guess()) not in RANGES:
@@ -192,12 +188,11 @@ def _is_stretched(values: Values) -> bool:
     return least <= 0.2 * top and greatest >= 0.98 * top and clipped < 0.02
 
 
-def _choose_intensity(scans: Sequence[_Channel], modality: str = "") -> tuple[str, str]:
+def _choose_intensity(scans: Sequence[_Channel], modality: str = "") -> str:
     is_normalised = all(np.abs(scan.bulk).max() <= SMALL for scan in scans)
     if modality in BY_MODALITY and not is_normalised:
-        return BY_MODALITY[modality], f"the data set says that they are {modality}"
+        return BY_MODALITY[modality]
     examples = {scan.guess: scan.case for scan in scans}
-    reason = f"the sampled training scans hold {' or '.join(MEANINGS[guess] for guess in examples)}"
     if "hu" in examples:
         if odd := next((scan for scan in scans if not scan.may_be_hu), None):
             raise InputError(
@@ -205,11 +200,10 @@ def _choose_intensity(scans: Sequence[_Channel], modality: str = "") -> tuple[st
                 f"{odd.case} {MEANINGS[odd.guess]}. Convert them to one scale, or state --intensity: hu if "
                 "all are in HU, or percentile to scale each by its own values."
             )
-        return "hu", f"the sampled training scans hold {MEANINGS['hu']}"
-    if len(examples) == 1 and np.mean([scan.is_stretched for scan in scans]) >= 0.75:
-        # Nothing is lost by stretching them again, and the model then takes a scanner's own values too.
-        return "percentile", f"{reason}, stretched to fill that range"
-    return scans[0].guess if len(examples) == 1 else "percentile", reason
+        return "hu"
+    # Nothing is lost by stretching scans again, and the model then takes a scanner's own values too.
+    is_stretched = np.mean([scan.is_stretched for scan in scans]) >= 0.75
+    return scans[0].guess if len(examples) == 1 and not is_stretched else "percentile"
 
 
 def _summarise(scans: Sequence[_Channel]) -> dict[str, Any]:

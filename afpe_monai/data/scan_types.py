@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from monai.data import MetaTensor
@@ -13,10 +13,10 @@ from afpe_monai.data.readers import dicom, read_mask, read_radiograph, read_vide
 from afpe_monai.data.readers.container import CONTAINERS
 from afpe_monai.data.readers.formats import Kind, detect_format
 from afpe_monai.data.readers.guards import reading
-from afpe_monai.data.readers.oriented import as_mask, as_volume
+from afpe_monai.data.readers.oriented import as_mask, as_volume, from_array
 from afpe_monai.data.readers.pixels import luma, read_colours, stretch
 from afpe_monai.data.readers.stored import SourceGrid, StoredVolume
-from afpe_monai.data.readers.tensors import as_image, mask_from_array, read_image_or_video, volume_from_array
+from afpe_monai.data.readers.tensors import as_image, read_image_or_video
 from afpe_monai.data.scan import Scan
 from afpe_monai.errors import InputError, unknown_name
 from afpe_monai.networks.positions import TIME_AXIS
@@ -25,6 +25,7 @@ from afpe_monai.tasks import Multiclass, Multilabel, Regression, Segmentation, T
 # What a `Scan` holds in fields of its own, or what follows from those.
 _GEOMETRY = {"affine", "original_affine", "spatial_shape", "space", "original_channel_dim"}
 _GEOMETRY |= {"filename_or_obj", "modality", "timestamps"}
+FERET_TASK = Regression(("min", "max"))
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,6 @@ class ScanType:
         files: What to search folders for.
         axes: The name of each axis, in the order that `read` gives them.
         usual_task: The task to take where a manifest's targets fit several.
-        from_array: Does what `read` does, for a bare array such as a row of MedMNIST.
         takes_mask: Whether a label map can say where to look.
         measured: For label maps, the task whose targets are measured on them and not listed.
     """
@@ -45,21 +45,34 @@ class ScanType:
     read: Callable[[Path], MetaTensor]
     axes: tuple[str, ...]
     usual_task: type[Task]
-    from_array: Callable[[np.ndarray, str], MetaTensor] | None = None
     takes_mask: bool = False
     measured: Task | None = None
 
-    def load(self, source: Path | str | Scan, name: str = "", colour: bool = False) -> MetaTensor:
-        """What `read` gives for a file, for a `Scan` too. With `colour`, red, green and blue are kept."""
+    def load(
+        self, source: Path | str | Scan | np.ndarray, name: str = "", colour: bool = False
+    ) -> MetaTensor:
+        """What `read` gives for a file, also for a `Scan` and for a bare volume such as MedMNIST's.
+
+        With `colour`, red, green and blue are kept.
+        """
+        if isinstance(source, np.ndarray):
+            with reading(name):
+                if not self.has_slices:
+                    raise InputError("a bare array counts as a volume. Use Scan.from_array.")
+                return self._wrap(from_array(source), name, in_memory=True)
         if isinstance(source, Scan):
             name = str(source.path or name or source)
             with reading(name):
                 return self._adapt(source, name, colour)
         image = self.read(path := Path(source))
-        is_2d_image = colour and image.dim() == 3 and detect_format(path) == "picture"
+        is_2d_image = colour and image.dim() == 3 and detect_format(path) == "bitmap"
         if is_2d_image and (colours := read_colours(path)) is not None:
             return MetaTensor(np.ascontiguousarray(colours, np.float32), meta=image.meta)
         return image
+
+    def _wrap(self, stored: StoredVolume, name: str, **meta: Any) -> MetaTensor:
+        volume = as_mask(stored) if self.is_label_map else as_volume(stored, name)
+        return as_image(volume.values, volume.affine, name, volume.source, **(volume.meta | meta))
 
     def _adapt(self, scan: Scan, name: str, colour: bool) -> MetaTensor:
         if scan.kind not in (("radiograph", "video") if self.files == "image" else (self.files,)):
@@ -68,8 +81,7 @@ class ScanType:
         if scan.kind == "volume":
             names = scan.meta.get("label_names")
             stored = StoredVolume(scan.voxels, scan.affine, scan.meta["has_spacing"], scan.modality, names)
-            volume = as_mask(stored) if self.is_label_map else as_volume(stored, name)
-            return as_image(volume.values, volume.affine, name, volume.source, **{**volume.meta, **scan.meta})
+            return self._wrap(stored, name, **scan.meta)
         values = scan.voxels
         if values.dtype != np.uint8 and scan.path is None:
             values = np.stack([stretch(channel) for channel in values])
@@ -98,14 +110,10 @@ class ScanType:
         return self.measured is not None
 
 
-FERET_TASK = Regression(("min", "max"))
-
 RADIOGRAPH = ScanType("radiograph", "radiograph", read_radiograph, ("row", "column"), Multilabel)
-VOLUME = ScanType(
-    "volume", "volume", read_volume, ("x", "y", "z"), Multiclass, volume_from_array, takes_mask=True
-)
+VOLUME = ScanType("volume", "volume", read_volume, ("x", "y", "z"), Multiclass, takes_mask=True)
 VIDEO = ScanType("video", "video", read_video, (TIME_AXIS, "row", "column"), Regression)
-MASK = ScanType("mask", "volume", read_mask, VOLUME.axes, Regression, mask_from_array, measured=FERET_TASK)
+MASK = ScanType("mask", "volume", read_mask, VOLUME.axes, Regression, measured=FERET_TASK)
 # What a 2D segmentation reads. It takes a video frame by frame.
 IMAGE = ScanType("image", "image", read_image_or_video, RADIOGRAPH.axes, Segmentation)
 
@@ -127,8 +135,8 @@ def read_scan(path: Path, kind: str | None) -> Scan:
         voxels = voxels.astype(np.uint8)
     elif voxels.ndim == 4 and "timestamps" not in image.meta:
         stored = np.asarray(image.meta["original_affine"])
-        turn = orientations.io_orientation(np.linalg.inv(stored) @ affine)
-        voxels = np.moveaxis(orientations.apply_orientation(np.moveaxis(voxels, 0, -1), turn), -1, 0)
+        ornt = orientations.io_orientation(np.linalg.inv(stored) @ affine)
+        voxels = np.moveaxis(orientations.apply_orientation(np.moveaxis(voxels, 0, -1), ornt), -1, 0)
         affine = stored
     return Scan(voxels, affine, image.meta.get("modality", ""), image.meta.get("timestamps"), path, meta)
 
@@ -139,4 +147,4 @@ def _kind_of(path: Path) -> str:
         if file_format == "dicom":
             header = dicom.read_header(path)
             return "mask" if dicom.is_segmentation(header) else dicom.kind_of(header) or "volume"
-    return "radiograph" if file_format == "picture" else "video" if file_format in CONTAINERS else "volume"
+    return "radiograph" if file_format == "bitmap" else "video" if file_format in CONTAINERS else "volume"

@@ -1,6 +1,5 @@
 """Which structures a data set's label maps hold, and which value stands for which."""
 
-import hashlib
 import logging
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -25,7 +24,7 @@ from afpe_monai.data.scan_types import MASK
 from afpe_monai.data.sources.problems import Problems, caveat
 from afpe_monai.data.sources.splits import Listed
 from afpe_monai.errors import InputError, unknown_name
-from afpe_monai.files import cache_root, read_json, write_json
+from afpe_monai.files import cache_file, cache_root, digest_of, read_json, write_json
 from afpe_monai.tables import name_key
 from afpe_monai.tasks import Task
 from afpe_monai.tasks.segmentation import BACKGROUND, MAX_STRUCTURES, UNLABELLED, Segmentation
@@ -53,7 +52,7 @@ class Contents(NamedTuple):
     is_folder: bool = False
 
     def classes(self, task: Segmentation) -> dict[int, int]:
-        return (_by_name if self.is_folder else place_values)(task, self.names)
+        return (_by_name if self.is_folder else classes_of_values)(task, self.names)
 
     def name(self, value: int) -> str:
         return self.names.get(value, str(value))
@@ -135,8 +134,8 @@ def survey(source: Path | Scan) -> Contents:
         counts = {number: sum(mask.counts.values()) for number, mask in masks.items() if mask.counts}
         names = {number: split_suffix(file.name)[0] for number, file in enumerate(files, start=1)}
         return Contents(str(source), counts, names, is_2d=False, is_folder=True)
-    name = hashlib.sha256(f"contents {__version__} {scan_digest(source)}".encode()).hexdigest()[:32]
-    if not (known := cache_root() / "label_maps" / name[:2] / f"{name}.json").is_file():
+    known = cache_file(cache_root() / "label_maps", f"{digest_of(__version__, scan_digest(source))}.json")
+    if not known.is_file():
         contents = _read_contents(source)
         write_json(known, [list(contents.counts.items()), list(contents.names.items()), contents.is_2d])
     counted, named, is_2d = read_json(known)
@@ -213,7 +212,7 @@ def find_structures(files: Sequence[Contents], unlabelled: int | None) -> Struct
     return {name: (value,) for value, name in sorted(structures.items())}
 
 
-def place_values(task: Segmentation, names: Mapping[int, str]) -> dict[int, int]:
+def classes_of_values(task: Segmentation, names: Mapping[int, str]) -> dict[int, int]:
     """From a file's values to class indices: by the file's `names` where they fit, else by value."""
     by_name = _by_name(task, names)
     indices = {value: index for index, value in enumerate(task.values, start=1)}

@@ -118,11 +118,8 @@ def stem_of(path: Path) -> str:
 
 
 def _shortened(name: str) -> str:
-    return (
-        name
-        if len(encoded := name.encode(errors="replace")) <= _MAX_NAME_BYTES
-        else (encoded[:_MAX_NAME_BYTES].decode(errors="ignore"))
-    )
+    encoded = name.encode(errors="replace")
+    return name if len(encoded) <= _MAX_NAME_BYTES else encoded[:_MAX_NAME_BYTES].decode(errors="ignore")
 
 
 def _candidates(name: str, scan: Path, folder: Path) -> Iterator[str]:

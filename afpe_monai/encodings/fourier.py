@@ -106,7 +106,7 @@ class LFPE(PositionEncoding):
 
 
 def _tie_matrix(scales: Sequence[float], tied_axes: Sequence[int]) -> Tensor:
-    """The matrix that rescaled the values of tied axes by their mean."""
+    """The matrix that replaces the values of tied axes by their mean."""
     tied = sorted(set(tied_axes))
     if not all(axis in range(len(scales)) for axis in tied):
         raise InputError(f"tied_axes {list(tied_axes)} must lie between 0 and {len(scales) - 1}.")

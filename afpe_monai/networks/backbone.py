@@ -19,13 +19,18 @@ from afpe_monai.networks.positions import patch_grid
 
 # A GPU would take more, but on a CPU larger passes leave its caches and are slower.
 PATCHES_AT_ONCE = {"cpu": 1024, "other": 32768}
+FILES = ("config.json", "preprocessor_config.json", "model.safetensors")
+MODEL_TYPES = ("dinov2", "dinov2_with_registers", "vit")
+TOLERANCE = 1e-3
+# What a name without `@revision` stands for, so that a new commit on the hub changes no default.
+PINNED = {"facebook/dinov2-small": "ed25f3a31f01632728cabb09d1542f84ab7b0056"}
 
 
 class Backbone(nn.Module):
-    """The blocks of a ViT for 2D images of one size. `hub.load_backbone` gives it its weights.
+    """The blocks of a ViT for 2D images of one size. `load_backbone` gives it its weights.
 
     Args:
-        config: What `hub.describe_backbone` returns.
+        config: What `describe_backbone` returns.
         size: Rows and columns that images are resized to, rounded up to whole patches.
         cells: The most cells on each side of the grid. A cell is the mean of two patches or more on a side.
         depths: Where features are read, as shares of the blocks. Later blocks are left out.
@@ -122,13 +127,6 @@ def find_backbone(network: nn.Module) -> Backbone | None:
 def _area_means(patches: int, cells: int) -> Tensor:
     """`(cells, patches)`: how much of each of some equal cells along an axis each patch covers."""
     return torch.eye(patches).repeat_interleave(cells, dim=0).view(cells, patches, patches).mean(dim=1)
-
-
-FILES = ("config.json", "preprocessor_config.json", "model.safetensors")
-MODEL_TYPES = ("dinov2", "dinov2_with_registers", "vit")
-TOLERANCE = 1e-3
-# What a name without `@revision` stands for, so that a new commit on the hub changes no default.
-PINNED = {"facebook/dinov2-small": "ed25f3a31f01632728cabb09d1542f84ab7b0056"}
 
 
 def can_load_backbones() -> bool:

@@ -13,6 +13,10 @@ from afpe_monai.errors import InputError, is_out_of_memory
 from afpe_monai.networks.backbone import find_backbone
 from afpe_monai.networks.positions import Positions
 
+GEOMETRY = ("spacing", "size", "origin")
+HEAD_NAMES = ("head", "classifier", "fc")
+_NUMBERING_HOOKS = threading.Lock()  # torch counts its hooks without one
+
 
 class Output(NamedTuple):
     """What `Network.predict` returns.
@@ -73,7 +77,7 @@ class Network(nn.Module):
 
 
 class Tokens(NamedTuple):
-    """What a tokenizer gives the encoder, and the encoder gives back.
+    """What a tokenizer gives the encoder.
 
     Attributes:
         features: `(batch, tokens, width)`.
@@ -89,11 +93,6 @@ class Tokens(NamedTuple):
 def find_positions(network: nn.Module) -> Positions | None:
     """The part of any network that encodes positions, if it has one of ours."""
     return next((part for part in network.modules() if isinstance(part, Positions)), None)
-
-
-GEOMETRY = ("spacing", "size", "origin")
-HEAD_NAMES = ("head", "classifier", "fc")
-_NUMBERING_HOOKS = threading.Lock()  # torch counts its hooks without one
 
 
 def adapt(module: nn.Module) -> Network:

@@ -24,6 +24,11 @@ from afpe_monai.errors import InputError, unknown_name
 
 # Attention's time grows with the square: at this count, it is 4,096 times that of the paper's largest input.
 MAX_TOKENS = 2**18
+COORDINATES = ("normalized", "physical")
+TIME_AXIS = "time"
+DEFAULT_AXES = {1: ("x",), 2: ("row", "column"), 3: ("x", "y", "z"), 4: (TIME_AXIS, "x", "y", "z")}
+FRAME_BYTES = 128
+Module = TypeVar("Module", bound=nn.Module)
 
 
 def per_axis(name: str, value: Sequence[int] | int, axes: int) -> list[int]:
@@ -84,15 +89,9 @@ def random_subset(
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """Keep `count` random patches of each image, taking padding only when the image runs out."""
     priority = torch.rand(patches.shape[:2], device=patches.device)
-    chosen = (priority if valid is None else priority + valid).topk(count, dim=1, sorted=False).indices
+    kept = (priority if valid is None else priority + valid).topk(count, dim=1, sorted=False).indices
     images = torch.arange(patches.shape[0], device=patches.device).unsqueeze(1)
-    return patches[images, chosen], indices[0][chosen], None if valid is None else valid[images, chosen]
-
-
-COORDINATES = ("normalized", "physical")
-TIME_AXIS = "time"
-DEFAULT_AXES = {1: ("x",), 2: ("row", "column"), 3: ("x", "y", "z"), 4: (TIME_AXIS, "x", "y", "z")}
-FRAME_BYTES = 128
+    return patches[images, kept], indices[0][kept], None if valid is None else valid[images, kept]
 
 
 class Positions(nn.Module):
@@ -202,9 +201,6 @@ def check_spacing(spacing: Tensor, axes: int) -> None:
     may_wait = spacing.is_cpu or not torch.is_grad_enabled()  # reading a GPU's would stall each training step
     if spacing.shape[-1:] != (axes,) or (may_wait and not (spacing.isfinite() & (spacing > 0)).all()):
         raise InputError(f"Spacing must be {axes} positive numbers per image; got {spacing.tolist()}.")
-
-
-Module = TypeVar("Module", bound=nn.Module)
 
 
 def use_encoding(

@@ -24,7 +24,7 @@ class AFPESliceViT(Encoder):
     The arguments that are not listed are `AFPEViT`'s.
 
     Args:
-        backbone: What `afpe_monai.workflow.describe_backbone` returns. Building loads no weights.
+        backbone: What `afpe_monai.networks.backbone.describe_backbone` returns. Building loads no weights.
         img_size: Voxels along each axis. The backbone sees each slice at this size, in whole patches.
         train_blocks: How many of the backbone's last blocks learn.
         depths: Where in the backbone features are read, as shares of its blocks.

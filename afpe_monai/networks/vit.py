@@ -102,43 +102,26 @@ class Encoder(Network):
     ) -> tuple[Tensor, Tensor]:
         """The class token's features, and its attention in the last block `(batch, heads, patches)`."""
         sequence, valid = self.embed(image, spacing, size, origin)
-        features, attention = self.last_block.first_token(self._mix(sequence, valid), valid)
+        for block in self.blocks:
+            sequence = block(sequence, valid)
+        features, attention = self.last_block.first_token(sequence, valid)
         return self.norm(features), attention[..., 1:]
 
     def forward_head(self, encoded: tuple[Tensor, Tensor]) -> Tensor:
         """The logits for what `forward_features` returns."""
         return self.head(encoded[0])
 
-    def forward_tokens(
-        self,
-        image: Tensor,
-        spacing: Tensor | None = None,
-        size: Tensor | None = None,
-        origin: Tensor | None = None,
-    ) -> Tokens:
-        """The features of every patch after the last block, with its coordinates."""
-        tokens = self.tokenize(image, spacing, size, origin)
-        sequence, valid = self._sequence(tokens)
-        return tokens._replace(features=self.norm(self.last_block(self._mix(sequence, valid), valid))[:, 1:])
-
     def embed(
         self, image: Tensor, spacing: Tensor | None, size: Tensor | None, origin: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
         """The class token and the patch tokens, and with `size` which of them are more than padding."""
-        return self._sequence(self.tokenize(image, spacing, size, origin))
-
-    def _sequence(self, tokens: Tokens) -> tuple[Tensor, Tensor | None]:
+        tokens = self.tokenize(image, spacing, size, origin)
         sequence, valid = tokens.features + self.positions(tokens.coordinates), tokens.valid
         sequence = torch.cat([self.cls_token.expand(sequence.shape[0], -1, -1), sequence], dim=1)
         sequence = self.dropout(sequence.to(self.cls_token.dtype))
         if valid is not None:
             valid = torch.cat([torch.ones_like(valid[:, :1]), valid], dim=1)
         return sequence, valid
-
-    def _mix(self, sequence: Tensor, valid: Tensor | None) -> Tensor:
-        for block in self.blocks:
-            sequence = block(sequence, valid)
-        return sequence
 
 
 class AFPEViT(Encoder):

@@ -1,4 +1,4 @@
-"""What every task answers."""
+"""What every task answers, and the weighted scorers that their metrics are built from."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -14,6 +14,9 @@ from afpe_monai.tables import name_key
 
 # Takes weights of shape (cases, resamples) and gives each metric's value in each resample.
 Scorer = Callable[[np.ndarray], dict[str, np.ndarray]]
+Direction = Literal["higher", "lower"]
+# Of all tasks, because a study or a search stores only its metric's name.
+_DIRECTIONS: dict[str, Direction] = {}
 
 
 def ranking_scorer(predicted: np.ndarray, true: np.ndarray) -> Scorer:
@@ -75,12 +78,6 @@ def mean_scorer(values: Mapping[str, np.ndarray]) -> Scorer:
 
 def divide(numerator: np.ndarray, denominator: np.ndarray) -> np.ndarray:
     return numerator / np.where(denominator > 0, denominator, np.nan)
-
-
-Direction = Literal["higher", "lower"]
-
-# Of all tasks, because a study or a search stores only its metric's name.
-_DIRECTIONS: dict[str, Direction] = {}
 
 
 @dataclass(frozen=True)
@@ -149,7 +146,7 @@ class Task(ABC):
 
     def varies(self, targets: np.ndarray) -> np.ndarray:
         """Which outputs have targets that something can be learned from, or scored on."""
-        return varying_outputs(targets)
+        return np.array([len(np.unique(column[~np.isnan(column)])) > 1 for column in targets.T], dtype=bool)
 
     @abstractmethod
     def losses(self, output: Tensor, target: Tensor) -> Tensor:
@@ -243,8 +240,3 @@ def higher_is_better(metric: str) -> bool:
     if family not in _DIRECTIONS:
         raise unknown_name("metric", metric, _DIRECTIONS)
     return _DIRECTIONS[family] == "higher"
-
-
-def varying_outputs(targets: np.ndarray) -> np.ndarray:
-    """Which outputs have two different known values, without which nothing can be learned or ranked."""
-    return np.array([len(np.unique(column[~np.isnan(column)])) > 1 for column in targets.T], dtype=bool)

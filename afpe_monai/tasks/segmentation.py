@@ -10,7 +10,7 @@ from torch import Tensor
 
 from afpe_monai.tasks.base import Direction, Scorer, Task, mean_scorer
 
-# Inside the workflow a label map holds 0 for background, each structure's place from 1, and this.
+# Inside the workflow a label map holds 0 for background, each structure's class index from 1, and this.
 UNLABELLED = 255
 MAX_STRUCTURES = UNLABELLED - 1
 BACKGROUND = "background"

@@ -1,12 +1,10 @@
 """The tasks whose targets stand in a table: classes, findings and measurements."""
 
 import math
-from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
 import numpy as np
-from scipy import special
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -15,6 +13,8 @@ from afpe_monai.tables import name_key
 from afpe_monai.tasks.base import Direction, Scorer, Task, divide, error_scorer, ranking_scorer
 
 DESCRIBED_CLASSES = 3
+CASES_PER_QUANTILE = 20
+MAX_QUANTILES = 10
 
 
 class Classification(Task):
@@ -28,10 +28,6 @@ class Classification(Task):
         positive, keys = targets == 1, list(map(name_key, self.outputs))
         order = np.lexsort((keys, positive.sum(axis=0)))
         return [keys[order[row.argmax()]] if row.any() else "" for row in positive[:, order]]
-
-    @abstractmethod
-    def tempered(self, probabilities: np.ndarray, temperature: float) -> np.ndarray:
-        """What the probabilities become when their logits are divided by `temperature`."""
 
     def class_weights(self, stated: str | Sequence[float], targets: np.ndarray) -> np.ndarray:
         if isinstance(stated, str):
@@ -75,9 +71,6 @@ class Multiclass(Classification):
     def activate(self, output: Tensor) -> Tensor:
         return output.softmax(dim=-1)
 
-    def tempered(self, probabilities: np.ndarray, temperature: float) -> np.ndarray:
-        return special.softmax(np.log(probabilities.clip(1e-300)) / temperature, axis=-1)
-
     def scorer(
         self, predicted: np.ndarray, true: np.ndarray, left_out: Sequence[str] = (), **measures: np.ndarray
     ) -> Scorer:
@@ -106,9 +99,6 @@ class Multilabel(Classification):
     def activate(self, output: Tensor) -> Tensor:
         return output.sigmoid()
 
-    def tempered(self, probabilities: np.ndarray, temperature: float) -> np.ndarray:
-        return special.expit(special.logit(probabilities.clip(1e-300, 1 - 1e-16)) / temperature)
-
     def start_head(self, head: nn.Linear, targets: Tensor, match_targets: bool) -> None:
         if match_targets:
             head.bias.copy_(targets.nanmean(dim=0).nan_to_num(0.01).logit(eps=1e-3))
@@ -118,10 +108,6 @@ class Multilabel(Classification):
 
     def chance(self, true: np.ndarray) -> dict[str, float]:
         return {"auprc": float(np.nanmean(true, axis=0).mean()) if true.size else np.nan}
-
-
-CASES_PER_QUANTILE = 20
-MAX_QUANTILES = 10
 
 
 class Regression(Task):

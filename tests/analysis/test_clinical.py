@@ -34,7 +34,11 @@ def overconfident(task, count, factor):
 
 
 def at(predictions):
-    return lambda t: replace(predictions, predicted=predictions.task.tempered(predictions.predicted, t))
+    """The predictions as they would be with their logits divided by a temperature."""
+    if isinstance(predictions.task, Multiclass):
+        logits = np.log(predictions.predicted.clip(1e-300))
+        return lambda t: replace(predictions, predicted=special.softmax(logits / t, axis=1))
+    return lambda t: replace(predictions, predicted=special.expit(special.logit(predictions.predicted) / t))
 
 
 def evaluated(predictions, folder, **options):

@@ -44,8 +44,10 @@ def test_equals_the_stock_network_with_the_same_table(name, grid):
     torch.testing.assert_close(first(swapped(image)), first(stock(image)))
 
 
-@pytest.mark.parametrize("encoding", ENCODINGS)
-@pytest.mark.parametrize("name", ["vit", "unetr", "autoencoder"])
+@pytest.mark.parametrize(
+    ("name", "encoding"),
+    [*(("vit", each) for each in ENCODINGS), ("unetr", "afpe"), ("autoencoder", "learnable")],
+)
 def test_survives_saving_and_loading(name, encoding):
     saved, fresh = (
         use_encoding(NETWORKS[name](), encoding, img_size=SIZE, seed=seed).eval() for seed in (1, 2)

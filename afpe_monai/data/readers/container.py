@@ -58,9 +58,7 @@ def read_stream(file: BinaryIO, file_format: str, name: Path) -> Video:
     # Frames leave the decoder in display order, but from an AVI they carry the times of decoding order.
     timestamps = np.sort(np.array(times, dtype=np.float64))
     if rate and file_format in ("mpeg", "mpegvideo") and not (np.diff(timestamps) > 0).all():
-        timestamps = np.arange(len(frames)) / float(
-            rate
-        )  # MPEG has a fixed rate, and stamps only some frames.
+        timestamps = np.arange(len(frames)) / float(rate)  # MPEG's rate is fixed, and few frames are stamped.
     shape = (len(frames), *frames[0].shape)
     source = SourceGrid.reoriented([shape[axis] for axis, _ in ornt], ornt)
     is_timed = (np.diff(timestamps) > 0).all()

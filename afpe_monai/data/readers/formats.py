@@ -44,7 +44,7 @@ _SUPPORTED: dict[Kind, str] = {
 # The first match wins. DICOM's preamble may itself be a TIFF header, so it comes first.
 _SIGNATURES = {
     "dicom": rb".{128}DICM",
-    "picture": rb"\x89PNG|\xff\xd8\xff|II[*+]\0|MM\0[*+]|RIFF.{4}WEBP|BM.{4}\0{4}",
+    "bitmap": rb"\x89PNG|\xff\xd8\xff|II[*+]\0|MM\0[*+]|RIFF.{4}WEBP|BM.{4}\0{4}",
     "nifti": rb".{344}n\+1\0|.{4}n\+2\0",
     "pair": rb"\x5c\x01\0\0|\0\0\x01\x5c(?!ftyp|moov|mdat|wide|free)|.{4}ni2\0",
     "mgh": rb"\0\0\0\x01\0",

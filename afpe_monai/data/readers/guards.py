@@ -5,7 +5,7 @@ import math
 import threading
 import warnings
 import zlib
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import BinaryIO
@@ -24,7 +24,7 @@ MAX_VIDEO_PIXELS = 2 * 1024**3
 MAX_INFLATED_BYTES = 1024**3
 MAX_PADDING = 2**26
 _NAMED_FILES = 3
-_given: set[tuple[str, Hashable]] = set()
+_given: set[str] = set()
 
 
 class _Quiet:
@@ -147,10 +147,10 @@ def check_real(dtype: np.dtype) -> None:
         raise InputError(f"its values are of type {dtype}, not real numbers. Save one number per voxel.")
 
 
-def warn_once(message: str, *values: object, scope: Hashable = None) -> None:
-    """Log `message`, unless this process has done so for `scope` already, with whatever values."""
-    if (message, scope) not in _given:
-        _given.add((message, scope))
+def warn_once(message: str, *values: object) -> None:
+    """Log `message`, unless this process has done so already, with whatever values."""
+    if message not in _given:
+        _given.add(message)
         logger.warning(message, *values)
 
 

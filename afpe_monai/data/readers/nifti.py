@@ -10,16 +10,8 @@ from nibabel import Nifti1Header, Nifti2Header, Spm2AnalyzeHeader
 from nibabel.affines import voxel_sizes
 from nibabel.freesurfer.mghformat import DATA_OFFSET, MGHHeader, header_dtype
 
+from afpe_monai.data.readers import guards
 from afpe_monai.data.readers.formats import data_file, open_unzipped, read_start
-from afpe_monai.data.readers.guards import (
-    MAX_PADDING,
-    check_real,
-    check_video_size,
-    check_volume_size,
-    damaged,
-    format_shape,
-    warn_once,
-)
 from afpe_monai.data.readers.pixels import check_finite
 from afpe_monai.data.readers.stored import StoredVolume, is_identity, warn_of_assumed_axes
 from afpe_monai.errors import InputError
@@ -47,10 +39,8 @@ def read_nifti(path: Path, file_format: str) -> StoredVolume:
     else:
         least = getattr(header, "single_vox_offset", Nifti1Header.single_vox_offset)
         channels = read_voxels(path, header, max(float(header["vox_offset"]), least))
-    geometry = (
-        _geometry(header, path) if isinstance(header, Nifti1Header) else _analyze_geometry(header, path)
-    )
-    return StoredVolume(channels, *geometry)
+    geometry: Any = _geometry if isinstance(header, Nifti1Header) else _analyze_geometry
+    return StoredVolume(channels, *geometry(header, path))
 
 
 def _pixdim(header: Nifti1Header | Spm2AnalyzeHeader) -> tuple[np.ndarray, bool]:
@@ -71,11 +61,8 @@ def _geometry(header: Nifti1Header, path: Path) -> tuple[np.ndarray, bool]:
     qform, sform = _qform(header, pixdim), _sform(header)
     if sform is not None:
         conflicts = has_pixdim and not np.allclose(voxel_sizes(sform), pixdim, rtol=1e-3, atol=0)
-        if (
-            qform is not None
-            and has_pixdim
-            and (is_identity(sform) or (conflicts and _has_unit_steps(sform)))
-        ):
+        is_placeholder = is_identity(sform) or (conflicts and _has_unit_steps(sform))
+        if qform is not None and has_pixdim and is_placeholder:
             sform = qform
         elif conflicts:
             sform = _settle_spacing(sform, pixdim, path)
@@ -99,7 +86,7 @@ def _settle_spacing(sform: np.ndarray, pixdim: np.ndarray, path: Path) -> np.nda
     """An sform of unit steps is a writer's placeholder. Any other wins over pixdim."""
     stated, steps = (" x ".join(f"{size:.5g}" for size in sizes) for sizes in (pixdim, voxel_sizes(sform)))
     if _has_unit_steps(sform):
-        warn_once(
+        guards.warn_once(
             "%s: its sform has steps of 1, so pixdim (%s) is used, as for every file like it.", path, stated
         )
         return sform * [*pixdim, 1]
@@ -111,10 +98,8 @@ def _settle_spacing(sform: np.ndarray, pixdim: np.ndarray, path: Path) -> np.nda
 
 def _sform(header: Nifti1Header) -> np.ndarray | None:
     sform = header.get_sform()
-    usable = (
-        header["sform_code"] > 0 and np.isfinite(sform).all() and np.linalg.matrix_rank(sform[:3, :3]) == 3
-    )
-    return sform if usable else None
+    is_stated = header["sform_code"] > 0 and np.isfinite(sform).all()
+    return sform if is_stated and np.linalg.matrix_rank(sform[:3, :3]) == 3 else None
 
 
 def _qform(header: Nifti1Header, spacing: np.ndarray) -> np.ndarray | None:
@@ -148,14 +133,14 @@ def read_planes(path: Path, kind: str) -> tuple[np.ndarray, tuple[float, float] 
     """
     header = read_header(path)
     if plane_kind(header) != kind:
-        shape = format_shape(header.get_data_shape())
+        shape = guards.format_shape(header.get_data_shape())
         needed = (
             "a video (x, y, time) with no slice distance or position" if kind == "video" else "a 2D image"
         )
         raise InputError(f"this NIfTI file ({shape}) is not {needed}. Use a bundle that reads a volume.")
     columns, rows, *further = map(int, header.get_data_shape())
-    check_video_size(math.prod(further), rows, columns)
-    check_real(header.get_data_dtype())
+    guards.check_video_size(math.prod(further), rows, columns)
+    guards.check_real(header.get_data_dtype())
     offset = max(float(header["vox_offset"]), header.single_vox_offset)
     values = read_voxels(path, header, offset, may_be_flat=True)[0].T
     check_finite(values)
@@ -191,17 +176,19 @@ def read_voxels(path: Path, header: Any, offset: float, may_be_flat: bool = Fals
     if may_be_flat:
         shape = (*shape[:2], math.prod(shape[2:]))
     if len(shape) < 3:
-        raise InputError(f"it holds a flat image of {format_shape(shape)}, where a 3D volume is needed.")
+        raise InputError(
+            f"it holds a flat image of {guards.format_shape(shape)}, where a 3D volume is needed."
+        )
     if not 0 <= offset < 2**32 or not dtype.itemsize:
-        raise damaged("its header does not say where its voxels are, or of what type")
-    check_volume_size(shape[:3], math.prod(shape[3:]))
+        raise guards.damaged("its header does not say where its voxels are, or of what type")
+    guards.check_volume_size(shape[:3], math.prod(shape[3:]))
     size = math.prod(shape) * dtype.itemsize
     with open_unzipped(path) as stream:
         stream.seek(int(offset))
         content = stream.read(size)
         if len(content) < size:
-            raise damaged(f"{len(content):,} of {size:,} bytes of voxels")
-        stream.read(MAX_PADDING)  # gzip compares its checksum on reaching the end.
+            raise guards.damaged(f"{len(content):,} of {size:,} bytes of voxels")
+        stream.read(guards.MAX_PADDING)  # gzip compares its checksum on reaching the end.
     values = np.moveaxis(np.frombuffer(content, dtype).reshape((*shape[:3], -1), order="F"), -1, 0)
     slope, intercept = header.get_slope_inter()
     if slope is not None and (slope, intercept or 0) != (1, 0) and dtype.kind in "iuf":

@@ -19,7 +19,7 @@ from afpe_monai.data.readers.guards import check_real, check_volume_size, damage
 from afpe_monai.data.readers.itk_files import read_itk
 from afpe_monai.data.readers.nifti import read_mgh, read_nifti
 from afpe_monai.data.readers.pixels import check_finite
-from afpe_monai.data.readers.stored import SourceGrid, StoredVolume, is_identity
+from afpe_monai.data.readers.stored import LPS_TO_RAS, SourceGrid, StoredVolume, is_identity
 from afpe_monai.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -40,36 +40,31 @@ class Oriented(NamedTuple):
 
 
 def read_stored(path: Path, holds_labels: bool, acquisition: int | None = None) -> StoredVolume:
-    if acquisition is not None:
+    if acquisition is not None or path.is_dir():
         return read_series(path, holds_labels, acquisition)
-    if path.is_dir():
-        return read_series(path, holds_labels)
     path = header_for(path)
     match file_format := detect_format(path):
         case "dicom":
             if holds_labels and dicom.is_segmentation(header := dicom.read_header(path)):
                 return (read_seg if dicom.modality(header) == "SEG" else read_rtstruct)(path, header)
             return read_series(path, holds_labels)
-        case "nifti" | "pair" if file_format == "nifti" or not path.name.lower().endswith(
-            (".nii", ".nii.gz")
-        ):
+        case "pair" if path.name.lower().endswith((".nii", ".nii.gz")):
+            pass  # A single file that has lost its signature.
+        case "nifti" | "pair":
             return read_nifti(path, file_format)
         case "nrrd" | "metaimage":
             return read_itk(path, file_format)
         case "mgh":
             return read_mgh(path)
         case "npy" | "npz":
-            return from_array(read_npy(path) if file_format == "npy" else read_npz(path), None)
+            return from_array(read_npy(path) if file_format == "npy" else read_npz(path))
     raise unsupported("volume")
 
 
-def from_array(array: np.ndarray, spacing: Sequence[float] | None) -> StoredVolume:
-    values = np.asarray(array)
-    values = values.reshape(1, *volume_shape(values.shape))
-    if spacing is not None and not (len(spacing) == 3 and all(0 < size < np.inf for size in spacing)):
-        raise InputError(f"the spacing must be three positive numbers of millimetres, not {spacing}.")
-    x, y, z = (1, 1, 1) if spacing is None else spacing
-    return StoredVolume(values, np.diag([-x, -y, z, 1.0]), spacing is not None, from_array=True)
+def from_array(array: np.ndarray) -> StoredVolume:
+    """An array states no geometry, so it gets steps of 1 in LPS order."""
+    values = array.reshape(1, *volume_shape(array.shape))
+    return StoredVolume(values, LPS_TO_RAS.copy(), has_spacing=False, from_array=True)
 
 
 def as_volume(stored: StoredVolume, name: Path | str) -> Oriented:
@@ -93,10 +88,8 @@ def as_mask(stored: StoredVolume) -> Oriented:
 
 def _in_lps_order(stored: StoredVolume) -> tuple[np.ndarray, SourceGrid]:
     check_real(stored.channels.dtype)
-    if (
-        not np.isfinite(stored.affine).all()
-        or np.isnan(axes := orientations.io_orientation(stored.affine)).any()
-    ):
+    affine = stored.affine
+    if not np.isfinite(affine).all() or np.isnan(axes := orientations.io_orientation(affine)).any():
         raise damaged("its axes do not span a volume")
     ornt = orientations.ornt_transform(axes, _LPS)
     values = orientations.apply_orientation(np.moveaxis(stored.channels, 0, -1), ornt)

@@ -1,6 +1,7 @@
 """From the files and folders that a user names to a list of inputs."""
 
 import logging
+import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -8,18 +9,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from afpe_monai.data.readers import dicom, nifti
+from afpe_monai.data.readers import dicom, formats, nifti
 from afpe_monai.data.readers.dicom.series import Member, SeriesKey, is_derived_still, member_of, series_keys
-from afpe_monai.data.readers.formats import (
-    Kind,
-    data_file,
-    detect_format,
-    header_for,
-    kind_by_name,
-    looks_like_dicom,
-    read_start,
-    walk,
-)
 from afpe_monai.data.readers.guards import name_a_few, reading
 from afpe_monai.errors import InputError, unknown_name
 
@@ -62,7 +53,7 @@ class _Finding(NamedTuple):
     member: Member | None = None
 
 
-def find_inputs(paths: Paths, kind: Kind | Literal["mask", "image"]) -> list[Path]:
+def find_inputs(paths: Paths, kind: formats.Kind | Literal["mask", "image"]) -> list[Path]:
     """List each input once, spelt as in `paths`: the files named, and those of `kind` below the folders.
 
     A DICOM series is one input. Files that are missing or damaged are listed, for a reader to report.
@@ -76,19 +67,19 @@ def find_inputs(paths: Paths, kind: Kind | Literal["mask", "image"]) -> list[Pat
     skipped: dict[Path, str] = {}
     beside: dict[Path, dict[Path, _Finding]] = {}
     for path in as_paths(paths):
-        if _is_folder(path):
-            for files in walk(path):
+        if os.path.isdir(path):  # noqa: PTH112 - `Path.is_dir` raises below a folder that is closed to us.
+            for files in formats.walk(path):
                 findings = _inspect_folder(files, wanted)
                 skipped |= {file: found.kind for file, found in findings.items() if found.kind not in wanted}
                 for identity, found in _inputs_among(findings, wanted):
                     inputs.setdefault(identity, found)
         else:
             series = None
-            if "volume" in wanted and looks_like_dicom(path):
+            if "volume" in wanted and formats.looks_like_dicom(path):
                 if path.parent not in beside:
-                    beside[path.parent] = _inspect_folder(next(walk(path.parent), []), wanted)
+                    beside[path.parent] = _inspect_folder(next(formats.walk(path.parent), []), wanted)
                 series = beside[path.parent].get(path, _Finding("")).series
-            inputs.setdefault(series or header_for(path).absolute(), path)
+            inputs.setdefault(series or formats.header_for(path).absolute(), path)
     _warn_of_split_series(inputs)
     _warn_of_skipped({file: reason for file, reason in skipped.items() if file.absolute() not in inputs})
     return list(inputs.values())
@@ -114,13 +105,6 @@ def _warn_of_split_series(inputs: dict[SeriesKey | Path, Path]) -> None:
             )
 
 
-def _is_folder(path: Path) -> bool:
-    try:
-        return path.is_dir()
-    except OSError:
-        return False
-
-
 def _inspect(file: Path) -> _Finding:
     try:
         with reading(file):
@@ -144,9 +128,9 @@ def _inspect_folder(files: list[Path], wanted: set[str]) -> dict[Path, _Finding]
         name = file.name.lower()
         if file in data_files:
             continue
-        if looks_like_dicom(file):
+        if formats.looks_like_dicom(file):
             findings[file] = _inspect(file)
-        elif kind := kind_by_name(file):
+        elif kind := formats.kind_by_name(file):
             findings[file] = _Finding(_kind_of_file(file, kind, wanted))
         elif _UNSUPPORTED.search(name):
             findings[file] = _Finding(_NOT_READ)
@@ -159,20 +143,19 @@ def _inspect_folder(files: list[Path], wanted: set[str]) -> dict[Path, _Finding]
     }
 
 
-def _kind_of_file(file: Path, by_name: Kind, wanted: set[str]) -> str:
+def _kind_of_file(file: Path, by_name: formats.Kind, wanted: set[str]) -> str:
     name = file.name.lower()
     if name.endswith((".seg.nrrd", ".seg.nhdr")):
         return "mask"
     if is_own_label_map(file):
         return "mask" if by_name == "volume" else _OUTPUT
-    if name.endswith(COMPANIONS) and is_own_label_map(
-        file.with_name(f"{file.name.rsplit('.', 2)[0]}.nii.gz")
-    ):
+    stem = file.name.rsplit(".", 2)[0]
+    if name.endswith(COMPANIONS) and is_own_label_map(file.with_name(f"{stem}.nii.gz")):
         return _OUTPUT
     if name.endswith((".nii", ".nii.gz")):
         with suppress(InputError), reading(file):
             header = nifti.read_header(file)
-            if detect_format(file) == "nifti" and ("volume" not in wanted or header["dim"][0] == 2):
+            if formats.detect_format(file) == "nifti" and ("volume" not in wanted or header["dim"][0] == 2):
                 return nifti.plane_kind(header) or by_name
     return by_name
 
@@ -180,10 +163,10 @@ def _kind_of_file(file: Path, by_name: Kind, wanted: set[str]) -> str:
 def is_own_label_map(file: Path) -> bool:
     """Whether its header names afpe-monai as its writer."""
     with suppress(InputError), reading(file):
-        if file.name.endswith(".nii.gz") and detect_format(file) == "nifti":
+        if file.name.endswith(".nii.gz") and formats.detect_format(file) == "nifti":
             return nifti.read_header(file)["descrip"].item().startswith(SOFTWARE.encode())
-        if file.suffix == ".png" and detect_format(file) == "picture":
-            return f"tEXtSoftware\0{SOFTWARE}".encode() in read_start(file, 128)
+        if file.suffix == ".png" and formats.detect_format(file) == "bitmap":
+            return f"tEXtSoftware\0{SOFTWARE}".encode() in formats.read_start(file, 128)
     return False
 
 
@@ -191,7 +174,7 @@ def _data_files(files: list[Path]) -> Iterator[Path]:
     for file in files:
         if file.name.lower().endswith(_DETACHED_HEADERS):
             with suppress(InputError), reading(file):
-                if data := data_file(file, detect_format(file)):
+                if data := formats.data_file(file, formats.detect_format(file)):
                     yield data
 
 
@@ -202,7 +185,5 @@ def _inputs_among(
     all_series = {found.series for found in findings.values() if found.series}
     for file, found in findings.items():
         if found.kind in wanted:
-            yield (
-                found.series or file.absolute(),
-                file.parent if found.series and len(all_series) == 1 else file,
-            )
+            is_whole_folder = found.series and len(all_series) == 1
+            yield found.series or file.absolute(), file.parent if is_whole_folder else file

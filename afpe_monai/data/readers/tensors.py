@@ -1,6 +1,5 @@
 """The readers of volumes, label maps, 2D images and videos, which return `MetaTensor`s."""
 
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,7 @@ from afpe_monai.data.readers.container import CONTAINERS, read_container
 from afpe_monai.data.readers.dicom.planar import read_cine, read_still
 from afpe_monai.data.readers.formats import detect_format, unsupported
 from afpe_monai.data.readers.guards import reading, warn_once
-from afpe_monai.data.readers.oriented import Oriented, as_mask, as_volume, from_array, read_stored, to_labels
+from afpe_monai.data.readers.oriented import Oriented, as_mask, as_volume, read_stored, to_labels
 from afpe_monai.data.readers.pixels import EXIF_ORIENTATIONS, open_image, read_grey, to_grey_levels
 from afpe_monai.data.readers.stored import SourceGrid
 from afpe_monai.errors import InputError
@@ -46,18 +45,6 @@ def read_mask(path: Path) -> MetaTensor:
         return _wrap(as_mask(read_stored(path, holds_labels=True)), path)
 
 
-def volume_from_array(array: np.ndarray, name: str, spacing: Sequence[float] | None = None) -> MetaTensor:
-    """What `read_volume` gives, for a copy of an array in LPS order with `spacing` in millimetres."""
-    with reading(name):
-        return _wrap(as_volume(from_array(array, spacing), name), name)
-
-
-def mask_from_array(array: np.ndarray, name: str, spacing: Sequence[float] | None = None) -> MetaTensor:
-    """What `read_mask` gives, for a copy of an array in LPS order with `spacing` in millimetres."""
-    with reading(name):
-        return _wrap(as_mask(from_array(array, spacing)), name)
-
-
 def _wrap(volume: Oriented, name: Path | str) -> MetaTensor:
     return as_image(volume.values, volume.affine, name, volume.source, **volume.meta)
 
@@ -69,7 +56,7 @@ def read_radiograph(path: Path) -> MetaTensor:
         file_format = detect_format(path)
         if file_format == "dicom":
             values, ornt, spacing = read_still(path)
-        elif file_format == "picture":
+        elif file_format == "bitmap":
             (values, ornt), spacing = read_grey(path), None
         elif file_format == "nifti":
             frames, spacing = nifti.read_planes(path, "radiograph")
@@ -99,7 +86,7 @@ def read_video(path: Path) -> MetaTensor:
                     "%s: it states no timing, so 50 frames a second are assumed, as for all like it.", path
                 )
             timestamps, has_timing = np.arange(len(frames)) * (interval or 1 / 50), interval is not None
-        elif file_format == "picture":
+        elif file_format == "bitmap":
             raise InputError("it is a still picture, not a video.")
         else:
             raise unsupported("video")
@@ -130,7 +117,7 @@ def is_2d_image(path: Path) -> bool:
     """Whether it is an image file, or a NIfTI file of two axes."""
     with reading(path):
         file_format = None if path.is_dir() else detect_format(path)
-        return file_format == "picture" or (file_format == "nifti" and nifti.read_header(path)["dim"][0] == 2)
+        return file_format == "bitmap" or (file_format == "nifti" and nifti.read_header(path)["dim"][0] == 2)
 
 
 def read_label_image(path: Path) -> np.ndarray:

@@ -10,14 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 
 from afpe_monai.data.cases import Case
-from afpe_monai.data.readers.formats import (
-    is_scan_name,
-    looks_like_dicom,
-    mask_files,
-    portable,
-    split_suffix,
-    walk,
-)
+from afpe_monai.data.readers import formats
 from afpe_monai.data.sources.decathlon import listed_images, read_decathlon
 from afpe_monai.data.sources.patients import BY_CASE, BY_FOLDER, CASE_COLUMN, PATIENT_COLUMNS
 from afpe_monai.errors import InputError
@@ -94,7 +87,7 @@ def open_manifest(
         roles = {role: column for role, column in roles.items() if role not in ("mask", "label")}
         roles["segmentation"] = _segmentation_column(table, images)
     elif label := _find_first(table, ["label"], {*taken, *images}):
-        if any(is_scan_name(row[label]) for row in table.rows):
+        if any(formats.is_scan_name(row[label]) for row in table.rows):
             roles.setdefault("mask", label)
         elif label_is_value:
             roles.setdefault("label", label)
@@ -194,8 +187,10 @@ def names_label_maps(path: Path, targets: Sequence[str] = ()) -> bool:
 
 def _names_scans(table: Table, column: str) -> bool:
     """Whether most of a column's cells are the names of scans, or of DICOM files or folders."""
-    names = [portable(row[column]) for row in table.rows if not is_missing(row[column])][:_SAMPLE_ROWS]
-    if sum(map(is_scan_name, names)) > len(names) / 2:
+    names = [formats.portable(row[column]) for row in table.rows if not is_missing(row[column])][
+        :_SAMPLE_ROWS
+    ]
+    if sum(map(formats.is_scan_name, names)) > len(names) / 2:
         return True
     # Scans are often sorted into a folder for each class or patient, whose name is then no scan's.
     if not any("/" in name for name in names) and (
@@ -203,7 +198,7 @@ def _names_scans(table: Table, column: str) -> bool:
     ):
         return False
     paths = filter(None, (find_as_listed(table.path.parent, name) for name in names))
-    return sum(is_dicom(path) or bool(mask_files(path)) for path in paths) > len(names) / 2
+    return sum(is_dicom(path) or bool(formats.mask_files(path)) for path in paths) > len(names) / 2
 
 
 def _warn_of_unused(table: Table, images: list[str], scans: list[str], *, stated: bool) -> None:
@@ -222,7 +217,7 @@ def _channels_setting(columns: Sequence[str]) -> str:
 def is_dicom(path: Path) -> bool:
     """Whether `path` is a DICOM file, or a folder with some."""
     with suppress(OSError):
-        return any(map(looks_like_dicom, path.iterdir() if path.is_dir() else [path]))
+        return any(map(formats.looks_like_dicom, path.iterdir() if path.is_dir() else [path]))
     return False
 
 
@@ -245,7 +240,7 @@ class Files:
 
     def __init__(self, table: Table, column: str, *, search: bool) -> None:
         self._table, self._column, self._folder = table, column, table.path.parent.resolve()
-        names = {portable(row[column]) for row in table.rows} - {""}
+        names = {formats.portable(row[column]) for row in table.rows} - {""}
         self._found = {name: [path] for name in names if (path := find_as_listed(self._folder, name))}
         if search and names and not self._found:
             self._found = _without_own_folder(self._folder, names) or _search(self._folder, names)
@@ -261,13 +256,13 @@ class Files:
         path, where = self.listed(row), self._table.where(row)
         if not row[self._column]:
             raise InputError(f"{where}: {self._column} is empty. Fill it in or remove the row.")
-        if portable(row[self._column]) not in self._found:
+        if formats.portable(row[self._column]) not in self._found:
             raise InputError(f"{where}: cannot find the {self._column} {path}. Correct the path.")
         return path
 
     def listed(self, row: Row) -> Path:
         """The row's file, or else a path that does not exist, for a reader to report."""
-        name, where = portable(row[self._column]), self._table.where(row)
+        name, where = formats.portable(row[self._column]), self._table.where(row)
         first, *others = self._found.get(name) or [self._folder / (name or f"({where}: no {self._column})")]
         if others:
             raise InputError(f"{where}: {name} may be {first} or {others[0]}. Write the file's path.")
@@ -292,11 +287,11 @@ def _search(folder: Path, names: Collection[str]) -> dict[str, list[Path]]:
         if not (listed := PurePosixPath(unicodedata.normalize("NFC", name))).is_absolute():
             wanted[listed.name].append((name, listed.parts[:-1]))
     found = defaultdict(list)
-    for files in filter(None, walk(folder) if wanted else ()):
+    for files in filter(None, formats.walk(folder) if wanted else ()):
         home = files[0].parent
         for path in [home] if home != folder and home.name in wanted and is_dicom(home) else files:
             *parents, own = PurePosixPath(unicodedata.normalize("NFC", path.as_posix())).parts
-            stem, suffix = split_suffix(own)
+            stem, suffix = formats.split_suffix(own)
             for name, folders in (*wanted.get(own, ()), *(wanted.get(stem, ()) if suffix else ())):
                 if not folders or tuple(parents[-len(folders) :]) == folders:
                     found[name].append(path.parent.resolve() / path.name)

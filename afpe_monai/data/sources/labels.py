@@ -208,8 +208,8 @@ def list_reader(table: Table, column: str, outputs: Sequence[str], meanings: Mea
     if unknown := ", ".join(n for n in listed if class_key(n) not in keys and not means_no_finding(n)):
         if not any(class_key(name) in keys for name in listed):
             raise InputError(f"{table.path}: {column} names none of the findings {', '.join(outputs)}.")
-        mend = f"If it does under another name, use that: {', '.join(outputs)}."
-        caveat(f"The bundle does not predict {unknown}.", mend)
+        hint = f"If it does under another name, use that: {', '.join(outputs)}."
+        caveat(f"The bundle does not predict {unknown}.", hint)
     if meanings.blank == "positive":
         raise InputError(
             f"An empty list under {column} cannot be positive. Give --blank negative or unknown."

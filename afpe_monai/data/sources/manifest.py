@@ -25,6 +25,7 @@ from afpe_monai.tables import Row, Table, is_missing
 logger = logging.getLogger(__name__)
 
 _Readers = dict[str, Callable[[Row], Any]]  # What reads each of a case's fields from its row.
+_ID = "id of the case"
 
 
 def read_labelled(manifest: Manifest, read_target: TargetReader | None, problems: Problems) -> Listed:
@@ -37,9 +38,9 @@ def read_labelled(manifest: Manifest, read_target: TargetReader | None, problems
     for row, split, case in _read_rows(manifest, readers, problems):
         files = (case.id,) if manifest.cases else (case.scan, case.channels, case.mask, case.label)
         if (first := lines.setdefault(files, row.line)) != row.line:
-            mend = ", or if each row names one finding, give --task multilabel" * bool(read_target)
+            hint = ", or if each row names one finding, give --task multilabel" * bool(read_target)
             problems.append(
-                f"{manifest.table.where(row)}: {case.id} is listed twice (also at {first}). Remove one{mend}."
+                f"{manifest.table.where(row)}: {case.id} is listed twice (also at {first}). Remove one{hint}."
             )
         listed.append((split, replace(case, cells=case.cells if manifest.cases else row.cells)))
     problems.raise_if_any(manifest.table.path)
@@ -151,9 +152,6 @@ def _read_spacing(table: Table, row: Row, column: str) -> tuple[float, ...] | No
     raise InputError(
         f"{table.where(row)}: {column} is {row[column]!r}. Write mm per axis, such as 0.7 0.7 3."
     )
-
-
-_ID = "id of the case"
 
 
 class _CaseTable(Table):

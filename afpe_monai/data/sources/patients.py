@@ -3,7 +3,6 @@
 import logging
 import re
 import unicodedata
-import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -14,6 +13,7 @@ import pydicom
 
 from afpe_monai.data.cases import Case
 from afpe_monai.data.readers.formats import looks_like_dicom, walk
+from afpe_monai.data.readers.guards import reading
 from afpe_monai.data.sources.problems import caveat
 from afpe_monai.errors import InputError
 from afpe_monai.tables import is_missing, name_key
@@ -137,7 +137,7 @@ def _by_headers(cases: Sequence[Case]) -> dict[str, Keys]:
 
 
 def _read_header(scan: Path) -> dict[str, str]:
-    with suppress(Exception), warnings.catch_warnings(action="ignore"):  # The scan's reader reports damage.
+    with suppress(InputError), reading(scan):  # The scan's reader reports damage.
         for file in filter(looks_like_dicom, chain.from_iterable(walk(scan)) if scan.is_dir() else [scan]):
             header = pydicom.dcmread(file, stop_before_pixels=True, force=True)
             return {keyword: str(header.get(keyword) or "") for keyword in _DICOM_KEYWORDS}

@@ -1,21 +1,22 @@
 """Collecting all that is wrong with a data set: problems for one error, and caveats for the report."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import replace
-from functools import wraps
 from pathlib import Path
-from typing import ParamSpec
 
-from afpe_monai.data.cases import Cohort
 from afpe_monai.errors import InputError, list_problems
 
 logger = logging.getLogger(__name__)
 
-_Arguments = ParamSpec("_Arguments")
 _caveats: ContextVar[list[str]] = ContextVar("caveats")
+
+
+def start_caveats() -> list[str]:
+    """A new list, which gets each `caveat` that this thread gives from now on."""
+    _caveats.set(caveats := [])
+    return caveats
 
 
 def caveat(text: str, detail: str = "") -> None:
@@ -28,20 +29,6 @@ def refuse_unused(reason: str, **settings: object) -> None:
     """Refuse those of `settings` that are stated."""
     if stated := [f"--{name}" for name, value in settings.items() if value]:
         raise InputError(f"{', '.join(stated)} has no effect: {reason}. Leave it out.")
-
-
-def with_caveats(load: Callable[_Arguments, Cohort]) -> Callable[_Arguments, Cohort]:
-    """Make a loader's cohort carry each `caveat` that was given while it ran."""
-
-    @wraps(load)
-    def loader(*arguments: _Arguments.args, **options: _Arguments.kwargs) -> Cohort:
-        token = _caveats.set([])
-        try:
-            return replace(load(*arguments, **options), caveats=tuple(dict.fromkeys(_caveats.get())))
-        finally:
-            _caveats.reset(token)
-
-    return loader
 
 
 class Problems(list[str]):

@@ -2,7 +2,7 @@
 
 import hashlib
 import zipfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path, PureWindowsPath
 
@@ -45,115 +45,109 @@ LT_LABELS = (
 LT_FILES = {split: f"miccai2023_nih-cxr-lt_labels_{split}.csv" for split in SPLITS}
 _NIH_FILES = "Data_Entry_2017*.csv"
 _NIH_KEYS = tuple(map(name_key, NIH_LABELS))
+# For each set of labels, the columns of the image, of the patient, and of the findings.
+_NIH_COLUMNS = {
+    "nih-cxr-lt": ("id", "subj_id", *LT_LABELS),
+    "nih-14": ("Image Index", "Patient ID", "Finding Labels"),
+}
+
+FRAME_SIZE = 112  # Of EchoNet's videos.
+
+# MedMNIST
+OFFICIAL_URL = "https://zenodo.org/records/10519652/files/{name}.npz?download=1"
+OFFICIAL_MD5 = {
+    "adrenalmnist3d": "bbd3c5a5576322bc4cdfea780653b1ce",
+    "adrenalmnist3d_64": "17721accfe9fb005146a47d33bc54b2f",
+    "organmnist3d": "a0c5a1ff56af4f155c46d46fbb45a2fe",
+    "organmnist3d_64": "58a2205adf14a9d0a189cb06dc78bf10",
+    "vesselmnist3d": "b41fd4f7e7e2feedddb201585ecafa1b",
+    "vesselmnist3d_64": "6bb274a8846e1097066dcd64e2c4520f",
+}
+CLASS_NAMES = {
+    "adrenalmnist3d": ("normal", "hyperplasia"),
+    "fracturemnist3d": ("buckle", "nondisplaced", "displaced"),
+    "nodulemnist3d": ("benign", "malignant"),
+    "organmnist3d": (
+        *("liver", "kidney-right", "kidney-left", "femur-right", "femur-left", "bladder"),
+        *("heart", "lung-right", "lung-left", "spleen", "pancreas"),
+    ),
+    "synapsemnist3d": ("inhibitory", "excitatory"),
+    "vesselmnist3d": ("vessel", "aneurysm"),
+}
+# The files carry no spacing. The paper takes a voxel of the 64³ files to be 1 mm.
+EXTENT_MM = 64.0
+MAX_CLASSES = 1000
 
 
 def read_nih(folder: Path, *, seed: int, labels: str | None = None) -> Cohort:
     """Read the `labels` "nih-cxr-lt" or "nih-14"; by default the first of them whose tables are there."""
-    if labels not in (None, "nih-cxr-lt", "nih-14"):
-        raise unknown_name("NIH labels", labels, ("nih-cxr-lt", "nih-14"))
+    tables: dict[str | None, Path] = {split: folder / name for split, name in LT_FILES.items()}
     if labels is None:
-        labels = "nih-cxr-lt" if any((folder / name).exists() for name in LT_FILES.values()) else "nih-14"
-
-    problems = Problems()
-    read, outputs = (_read_lt, LT_LABELS) if labels == "nih-cxr-lt" else (_read_data_entry, NIH_LABELS)
-    listed = read(folder, _Images(folder, problems), problems)
-    problems.raise_if_any(folder)
-    tables = (
-        [folder / name for name in LT_FILES.values()]
-        if labels == "nih-cxr-lt"
-        else [max(folder.glob(_NIH_FILES))]
-    )
-    return replace(
-        make_cohort(labels, Multilabel(outputs), listed, seed), tables=tuple(tables), grouped_by="patient"
-    )
-
-
-class _Images:
-    """The images of either folder layout, each of which one row may claim."""
-
-    def __init__(self, folder: Path, problems: Problems) -> None:
-        folder = folder.resolve()
-        folders = [path for path in (folder / "images", *folder.glob("images_*/images")) if path.is_dir()]
-        self._paths = {path.name.lower(): path for images in sorted(folders) for path in images.iterdir()}
-        self._claimed: dict[str, str] = {}
-        self._problems = problems
-        if not self._paths:
-            raise InputError(f"{folder} has no images in images/ or images_001/images/. Unpack them there.")
-
-    def cases(
-        self,
-        table: Table,
-        name_column: str,
-        patient_column: str,
-        read_target: Callable[[Row], tuple[float, ...]],
-    ) -> Iterator[Case]:
-        if not table.rows:
-            self._problems.append(f"{table.path.name} has no rows. Download it again.")
-        for row in table.rows:
-            name, where = row[name_column], table.where(row)
-            if (path := self._paths.get(name.lower())) is None:
-                self._problems.append(f"{where}: there is no image {name!r}. Unpack it or remove the row.")
-            elif (first := self._claimed.setdefault(path.name, where)) != where:
-                self._problems.append(f"{where}: {name} is listed twice (also {first}). Remove one.")
-            if not (patient := row[patient_column]):
-                self._problems.append(f"{where}: {patient_column} is empty. Fill it in.")
-            with self._problems.collect():
-                target = read_target(row)
-                if path:
-                    # Spreadsheets drop the leading zeros of the patient's number.
-                    yield Case(
-                        path, target, id=path.name, patient=patient.zfill(8) if patient.isdigit() else patient
-                    )
-
-
-def _read_lt(folder: Path, images: _Images, problems: Problems) -> Listed:
+        labels = "nih-cxr-lt" if any(map(Path.exists, tables.values())) else "nih-14"
+    if labels not in _NIH_COLUMNS:
+        raise unknown_name("NIH labels", labels, _NIH_COLUMNS)
+    images, problems = _find_images(folder.resolve()), Problems()
+    if is_original := labels == "nih-14":
+        if not (found := list(folder.glob(_NIH_FILES))):
+            raise InputError(
+                f"{folder} has no {_NIH_FILES}. Put it, or {LT_FILES['train']} and its two siblings, there."
+            )
+        tables = {None: max(found)}
     listed: Listed = []
-    for split, name in LT_FILES.items():
+    claimed: dict[Path, str] = {}
+    for split, path in tables.items():
         with problems.collect():
-            listed += [(split, case) for case in _lt_cases(folder / name, images)]
-    return listed
+            listed += [(split, case) for case in _nih_cases(path, labels, images, claimed, problems)]
+    if is_original and (test_list := folder / "test_list.txt").exists():
+        held_out = set(read_text(test_list).split())
+        listed = [("test" if case.id in held_out else "train", case) for _, case in listed]
+        if listed and "test" not in dict(listed):
+            table = tables[None].name
+            problems.append(f"{test_list.name} names none of the images in {table}. Replace or remove it.")
+    problems.raise_if_any(folder)
+    cohort = make_cohort(labels, Multilabel(NIH_LABELS if is_original else LT_LABELS), listed, seed)
+    return replace(cohort, tables=tuple(tables.values()), grouped_by="patient")
 
 
-def _lt_cases(path: Path, images: _Images) -> Iterator[Case]:
-    table = read_table(path, required=("id", "subj_id", *LT_LABELS))
-    columns = [table.column(label) for label in LT_LABELS]
-
-    def read_target(row: Row) -> tuple[float, ...]:
-        return tuple([read_flag(table, row, column) for column in columns])
-
-    return images.cases(table, table.column("id"), table.column("subj_id"), read_target)
+def _find_images(folder: Path) -> dict[str, Path]:
+    """The images of either folder layout, by their names in lower case."""
+    folders = filter(Path.is_dir, (folder / "images", *folder.glob("images_*/images")))
+    if not (images := {path.name.lower(): path for each in sorted(folders) for path in each.iterdir()}):
+        raise InputError(f"{folder} has no images in images/ or images_001/images/. Unpack them there.")
+    return images
 
 
-def _read_data_entry(folder: Path, images: _Images, problems: Problems) -> Listed:
-    paths = sorted(folder.glob(_NIH_FILES))
-    if not paths:
-        raise InputError(
-            f"{folder} has no {_NIH_FILES}. Put it, or {LT_FILES['train']} and its two siblings, there."
-        )
-    table = read_table(paths[-1], required=("Image Index", "Finding Labels", "Patient ID"))
-    column = table.column("Finding Labels")
-
-    def read_target(row: Row) -> tuple[float, ...]:
-        findings = {name_key(finding): finding for finding in row[column].split("|")}
-        for key, finding in findings.items():
-            if key not in _NIH_KEYS and key != "nofinding":
-                raise InputError(
-                    f"{table.where(row)}: {unknown_name('finding', finding, (*NIH_LABELS, 'No Finding'))}"
-                )
-        return tuple(float(key in findings) for key in _NIH_KEYS)
-
-    cases = list(images.cases(table, table.column("Image Index"), table.column("Patient ID"), read_target))
-    if not (test_list := folder / "test_list.txt").exists():
-        return [(None, case) for case in cases]
-    held_out = set(read_text(test_list).split())
-    if cases and not any(case.id in held_out for case in cases):
-        problems.append(
-            f"{test_list.name} names none of the images in {table.path.name}. Replace or remove it."
-        )
-    return [("test" if case.id in held_out else "train", case) for case in cases]
+def _nih_cases(
+    path: Path, labels: str, images: dict[str, Path], claimed: dict[Path, str], problems: Problems
+) -> Iterator[Case]:
+    """The cases of one table. `claimed` has the row of each image that was listed before."""
+    table = read_table(path, required=_NIH_COLUMNS[labels])
+    name_column, patient_column, *columns = map(table.column, _NIH_COLUMNS[labels])
+    if not table.rows:
+        problems.append(f"{path.name} has no rows. Download it again.")
+    for row in table.rows:
+        name, where = row[name_column], table.where(row)
+        if (image := images.get(name.lower())) is None:
+            problems.append(f"{where}: there is no image {name!r}. Unpack it or remove the row.")
+        elif (first := claimed.setdefault(image, where)) != where:
+            problems.append(f"{where}: {name} is listed twice (also {first}). Remove one.")
+        if not (patient := row[patient_column]):
+            problems.append(f"{where}: {patient_column} is empty. Fill it in.")
+        with problems.collect():
+            if labels == "nih-14":
+                target = _listed_findings(row[columns[0]], where)
+            else:
+                target = tuple(read_flag(table, row, column) for column in columns)
+            if image:  # Spreadsheets drop the leading zeros of the patient's number.
+                yield Case(image, target, patient.zfill(8) if patient.isdigit() else patient, id=image.name)
 
 
-FRAME_SIZE = 112
+def _listed_findings(cell: str, where: str) -> tuple[float, ...]:
+    findings = {name_key(finding): finding for finding in cell.split("|")}
+    for key, finding in findings.items():
+        if key not in _NIH_KEYS and key != "nofinding":
+            raise InputError(f"{where}: {unknown_name('finding', finding, (*NIH_LABELS, 'No Finding'))}")
+    return tuple(float(key in findings) for key in _NIH_KEYS)
 
 
 def read_echonet(folder: Path) -> Cohort:
@@ -210,31 +204,6 @@ def _read_ef(table: Table, row: Row, column: str) -> float:
     if not 0 < (ef := table.number(row, column)) <= 100:
         raise InputError(f"{table.where(row)}: {column} {row[column]!r} is not a percentage above 0.")
     return ef
-
-
-OFFICIAL_URL = "https://zenodo.org/records/10519652/files/{name}.npz?download=1"
-OFFICIAL_MD5 = {
-    "adrenalmnist3d": "bbd3c5a5576322bc4cdfea780653b1ce",
-    "adrenalmnist3d_64": "17721accfe9fb005146a47d33bc54b2f",
-    "organmnist3d": "a0c5a1ff56af4f155c46d46fbb45a2fe",
-    "organmnist3d_64": "58a2205adf14a9d0a189cb06dc78bf10",
-    "vesselmnist3d": "b41fd4f7e7e2feedddb201585ecafa1b",
-    "vesselmnist3d_64": "6bb274a8846e1097066dcd64e2c4520f",
-}
-CLASS_NAMES = {
-    "adrenalmnist3d": ("normal", "hyperplasia"),
-    "fracturemnist3d": ("buckle", "nondisplaced", "displaced"),
-    "nodulemnist3d": ("benign", "malignant"),
-    "organmnist3d": (
-        *("liver", "kidney-right", "kidney-left", "femur-right", "femur-left", "bladder"),
-        *("heart", "lung-right", "lung-left", "spleen", "pancreas"),
-    ),
-    "synapsemnist3d": ("inhibitory", "excitatory"),
-    "vesselmnist3d": ("vessel", "aneurysm"),
-}
-# The files carry no spacing. The paper takes a voxel of the 64³ files to be 1 mm.
-EXTENT_MM = 64.0
-MAX_CLASSES = 1000
 
 
 def data_set_names(dataset: str | Sequence[str]) -> list[str]:
@@ -312,8 +281,8 @@ def locate(folder: Path, name: str, download: bool = False, url: str | None = No
         _download(file, (url or OFFICIAL_URL).replace("{name}", name))
     else:
         present = ", ".join(sorted(other.stem for other in folder.glob("*.npz")))
-        mend = f"set --dataset to one of: {present}" if present else "list your own files with --manifest"
-        raise InputError(f"{folder} has no {file.name}. Add --download True, or {mend}.")
+        hint = f"set --dataset to one of: {present}" if present else "list your own files with --manifest"
+        raise InputError(f"{folder} has no {file.name}. Add --download True, or {hint}.")
     return file
 
 

@@ -16,14 +16,7 @@ from afpe_monai.data.phantoms import (
     write_structure_phantoms,
 )
 from afpe_monai.data.scan_types import RADIOGRAPH, VIDEO, VOLUME, ScanType
-from afpe_monai.data.sources.published import (
-    data_set_names,
-    locate,
-    read_classes,
-    read_echonet,
-    read_nih,
-    read_shapes,
-)
+from afpe_monai.data.sources import published
 from afpe_monai.errors import InputError
 from afpe_monai.files import cache_root, writing
 from afpe_monai.version import __version__
@@ -34,7 +27,7 @@ LISTS = ("dataset.json", "segmentation.csv")  # What a folder of label maps list
 
 
 @dataclass(frozen=True)
-class Source:
+class Published:
     """A published data set, with the patterns of files, any of which marks a folder as holding it."""
 
     name: str
@@ -43,13 +36,13 @@ class Source:
 
 
 SOURCES = (
-    Source("NIH ChestX-ray14", RADIOGRAPH, ("Data_Entry_2017*.csv", "miccai2023_nih-cxr-lt_labels_*.csv")),
-    Source("EchoNet-Dynamic", VIDEO, ("FileList.csv",)),
-    Source("MedMNIST", VOLUME, ("*mnist3d*.npz",)),
+    Published("NIH ChestX-ray14", RADIOGRAPH, ("Data_Entry_2017*.csv", "miccai2023_nih-cxr-lt_labels_*.csv")),
+    Published("EchoNet-Dynamic", VIDEO, ("FileList.csv",)),
+    Published("MedMNIST", VOLUME, ("*mnist3d*.npz",)),
 )
 
 
-def sources_in(folder: Path) -> list[Source]:
+def sources_in(folder: Path) -> list[Published]:
     return [source for source in SOURCES if any(any(folder.glob(pattern)) for pattern in source.layout)]
 
 
@@ -73,11 +66,13 @@ def read_published(
             f"This bundle reads {scan.name}s."
         )
     if scan is RADIOGRAPH:
-        return read_nih(folder, seed=seed, labels=None if dataset is None else str(dataset))
+        return published.read_nih(folder, seed=seed, labels=None if dataset is None else str(dataset))
     if scan is VIDEO:
-        return read_echonet(folder)
-    files = [locate(folder, name, download, url) for name in data_set_names(dataset or "")]
-    return read_shapes(files, scan.measured) if scan.measured else read_classes(files)
+        return published.read_echonet(folder)
+    files = [
+        published.locate(folder, name, download, url) for name in published.data_set_names(dataset or "")
+    ]
+    return published.read_shapes(files, scan.measured) if scan.measured else published.read_classes(files)
 
 
 def read_phantoms(scan: ScanType, count: int) -> Cohort:

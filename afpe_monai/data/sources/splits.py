@@ -15,7 +15,7 @@ from scipy.cluster.hierarchy import DisjointSet
 from sklearn.model_selection import StratifiedGroupKFold
 
 from afpe_monai.data.cases import SPLITS, Case, Cohort
-from afpe_monai.data.identity import case_digest, place_digest, scan_digest
+from afpe_monai.data.identity import case_digest, location_digest, scan_digest
 from afpe_monai.data.scan import Scan
 from afpe_monai.data.sources.patients import BY_CASE, assign_patients, patient_key
 from afpe_monai.data.sources.problems import Problems, caveat
@@ -33,6 +33,8 @@ SPLIT_NAMES = {
 }
 
 Listed = list[tuple[str | None, Case]]  # Each case after its split, if the data gives one.
+MOST_FOLDS = 100
+Folds = dict[str, list[Case]]
 
 
 def read_split_name(table: Table, row: Row, column: str) -> str:
@@ -198,7 +200,7 @@ def write_split(path: Path, cohort: Cohort) -> None:
     for split, cases in cohort.splits.items():
         for case in cases:
             content = "" if cohort.synthetic else case_digest(case)
-            rows.append((case.id, split, case.patient, content, content and place_digest(case)))
+            rows.append((case.id, split, case.patient, content, content and location_digest(case)))
     write_table(path, ("id", "split", "group", "content", "place"), rows)
 
 
@@ -257,7 +259,7 @@ def _match_contents(
     matched, changed, listed = {}, 0, [case for cases in cohort.splits.values() for case in cases]
     for case in listed:
         same_content = saved.get(case_digest(case))
-        if rows := same_content or saved.get(place_digest(case)):
+        if rows := same_content or saved.get(location_digest(case)):
             matched[case.id] = [split for name, split in rows if name == case.id] or [rows[0][1]]
             changed += not same_content
     if changed:
@@ -308,10 +310,6 @@ def tied_groups(cases: Sequence[Case]) -> list[list[int]]:
         for tie in _ties(case):
             groups.merge(index, first.setdefault(tie, index))
     return [sorted(group) for group in groups.subsets()]
-
-
-MOST_FOLDS = 100
-Folds = dict[str, list[Case]]
 
 
 def held_back(cohort: Cohort) -> list[Case]:
@@ -367,8 +365,8 @@ def check_classes(cohort: Cohort, folds: Folds, are_drawn: bool) -> None:
     )
     counts = list(zip(cohort.task.outputs, patients, in_folds, strict=True))
     if are_drawn and (rare := [f"{name}: {n} patient(s)" for name, n, _ in counts if 0 < n < len(folds)]):
-        mend = "Use fewer folds, merge these with others, or leave them out"
-        raise InputError(list_problems(f"These are too rare for {len(folds)} folds. {mend}:", rare))
+        hint = "Use fewer folds, merge these with others, or leave them out"
+        raise InputError(list_problems(f"These are too rare for {len(folds)} folds. {hint}:", rare))
     if alone := [name for name, _, count in counts if count == 1]:
         logger.warning(
             "Only one fold has %s, whose model cannot learn it. It gets no score.", ", ".join(alone)
@@ -404,14 +402,14 @@ def _follow_column(cases: Sequence[Case], column: str) -> Folds:
     keys = [
         (0, n, "") if (n := parse_number(cell)) is not None else (1, 0, cell.casefold()) for cell in cells
     ]
-    torn = [
+    divided = [
         f"{cases[group[0]].patient or cases[group[0]].id}: {', '.join(sorted({cells[row] for row in group}))}"
         for group in tied_groups(cases)
         if len({keys[row] for row in group}) > 1
     ]
-    if torn:
-        mend = f"Give each one {column}, or remove that column, or nnU-Net's splits_final.json"
-        raise InputError(list_problems(f"These patients would be in several folds. {mend}:", torn))
+    if divided:
+        hint = f"Give each one {column}, or remove that column, or nnU-Net's splits_final.json"
+        raise InputError(list_problems(f"These patients would be in several folds. {hint}:", divided))
     rows = defaultdict(list)
     for row, key in enumerate(keys):
         rows[key].append(row)

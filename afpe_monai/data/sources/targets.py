@@ -141,10 +141,10 @@ def _choose(table: Table, free: Sequence[str], meanings: Meanings, mask: str | N
     if len(candidates) == 1:
         return candidates
     cells = [known_cells(table, [column]) for column in candidates]
-    marked = [are_marks(values) if values else bool(meanings.blank) for values in cells]
-    if candidates and all(marked):
+    are_flags = [are_marks(values) if values else bool(meanings.blank) for values in cells]
+    if candidates and all(are_flags):
         return candidates
-    if len(lists := [c for c in candidates if name_key(c) in _FINDINGS_NAMES]) == 1 and not any(marked):
+    if len(lists := [c for c in candidates if name_key(c) in _FINDINGS_NAMES]) == 1 and not any(are_flags):
         return lists
     if not free:
         raise InputError(f"{table.path} has no targets. Add a column 'label', or one column for each output.")
@@ -163,8 +163,8 @@ def _match(table: Table, free: Sequence[str], named: list[str], task: Task) -> l
     if len(columns) == len(task.outputs):
         return columns
     naming = [column for column in named or free if _names_outputs(table, column, task)]
-    if naming and len(chosen := _choose(table, naming, Meanings())) == 1:
-        return chosen
+    if naming and len(found := _choose(table, naming, Meanings())) == 1:
+        return found
     missing = [output for output in task.outputs if not table.find(output)]
     raise InputError(
         f"{table.path} has no column for the bundle's outputs {', '.join(missing)}, "

@@ -243,15 +243,15 @@ class RandBatchBlurd(BatchAugmentation):
 
     def augment(self, images: Tensor) -> Tensor:
         # Drawn on the CPU, since the number of images must be known there.
-        chosen = (torch.rand(len(images)) < self.prob).nonzero()[:, 0].to(images.device)
-        blurred = images[chosen]
+        rows = (torch.rand(len(images)) < self.prob).nonzero()[:, 0].to(images.device)
+        blurred = images[rows]
         for axis in range(2, images.dim()):
             index = torch.arange(images.shape[axis], device=images.device)
             before, after = (
                 blurred.index_select(axis, (index + way).clamp(0, len(index) - 1)) for way in (-1, 1)
             )
             blurred = blurred.lerp((before + after) / 2, _per_image(_uniform(blurred, 2 / 3).abs(), blurred))
-        return images.index_put((chosen,), blurred)
+        return images.index_put((rows,), blurred)
 
 
 @dataclass
@@ -309,8 +309,8 @@ def _warp_planes(
 def _resample_depth(volumes: Tensor, zoom: Tensor, offset: Tensor) -> Tensor:
     """Read each volume's last axis at `zoom * position + offset`, and move that axis before the other two."""
     depth = volumes.shape[-1]
-    places = ((zoom[:, None] * _centres(depth, volumes) + offset[:, None] + 1) * depth - 1) / 2
-    distances = places.clamp(0, depth - 1)[..., None] - torch.arange(depth, device=volumes.device)
+    positions = ((zoom[:, None] * _centres(depth, volumes) + offset[:, None] + 1) * depth - 1) / 2
+    distances = positions.clamp(0, depth - 1)[..., None] - torch.arange(depth, device=volumes.device)
     return torch.einsum("bcxyz,bsz->bcsxy", volumes, (1 - distances.abs()).clamp(min=0))
 
 

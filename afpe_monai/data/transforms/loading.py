@@ -151,7 +151,7 @@ class LoadScand(ImageTransform):
 
 @dataclass
 class NormalizeIntensityd(ImageTransform):
-    """`(image - mean) / std` in float32, without the per-call overhead of `NormalizeIntensityd`."""
+    """`(image - mean) / std` in float32, without the per-call overhead of MONAI's transform of this name."""
 
     mean: float
     std: float
@@ -160,7 +160,7 @@ class NormalizeIntensityd(ImageTransform):
         return with_pixels(image, (image.as_tensor().float() - self.mean).div_(self.std))
 
 
-def read_label_map(path: Path | Scan, sample: Sample) -> LabelMap:
+def open_mask(path: Path | Scan, sample: Sample) -> LabelMap:
     """The file's label map, which the sample brings along if it was read to find the cases."""
     packed = sample.get("label_map")
     if packed is not None and packed.path == path:
@@ -174,12 +174,8 @@ def label_map_of(mask: MetaTensor, sample: Sample) -> LabelMap:
 
 
 def _read(kind: ScanType, image: Any, sample: Sample, colour: bool) -> MetaTensor:
-    if isinstance(image, np.ndarray) and kind.from_array:
-        scan = kind.from_array(image, name_of(sample))
-        scan.meta["in_memory"] = True
-        return scan
-    if kind.is_label_map:
-        label_map = read_label_map(image, sample)
+    if kind.is_label_map and not isinstance(image, np.ndarray):
+        label_map = open_mask(image, sample)
         return once(sample, "label_map", lambda: label_map, of=label_map.image).image
     if sample.get("acquisition") is not None:
         return read_volume(image, sample["acquisition"])

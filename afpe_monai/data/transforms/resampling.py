@@ -1,4 +1,4 @@
-"""Cutting and resizing an image, and placing a mask on it, while its affine keeps telling the truth."""
+"""Resizing and cropping images, cutting videos into clips, and resampling masks. The affine follows."""
 
 import logging
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from monai.data import MetaTensor
 from monai.transforms import MultiSampleTrait, Randomizable, Transform
-from nibabel.affines import apply_affine, voxel_sizes
+from nibabel.affines import apply_affine, from_matvec, voxel_sizes
 from scipy import ndimage
 from torch import Tensor
 from torch.nn import functional
@@ -29,7 +29,7 @@ from afpe_monai.data.transforms.base import (
     scan_name_of,
     take,
 )
-from afpe_monai.data.transforms.loading import read_label_map
+from afpe_monai.data.transforms.loading import open_mask
 from afpe_monai.data.transforms.scaling import check_contrast
 from afpe_monai.errors import InputError
 
@@ -37,6 +37,10 @@ logger = logging.getLogger(__name__)
 
 PLANES_AT_ONCE = 32
 MAX_RESAMPLED_FRAMES = 50_000
+FEW_VOXELS = 27
+LEAST_OVERLAP = 0.5
+NEARLY_ALL = 0.95
+TIE = 1e-4  # Voxels. Keeps rounding in a header from deciding between two equally near ones.
 
 
 @dataclass
@@ -195,12 +199,6 @@ class RandClipd(_ClipCutter, Randomizable):
         return self.cut(data, self.R.randint(max(self.last_start(data["image"]), 0) + 1))
 
 
-FEW_VOXELS = 27
-LEAST_OVERLAP = 0.5
-NEARLY_ALL = 0.95
-TIE = 1e-4  # Voxels. Keeps rounding in a header from deciding between two equally near ones.
-
-
 @dataclass
 class CropToMaskd(ImageTransform):
     """Cut out the bounding box of "mask_label" (by default of every label) in the file "mask", if any.
@@ -216,7 +214,7 @@ class CropToMaskd(ImageTransform):
             self._check_width(image)
             return image
         path = sample["mask"]
-        mask = once(sample, "mask", lambda: read_label_map(path, sample), of=path)
+        mask = once(sample, "mask", lambda: open_mask(path, sample), of=path)
         mask = once(sample, "aligned", lambda: _aligned(mask, image), of=mask)
         scan = Grid.of(image, scan_name_of(sample))
         key = ("placement", scan.shape, scan.affine.tobytes())
@@ -232,9 +230,8 @@ class CropToMaskd(ImageTransform):
 
     def _check_width(self, image: MetaTensor) -> None:
         affine = image.affine.numpy()
-        width = image.shape[1 + (axis := int(np.abs(affine[0, :3]).argmax()))] * np.linalg.norm(
-            affine[:3, axis]
-        )
+        axis = int(np.abs(affine[0, :3]).argmax())
+        width = image.shape[1 + axis] * voxel_sizes(affine)[axis]
         if self.widest_mm and image.meta["has_spacing"] and width > self.widest_mm:
             raise UnfitInput(
                 f"The scan is {width:.0f} mm wide, but the network knows single organs. "
@@ -324,11 +321,9 @@ def _nearest(foreground: np.ndarray, matrix: np.ndarray, shape: tuple[int, ...])
 
 
 def _some_indices(foreground: np.ndarray) -> np.ndarray:
-    places = np.flatnonzero(foreground)
-    return np.column_stack(np.unravel_index(places[:: len(places) // 100_000 + 1], foreground.shape))
+    voxels = np.flatnonzero(foreground)
+    return np.column_stack(np.unravel_index(voxels[:: len(voxels) // 100_000 + 1], foreground.shape))
 
 
-def _shift(offset: list[float]) -> np.ndarray:
-    matrix = np.eye(4)
-    matrix[:3, 3] = offset
-    return matrix
+def _shift(offset: Sequence[float]) -> np.ndarray:
+    return from_matvec(np.eye(3), np.array(offset))

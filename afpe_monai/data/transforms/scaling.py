@@ -40,7 +40,7 @@ WIDEST_BYTE_WINDOW = 512  # HU. Bytes would merge more than 2 HU of a wider one.
 FEWEST_GREYS = 8
 NEARLY_ALL = 0.99
 MOST_WHITE = 2 / 3
-JUDGED_VOXELS = 2**18
+CHECKED_VOXELS = 2**18
 
 
 @dataclass
@@ -195,7 +195,7 @@ class WindowVolumed(ImageTransform):
 
     def apply(self, image: MetaTensor, sample: Sample) -> MetaTensor:
         scaled = once(sample, repr(self), lambda: self._scale(image, sample), of=image)
-        if sample.get("mask") is None:  # Otherwise its crop is judged.
+        if sample.get("mask") is None:  # Otherwise its crop is checked.
             check_contrast(scaled)
         return scaled
 
@@ -285,7 +285,7 @@ def check_contrast(image: MetaTensor) -> None:
 
 def _flaw(grey: np.ndarray, scaling: Scaling) -> str | None:
     # A fitted window may be wide, or leave all but the structures black or white.
-    some, fewest = thinned(grey, JUDGED_VOXELS), 1 if scaling.is_fitted else FEWEST_GREYS
+    some, fewest = thinned(grey, CHECKED_VOXELS), 1 if scaling.is_fitted else FEWEST_GREYS
     if np.ptp(some) < fewest and np.ptp(grey) < fewest:
         return "blank"
     if scaling.intensity in RANGES or scaling.is_fitted:

@@ -28,7 +28,7 @@ from afpe_monai.errors import InputError
 
 logger = logging.getLogger(__name__)
 
-FAMILIAR_MARGIN = 1.25
+RANGE_MARGIN = 1.25
 RAS_TO_LPS = np.array([-1.0, -1.0, 1.0])
 
 
@@ -40,12 +40,12 @@ class SelectShaped(ImageTransform):
     """
 
     def apply(self, image: MetaTensor, sample: Sample) -> MetaTensor:
-        (x, y, z), marked = label_map_of(image, sample).region(sample.get("mask_label"))
+        (x, y, z), foreground = label_map_of(image, sample).region(sample.get("mask_label"))
         # MedMNIST's masks are as published, and hundreds would warn.
-        if not image.meta.get("in_memory") and (message := separate_parts(marked, name_of(sample))):
+        if not image.meta.get("in_memory") and (message := separate_parts(foreground, name_of(sample))):
             warn(sample, message)
-        column = np.zeros((1, *marked.shape[:2], image.shape[-1]), bool)
-        column[0, :, :, z] = marked
+        column = np.zeros((1, *foreground.shape[:2], image.shape[-1]), bool)
+        column[0, :, :, z] = foreground
         moved = with_first_voxel_at(image, np.zeros(3))
         return regridded(moved, torch.from_numpy(column), [x.start, y.start], [1, 1])
 
@@ -68,7 +68,7 @@ class CheckShapeRanged(Transform):
         for which, exact, (low, high) in zip(
             ("minimum", "maximum"), data["label"], self.known or (), strict=False
         ):
-            if not low / FAMILIAR_MARGIN <= exact <= high * FAMILIAR_MARGIN:
+            if not low / RANGE_MARGIN <= exact <= high * RANGE_MARGIN:
                 logger.warning(
                     "%s is far outside the training range: its %s diameter is %.1f mm, against %.1f to %.1f. "
                     "Rely on `afpe-monai feret` instead.",
@@ -97,8 +97,8 @@ class VoxelPointsd(ImageTransform, Randomizable):
         cubes = np.round(spacing / spacing.min()).astype(int)
         total = len(voxels) * cubes.prod()
         generator = np.random.default_rng(self.R.randint(2**31) if self.random else 0)
-        chosen = generator.choice(total, min(self.count, total), replace=False)
-        voxel, *within = np.unravel_index(chosen, (len(voxels), *cubes))
+        drawn = generator.choice(total, min(self.count, total), replace=False)
+        voxel, *within = np.unravel_index(drawn, (len(voxels), *cubes))
         indices = (
             np.unravel_index(voxels[voxel], mask.shape) + (np.stack(within) + 0.5) / cubes[:, None] - 0.5
         )
@@ -107,7 +107,7 @@ class VoxelPointsd(ImageTransform, Randomizable):
 
 @dataclass
 class HullPointsd(ImageTransform):
-    """The vertices of the mask's hull, centred, and turned to lie narrowest along x and longest along z.
+    """The vertices of the mask's hull, centred, and rotated to lie narrowest along x and longest along z.
 
     A maximum over points cannot search for the narrowest direction, so the network has to be given it. A
     fourth channel holds the unseen depth on either side of a slice: half its spacing less the finest one.

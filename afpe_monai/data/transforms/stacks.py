@@ -18,7 +18,7 @@ from afpe_monai.data.masks import LabelMap, bounding_box
 from afpe_monai.data.readers.guards import MAX_VOXELS, format_shape
 from afpe_monai.data.readers.tensors import is_2d_image, read_label_image
 from afpe_monai.data.scan import Scan
-from afpe_monai.data.structures import place_values, read_label_map
+from afpe_monai.data.structures import classes_of_values, read_label_map
 from afpe_monai.data.transforms.base import ImageTransform, Sample, aligned, name_of, take, with_pixels
 from afpe_monai.data.transforms.resampling import compact, place_labels, resize_planes
 from afpe_monai.errors import InputError
@@ -127,7 +127,7 @@ def read_class_indices(
     else:
         values, names = _read_label_image(path, source, sample), {}
     labels = np.zeros(source.shape, np.uint8)
-    indices = place_values(task, names)
+    indices = classes_of_values(task, names)
     known = np.array(sorted(indices))
     channels = np.array([indices[value] for value in known], np.uint8)
     for row, target in zip(values, labels, strict=True):  # A whole CT's indices would take gigabytes.
@@ -166,7 +166,7 @@ def _finish(stack: Tensor, is_still: bool) -> Tensor:
 
 def _class_indices(label: Tensor, classes: int) -> list[Tensor]:
     random, voxels = np.random.default_rng(0), label.numpy().ravel()
-    found = (np.flatnonzero(voxels == place) for place in range(classes))
+    found = (np.flatnonzero(voxels == index) for index in range(classes))
     return [
         torch.from_numpy(random.choice(indices, min(len(indices), INDICES_PER_CLASS), replace=False))
         for indices in found

@@ -226,8 +226,9 @@ def test_an_oversized_file_is_refused_within_4_gb(name, tmp_path):
         with pytest.raises(InputError, match="over the limit"):
             read(path)
 
-    gc.collect()  # Garbage of other tests may own threads, which the child would wait for in vain.
+    gc.freeze()  # Garbage of other tests may own threads, which the child would wait for in vain.
     process = multiprocessing.get_context("fork").Process(target=read_under_a_cap, daemon=True)
     process.start()
+    gc.unfreeze()
     process.join(120)
     assert process.exitcode == 0

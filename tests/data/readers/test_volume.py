@@ -10,7 +10,10 @@ from monai.transforms import Orientation
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.spatial.transform import Rotation
 
-from afpe_monai.data.readers.tensors import mask_from_array, read_mask, read_volume, volume_from_array
+from afpe_monai.data.readers.tensors import read_mask, read_volume
+from afpe_monai.data.scan import Scan
+from afpe_monai.data.scan_types import scan_type
+from afpe_monai.errors import InputError
 from tests.data.readers.builders import numbered_volume, write_nifti
 from tests.data.readers.checks import assert_leads_back, assert_refused
 
@@ -134,7 +137,7 @@ def test_arrays_are_as_stored_without_spacing(tmp_path, caplog, values):
     for image in (
         read_volume(tmp_path / "a.npy"),
         read_volume(tmp_path / "a.npz"),
-        volume_from_array(values, "a"),
+        scan_type("volume").load(values, "a"),
     ):
         assert_array_equal(image, VOLUME[None])
         assert_array_equal(image.affine, np.diag([-1, -1, 1, 1]))
@@ -163,7 +166,7 @@ def test_pickled_array_is_refused(tmp_path):
 
 def test_array_with_spacing_is_copied():
     values = VOLUME.astype(np.float32)
-    image = volume_from_array(values, "row 3", (0.5, 0.8, 2.5))
+    image = scan_type("volume").load(Scan.from_array(values, (0.5, 0.8, 2.5)), "row 3")
     image += 1
     assert_array_equal(values, VOLUME)
     assert_array_equal(image.affine, np.diag([-0.5, -0.8, 2.5, 1]))
@@ -172,7 +175,12 @@ def test_array_with_spacing_is_copied():
 
 @pytest.mark.parametrize("spacing", [(1, 1), (1, 0, 1), (1, -1, 1), (1, np.nan, 1)])
 def test_bad_spacing_is_refused(spacing):
-    assert_refused(lambda name: volume_from_array(VOLUME, name, spacing), "row 3", "three positive numbers")
+    with pytest.raises(InputError, match=r"spatial axes|above 0"):
+        Scan.from_array(VOLUME, spacing, axes="LPS")
+
+
+def test_a_bare_array_is_no_radiograph():
+    assert_refused(lambda name: scan_type("radiograph").load(VOLUME[0], name), "row 3", "Scan.from_array")
 
 
 @pytest.mark.parametrize(
@@ -187,7 +195,7 @@ def test_bad_spacing_is_refused(spacing):
 )
 def test_mask_takes_the_smallest_type(label, dtype):
     values = (VOLUME > 0) * label
-    mask = mask_from_array(values, "a")
+    mask = scan_type("mask").load(values, "a")
     assert mask.dtype == dtype
     assert_array_equal(mask[0], values)
 
@@ -269,7 +277,7 @@ def test_too_many_channels(tmp_path):
 
 
 def test_arrays_keep_a_source_geometry_of_their_own():
-    mask = mask_from_array(VOLUME[None], "a", (0.5, 0.8, 2.5))
+    mask = scan_type("mask").load(Scan.from_array(VOLUME, (0.5, 0.8, 2.5)))
     assert_leads_back(mask, VOLUME)
     assert mask.meta["label_names"] == {}
     mask.affine[0, 0] = 9

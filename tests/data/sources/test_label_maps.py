@@ -8,7 +8,7 @@ from PIL import Image
 from afpe_monai.data import load_cohort
 from afpe_monai.data.sources.columns import names_label_maps
 from afpe_monai.data.sources.splits import make_folds
-from afpe_monai.data.structures import place_values, read_label_map
+from afpe_monai.data.structures import classes_of_values, read_label_map
 from afpe_monai.errors import InputError
 from afpe_monai.tasks import Segmentation, build_task
 from tests.data.sources.manifests import cases, load_label_maps, marks, parts_of, touch
@@ -67,7 +67,7 @@ def test_masks_of_1_and_of_255_are_refused_until_they_are_one_structure(listed):
     cohort = load_label_maps(**data, structures={"lesion": [1, 255]})
     assert [case.target for case in cases(cohort)] == [(DISC.sum(),)] * 3
     stored = build_task("segmentation", cohort.task.channels, json.loads(json.dumps(cohort.task.options)))
-    assert (stored, place_values(stored, {})) == (cohort.task, {1: 1, 255: 1})
+    assert (stored, classes_of_values(stored, {})) == (cohort.task, {1: 1, 255: 1})
     assert load_label_maps(**data, structures={"a": 1, "b": 255}).task.outputs == ("a", "b")
 
 

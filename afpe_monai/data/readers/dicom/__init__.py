@@ -72,7 +72,7 @@ def kind_of(header: Dataset) -> Kind | None:
     if "Rows" not in header or is_localizer_or_screenshot(header):
         return None
     source = modality(header)
-    if source in _TOMOGRAPHY or (source in _UNSPECIFIC and _is_placed(header)):
+    if source in _TOMOGRAPHY or (source in _UNSPECIFIC and _has_position(header)):
         return "volume"
     if source in _RADIOGRAPHY | _ULTRASOUND | _UNSPECIFIC:
         return "radiograph" if frame_count(header) == 1 else "video"
@@ -89,7 +89,7 @@ def is_localizer_or_screenshot(header: Dataset) -> bool:
     is_still, is_capture = frame_count(header) == 1, "Secondary Capture" in sop_class(header)
     if is_still and any(map(_SCREENSHOT.search, image_type)):
         return True
-    is_display_image = header.SamplesPerPixel > 1 or not _is_placed(header)
+    is_display_image = header.SamplesPerPixel > 1 or not _has_position(header)
     return (
         modality(header) in _TOMOGRAPHY
         and is_display_image
@@ -97,7 +97,7 @@ def is_localizer_or_screenshot(header: Dataset) -> bool:
     )
 
 
-def _is_placed(header: Dataset) -> bool:
+def _has_position(header: Dataset) -> bool:
     return bool(header.get("ImagePositionPatient") or header.get("PerFrameFunctionalGroupsSequence"))
 
 

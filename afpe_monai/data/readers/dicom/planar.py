@@ -109,9 +109,8 @@ def read_still(path: Path) -> tuple[np.ndarray, Ornt, tuple[float, float] | None
     dicom.require_kind(header, "radiograph")
     check_image_size(header.Rows, header.Columns)
     stored = read_display_frames(path, header, np.float32)[0]
-    if "FOR PROCESSING" in dicom.words(header, "PresentationIntentType") or dicom.sop_class(header).endswith(
-        "For Processing"
-    ):
+    intent = dicom.words(header, "PresentationIntentType")
+    if "FOR PROCESSING" in intent or dicom.sop_class(header).endswith("For Processing"):
         logger.warning(
             "%s: it is raw detector data (FOR PROCESSING), unlike the images that people read. "
             "Export the one marked FOR PRESENTATION.",

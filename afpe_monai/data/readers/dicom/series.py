@@ -10,17 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from pydicom import Dataset
 
-from afpe_monai.data.readers import dicom
-from afpe_monai.data.readers.formats import (
-    Stamp,
-    data_file,
-    detect_format,
-    file_stamps,
-    header_for,
-    list_folder,
-    looks_like_dicom,
-    walk,
-)
+from afpe_monai.data.readers import dicom, formats
 from afpe_monai.data.readers.guards import reading
 from afpe_monai.errors import InputError
 
@@ -87,10 +77,8 @@ def series_keys(members: dict[Path, Member]) -> dict[Path, SeriesKey]:
 
 def is_derived_still(header: Dataset) -> bool:
     """Whether it is a screenshot, if no other file shares its series."""
-    is_derived = "Secondary Capture" in dicom.sop_class(header) or "SECONDARY" in dicom.words(
-        header, "ImageType"
-    )
-    return is_derived and dicom.frame_count(header) == 1
+    is_capture, image_type = "Secondary Capture" in dicom.sop_class(header), dicom.words(header, "ImageType")
+    return (is_capture or "SECONDARY" in image_type) and dicom.frame_count(header) == 1
 
 
 def series_headers(path: Path) -> Headers:
@@ -110,13 +98,13 @@ def select_series(path: Path) -> tuple[Headers, list[Path]]:
 def files_behind(path: Path) -> list[Path]:
     """Every file that reading `path` may depend on. A slice stands for its series, and so its folder."""
     if path.is_dir():
-        return [file for files in walk(path) for file in files]
+        return [file for files in formats.walk(path) for file in files]
     with reading(path):
-        file_format = detect_format(header_file := header_for(path))
-        if data := data_file(header_file, file_format):
+        file_format = formats.detect_format(header_file := formats.header_for(path))
+        if data := formats.data_file(header_file, file_format):
             return [header_file, data]
         if file_format == "dicom" and dicom.kind_of(header := dicom.read_header(path)) == "volume":
-            return [path] if dicom.frame_count(header) > 1 else [path, *list_folder(path.parent)[0]]
+            return [path] if dicom.frame_count(header) > 1 else [path, *formats.list_folder(path.parent)[0]]
     return [path]
 
 
@@ -140,7 +128,7 @@ def _planning_image(slices: Headers) -> Path | None:
 def _group(files: Iterable[Path]) -> dict[SeriesKey, Headers]:
     """The header of each file, by series. An unreadable one is an error, since it may be the last slice."""
     headers, members = {}, {}
-    for file in filter(looks_like_dicom, files):
+    for file in filter(formats.looks_like_dicom, files):
         with reading(file.name):
             header = dicom.read_header(file)
             if dicom.kind_of(header) == "volume" or dicom.is_localizer_or_screenshot(header):
@@ -156,7 +144,9 @@ def _series_of(file: Path) -> Headers:
     dicom.require_kind(header, "volume")
     if dicom.frame_count(header) > 1:
         return {file: header}
-    names = _index_series(file_stamps(list_folder(file.absolute().parent)[0])).get(file.name, [])
+    names = _index_series(formats.file_stamps(formats.list_folder(file.absolute().parent)[0])).get(
+        file.name, []
+    )
     headers = {}
     for name in names:
         with reading(name):
@@ -165,7 +155,7 @@ def _series_of(file: Path) -> Headers:
 
 
 @lru_cache(maxsize=1)
-def _index_series(stamps: tuple[Stamp, ...]) -> dict[str, list[str]]:
+def _index_series(stamps: tuple[formats.Stamp, ...]) -> dict[str, list[str]]:
     """The names in each file's series. Without the cache, each series of a folder would read all others."""
     series = [
         [file.name for file in headers] for headers in _group(Path(path) for path, *_ in stamps).values()
@@ -184,8 +174,8 @@ def _scans_among(files: Iterable[Path]) -> list[Headers]:
 
 
 def _series_in(folder: Path) -> Headers:
-    found = _scans_among(list_folder(folder)[0]) or _scans_among(
-        file for files in walk(folder) for file in files
+    found = _scans_among(formats.list_folder(folder)[0]) or _scans_among(
+        file for files in formats.walk(folder) for file in files
     )
     if not found:
         raise InputError("this folder holds no DICOM series of CT, MR or PET slices.")

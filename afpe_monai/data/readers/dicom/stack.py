@@ -186,10 +186,8 @@ def _interpolate(values: np.ndarray, sampled: np.ndarray) -> np.ndarray:
     """Linearly and slice by slice, since SciPy would hold the whole volume as float64 several times."""
     result = np.empty((len(values), len(sampled), *values.shape[2:]), np.float32)
     for index, fraction in enumerate(sampled):
-        weight = fraction % 1
-        result[:, index] = (1 - weight) * values[:, math.floor(fraction)] + weight * values[
-            :, math.ceil(fraction)
-        ]
+        before, after, weight = values[:, math.floor(fraction)], values[:, math.ceil(fraction)], fraction % 1
+        result[:, index] = (1 - weight) * before + weight * after
     return result
 
 
@@ -258,7 +256,7 @@ def by_position(slices: Sequence[Slice]) -> list[list[Slice]]:
             if not matches:
                 raise InputError(
                     f"{part.file.name} and {model.file.name} are of one series but differ in {quality}. "
-                    "Keep one stack of slices in the folder."
+                    + _HINT
                 )
     normal = np.cross(*model.orientation)
     groups: list[list[Slice]] = []

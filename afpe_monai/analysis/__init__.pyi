@@ -1,0 +1,9 @@
+from .comparison import compare as compare
+from .plots import encodings_at as encodings_at
+from .plots import similarity_maps as similarity_maps
+from .search import Trial as Trial
+from .search import best_ratios as best_ratios
+from .search import ratio_against_box_shape as ratio_against_box_shape
+from .search import ratio_by_class as ratio_by_class
+from .search import read_box_shapes as read_box_shapes
+from .search import search_landscape as search_landscape
