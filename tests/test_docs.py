@@ -9,10 +9,23 @@ PAGES = [
 ]
 
 
+def examples(page):
+    return re.findall(r"```python\n(.*?)```", (ROOT / f"docs/reference/{page}.md").read_text(), re.DOTALL)
+
+
 def test_the_examples_of_encodings_and_networks_run():
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/reference/networks.md").read_text(), re.DOTALL)
+    blocks = examples("networks")
     assert any("UNETR" in block for block in blocks)
     exec("\n".join(blocks), {})
+
+
+def test_the_examples_of_the_python_interface_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    exec("\n".join(examples("python")), names)
+    result = names["result"]
+    assert (result.ids, result.task.outputs, result.notes) == (["0", "1"], ("large", "small"), ["", ""])
+    assert result.predicted.sum(axis=1) == pytest.approx([1, 1])
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
