@@ -6,7 +6,6 @@ import sys
 import torch
 from monai.bundle import run
 
-from afpe_monai.errors import unwrapped
 from afpe_monai.files import read_json
 from afpe_monai.workflow import Bundle
 
@@ -43,29 +42,27 @@ def tiny(name, stock=False, **settings):
     """With `stock`, for a network that is not ours."""
     ours = ("network_def", "train_tokens", "patch_size") if stock else ()
     unused = (*ours, "phantoms") if settings.get("manifest") or settings.get("dataset_dir") else ours
-    own = {key: value for key, value in TINY[name].items() if not key.startswith(unused)}
+    sizes = TINY["segment_afpe" if name.startswith("heart") else name]
+    own = {key: value for key, value in sizes.items() if not key.startswith(unused)}
     return {"batch_size": 16, **own, "epochs": 2, "val_interval": 1, "device": "cpu", **settings}
 
 
 def train(name, output, *overlays, **settings):
-    with unwrapped():
-        files = configs(name, "train", *overlays)
-        run("training", config_file=files, output_dir=str(output), **tiny(name, **settings))
+    files = configs(name, "train", *overlays)
+    run("training", config_file=files, output_dir=str(output), **tiny(name, **settings))
     return Bundle(output)
 
 
 def evaluate(bundle, output, **settings):
     settings = {"resamples": 20, "report": False, "device": "cpu", **settings}
-    with unwrapped():
-        files = configs(bundle.root, "train", "evaluate")
-        run("evaluation", config_file=files, output_dir=str(output), **settings)
+    files = configs(bundle.root, "train", "evaluate")
+    run("evaluation", config_file=files, output_dir=str(output), **settings)
     return read_json(output / "metrics.json")
 
 
 def infer(bundle, files, output, **settings):
-    with unwrapped():
-        (config,) = configs(bundle.root, "inference")
-        run("inference", config_file=config, dataset_dir=str(files), output_dir=str(output), **settings)
+    (config,) = configs(bundle.root, "inference")
+    run("inference", config_file=config, dataset_dir=str(files), output_dir=str(output), **settings)
     return output / "predictions.csv"
 
 

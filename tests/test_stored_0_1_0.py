@@ -1,4 +1,4 @@
-"""What release 0.1.0 stored keeps opening, and the interface of every release holds."""
+"""What release 0.1.0 stored keeps opening."""
 
 import shutil
 from pathlib import Path
@@ -13,14 +13,11 @@ from afpe_monai.bundle.provenance import count_learned
 from afpe_monai.cli import main
 from afpe_monai.data.cases import Case, Cohort
 from afpe_monai.data.sources.splits import apply_split
-from afpe_monai.experiments.recipe import Checker, Recipe
 from afpe_monai.files import read_json
 from afpe_monai.tasks import Regression
 from afpe_monai.workflow import Bundle
-from tests import interface
 from tests.runs import BUNDLES, configs, evaluate
 
-RELEASES = sorted(folder for folder in (Path(__file__).parent / "stored").iterdir() if folder.is_dir())
 INPUTS = {
     "organ3d_afpe": "volume.nii.gz",
     "feret_mlp": "mask.nii.gz",
@@ -31,29 +28,8 @@ INPUTS = {
 
 @pytest.fixture
 def stored(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(RELEASES[0], tmp_path / "stored"))
+    monkeypatch.chdir(shutil.copytree(Path(__file__).parent / "stored/0.1.0", tmp_path / "stored"))
     return Path.cwd()
-
-
-@pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
-def test_its_interface_still_holds(release):
-    lines = [line.partition(":") for line in (release / "interface.txt").read_text().splitlines()]
-    assert not interface.breaks({name: words.split() for name, _, words in lines}, interface.describe())
-
-
-@pytest.mark.parametrize(
-    ("changed", "count"),
-    [
-        (lambda a, b=1, *, c=2, d=3: None, 0),
-        (lambda a=0, b=1, *, c=2: None, 0),
-        (lambda a, *, b=1, c=2: None, 1),
-        (lambda a, b=1, *, c=2, d: None, 1),
-        (lambda a, b=1: None, 1),
-    ],
-)
-def test_only_additions_keep_an_interface(changed, count):
-    then, now = ({"f": interface.arguments(each)} for each in (lambda a, b=1, *, c=2: None, changed))
-    assert len(interface.breaks(then, now)) == count
 
 
 @pytest.mark.parametrize("name", BUNDLES)
@@ -104,13 +80,6 @@ def test_repeating_a_runs_command_with_todays_bundle_resumes_it(stored):
         **TYPED,
     )
     assert [row["epoch"] for row in Bundle(stored / "run").history()] == [1, 2]
-
-
-def test_todays_bundle_has_the_digest_that_a_study_stored(stored):
-    (row,) = read_json(stored / "study" / "study.json")["runs"].values()
-    checker = Checker(Recipe.find("organ3d_afpe", [], {**TYPED, "epochs": 1}))
-    assert checker.check({"encoding": "afpe"}).digest == row["digest"]
-    assert checker.check({"intensity": "hu"}).digest != row["digest"]
 
 
 def test_a_stored_bundle_takes_a_stated_intensity(stored):

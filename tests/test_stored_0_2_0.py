@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from monai.bundle import run
 
-from afpe_monai.errors import InputError, unwrapped
+from afpe_monai.errors import InputError
 from afpe_monai.files import read_json
 from afpe_monai.tables import read_table
 from afpe_monai.workflow import Bundle
@@ -61,7 +61,7 @@ def test_a_run_scores_as_it_did_and_resumes_on_its_own_data_alone():
     run("training", epochs=2, **resume)
     assert [row["epoch"] for row in trained.history()] == [1, 2]
     shutil.copy("scans/0.nii.gz", "scans/2.nii.gz")
-    with pytest.raises(InputError, match="the data has changed"), unwrapped():
+    with pytest.raises(InputError, match="the data has changed"):
         run("training", epochs=3, **resume)
 
 

@@ -66,10 +66,8 @@ def test_edited_wiring_is_named_and_its_weights_can_be_fine_tuned():
     config = read_json(trained.config("train"))
     config["train"]["dataloader"]["drop_last"] = True
     write_json(trained.config("train"), config)
-    with pytest.raises(RuntimeError) as raised:
+    with pytest.raises(InputError, match=r"were edited.*\n  train#dataloader#drop_last$"):
         run("training", config_file=str(trained.config("train")), output_dir="focal", resume=True)
-    assert isinstance(cause := raised.value.__cause__, InputError)
-    assert str(cause).endswith("\n  train#dataloader#drop_last")
     settings = RUNS["focal"]["settings"] | {"epochs": 1, "finetune_from": "focal"}
     run("training", config_file=configs("organ3d_afpe", "train"), output_dir="tuned", **settings)
     assert Bundle(Path("tuned")).weights.is_file()

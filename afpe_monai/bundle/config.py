@@ -8,9 +8,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from monai.bundle import ConfigParser
-from monai.bundle.utils import merge_kv
+from monai.bundle.utils import DEFAULT_MLFLOW_SETTINGS, merge_kv
 
 from afpe_monai.bundle.folder import Bundle
 from afpe_monai.bundle.migration import convert
@@ -36,8 +37,10 @@ Overlay = Path | Mapping[str, Any]
 ENTRY_POINTS = ("imports", "initialize", "finalize", "run", "training", "evaluation", "inference")
 PARTS = ("network_def", "reading", "sampling", "loss", "optimizer", "readout", "postprocessing_limits")
 SECTIONS = ("train", "validate", "inferer", "handlers", "evaluator")
-_TRACKING_KEYS = ("save_execute_config", "trainer", "validator")
+_MLFLOW: Any = DEFAULT_MLFLOW_SETTINGS["configs"]
+_TRACKING_KEYS = _MLFLOW.keys() - {"output_dir", "evaluator"}
 FEWEST_VALIDATIONS = 5
+OPTIMIZER_ARGUMENTS = {"learning_rate": "lr", "weight_decay": "weight_decay"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,7 +109,28 @@ class Config:
             return "nothing in this config refers to it"
         if name == "split_seed" and self.stage == "evaluation" and self.bundle.split_file.is_file():
             return f"the split in {self.bundle.split_file} is used"
-        return rules.unless(self.settings)
+        if name in ("learning_rate", "weight_decay") and self._optimizer_sets(name):
+            return "the optimizer has its own"
+        return rules.unless(self.settings) or (self.stage != "training" and self.ruled_out().get(name)) or ""
+
+    def _optimizer_sets(self, name: str) -> bool:
+        optimizer = self.items.get("optimizer", {})
+        return OPTIMIZER_ARGUMENTS[name] in optimizer and name not in referred_to(optimizer)
+
+    def ruled_out(self) -> dict[str, str]:
+        """Why each typed setting has no effect on this task and these scans. Training must know its data."""
+        task, cohort = self.objects.get("segmentation", self.bundle.task), self.objects.get("cohort")
+        trained = [] if self.stage == "training" else self.bundle.fitted.get("intensity", "by_file")
+        scalings = {*np.ravel(self.settings.intensity), *np.ravel(trained)}
+        reasons = {
+            "window": "the scans are not scaled as CT" * scalings.isdisjoint(("hu", "hu+1024", "by_file")),
+            "colour": "this bundle reads no 2D images" * (self.settings.scan_kind in ("volume", "mask")),
+            "split_seed": "the data brings its own split" * bool(cohort and not cohort.generated_split),
+        }
+        if not task.gives_probabilities:
+            reasons |= dict.fromkeys(("sensitivity", "calibration_temperature"), "the task has no classes")
+        typed = [name for name in reasons if name in self.typed and self.items.get(name)]
+        return {name: reasons[name] for name in typed if reasons[name]}
 
 
 def resolve(
@@ -142,6 +166,9 @@ def resolve(
     else:
         _keep_fitted(items, base, bundle)
     _place_paths(items, base, bundle)
+    _adapt_tracking(items)
+    if stage == "training" and "data_licence" not in overrides and _has_other_data(items, base):
+        items["data_licence"] = None
     return Config(
         bundle, items, stage, frozenset(name for name, value in overrides.items() if value != "auto")
     )
@@ -206,8 +233,36 @@ def _check_names(items: Mapping[str, Any], base: Mapping[str, Any]) -> None:
 def _follow_length(items: dict[str, Any], base: Mapping[str, Any], overrides: Mapping[str, Any]) -> None:
     """An interval that was meant for a longer run would leave no epochs to choose among."""
     epochs, interval = items["epochs"], items["val_interval"]
-    if "val_interval" not in overrides and epochs != base["epochs"] and type(epochs) is type(interval) is int:
+    # An overlay that sets both means them to go together.
+    is_stale = "epochs" in overrides or (epochs != base["epochs"] and interval == base["val_interval"])
+    if is_stale and "val_interval" not in overrides and type(epochs) is type(interval) is int:
         items["val_interval"] = min(interval, math.ceil(epochs / FEWEST_VALIDATIONS))
+
+
+def _has_other_data(items: Mapping[str, Any], base: Mapping[str, Any]) -> bool:
+    """Whether a new run's `data_licence` is only what a trained bundle stored about its own data."""
+    is_stored = items["data_licence"] == base["data_licence"] and not items["resume"]
+    return is_stored and any(as_json(items[name]) != base[name] for name in ("manifest", "dataset_dir"))
+
+
+def _adapt_tracking(items: dict[str, Any]) -> None:
+    """MONAI's settings for MLflow take `output_dir` for text, and a step's output for a list of cases."""
+    if isinstance(uri := items.get("tracking_uri"), str):
+        items["tracking_uri"] = uri.replace("(@output_dir +", "(str(@output_dir) +")
+    for handler in items.get("train", {}).get("handlers", ()):
+        if handler == _MLFLOW["trainer"] and not items["train"]["trainer"].get("decollate"):
+            handler["output_transform"] = "$lambda output: output['loss']"
+
+
+def without_tracking(items: dict[str, Any]) -> dict[str, Any]:
+    """A training config without what MONAI's option `tracking` added, which belongs to one call."""
+    if "save_execute_config" not in items:
+        return items
+    kept = {name: value for name, value in items.items() if name not in _TRACKING_KEYS}
+    for section in ("train", "validate"):
+        handlers = [each for each in kept[section]["handlers"] if "MLFlowHandler" not in str(each)]
+        kept[section] = kept[section] | {"handlers": handlers}
+    return {name: kept.get(name, items[name]) for name in reachable(items | kept, kept)}
 
 
 def _keep_fitted(items: dict[str, Any], base: Mapping[str, Any], bundle: Bundle) -> None:
@@ -265,7 +320,7 @@ def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[s
         "initialize",
         "finalize",
     }
-    before, now = as_json(before), as_json(now)
+    before, now = (without_tracking(as_json(each)) for each in (before, now))
     for name in sorted((before.keys() | now.keys()) - free):
         if (was := before.get(name)) != (is_now := now.get(name)):
             yield (

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 from afpe_monai.analysis.calibration import COVERAGE, Calibration
-from afpe_monai.bundle.config import TEMPLATES, Config
-from afpe_monai.bundle.folder import METADATA_KEY, Bundle, Description
+from afpe_monai.bundle.config import OPTIMIZER_ARGUMENTS, TEMPLATES, Config, without_tracking
+from afpe_monai.bundle.folder import METADATA_KEY, Bundle, Description, shipped_bundles
 from afpe_monai.bundle.migration import convert
 from afpe_monai.bundle.settings import FIELDS, RULES, defaults
 from afpe_monai.bundle.syntax import as_json, as_plain_text, is_computed, reachable
@@ -32,6 +32,8 @@ UNFITTED = {
 }
 # What belongs to one call must not become the new bundle's default.
 _OF_THE_CALL = {"bundle_root": ".", "overwrite": False, "resume": False}
+DATA_TERMS = "docs/data_license.txt"
+_CONFIG_TERMS = "The licence below covers the configs and documents.\n\n"
 
 
 def derive_configs(config: Config) -> dict[str, dict[str, Any]]:
@@ -82,15 +84,18 @@ def _literal(config: Config, item: str) -> Any:
 
 def stored_config(config: Config) -> dict[str, Any]:
     """The train.json of a bundle that was trained by `config`."""
-    return as_json(config.items | _OF_THE_CALL | {"output_dir": f"runs/{config.bundle.name}"})
+    items = without_tracking(config.items)
+    return as_json(items | _OF_THE_CALL | {"output_dir": f"runs/{config.bundle.name}"})
 
 
 def write_bundle(config: Config, output: Bundle, metadata: Mapping[str, Any]) -> None:
     """Write all of a bundle but its weights."""
     write_json(output.config("metadata"), metadata)
     write_configs(config, output)
-    write_text(output.root / "docs" / "README.md", model_card(Description(dict(metadata))))
-    _copy(config.bundle, output, "LICENSE", "configs/logging.conf")
+    model = Description(dict(metadata))
+    write_text(output.root / "docs" / "README.md", model_card(model))
+    write_text(output.root / "LICENSE", _licence_text(config.bundle, model))
+    _copy(config.bundle, output, "configs/logging.conf")
 
 
 def write_configs(config: Config, output: Bundle, temperature: float | None = None) -> None:
@@ -108,15 +113,47 @@ def write_temperature(output: Bundle, temperature: float) -> None:
 
 
 def copy_terms(parent: Bundle, output: Bundle) -> None:
-    """Weights that start from those of `parent` are bound by its licences."""
-    _copy(parent, output, "docs/data_license.txt", *["LICENSE"] * bool(parent.weights_licence))
+    """Weights that start from those of `parent` owe the credit that its data asks for."""
+    _copy(parent, output, DATA_TERMS)
 
 
-def _copy(source: Bundle, output: Bundle, *names: str) -> None:
-    for name in names:
-        if (source.root / name).is_file():
-            with atomic_path(output.root / name) as scratch:
-                shutil.copyfile(source.root / name, scratch)
+def weights_licence(parent: Bundle | None, data_licence: str | None, synthetic: bool) -> str:
+    """The terms that new weights take from their data and from the weights that they start from."""
+    inherited = parent.weights_licence if parent else None
+    is_unknown = parent and not (inherited or parent.synthetic or (parent.root / DATA_TERMS).is_file())
+    if is_unknown and (data_licence or synthetic):  # These alone would pass for all of the terms.
+        inherited = "unstated terms"
+    return as_plain_text(" and ".join(dict.fromkeys(filter(None, [inherited, data_licence]))))
+
+
+def _terms(model: Description) -> list[str]:
+    """What binds a model's weights, in sentences."""
+    terms, licence = [], (model.weights_licence or "").strip()
+    if backbone := model.facts.get("backbone"):
+        terms.append(f"The model holds weights of {backbone['name']}, whose licence applies to them.")
+    if licence:
+        terms.append(f"The weights derive from data under {licence}, whose terms apply to them.")
+    if model.facts.get("data_terms_unstated", not (licence or model.synthetic)):
+        terms.append(
+            "The terms of the training data were not stated. Ask its owner before using the weights."
+        )
+    return terms
+
+
+def _licence_text(source: Bundle, model: Description) -> str:
+    """The terms of the new weights, then the licence of the source's configs."""
+    file = source.root / "LICENSE"
+    text = file.read_text("utf-8", errors="replace") if file.is_file() else ""
+    if _CONFIG_TERMS not in text and (source.weights_licence or not text):  # It is about other weights.
+        text = (shipped_bundles()["segment_afpe"].root / "LICENSE").read_text("utf-8")
+    terms = _terms(model)
+    return "\n\n".join([*terms, _CONFIG_TERMS]) * bool(terms) + text.rpartition(_CONFIG_TERMS)[2]
+
+
+def _copy(source: Bundle, output: Bundle, name: str) -> None:
+    if (source.root / name).is_file():
+        with atomic_path(output.root / name) as scratch:
+            shutil.copyfile(source.root / name, scratch)
 
 
 def derive_metadata(source: Bundle, task: Task, trained_on: str, provenance: str) -> dict[str, Any]:
@@ -165,15 +202,7 @@ def _numbered(names: Sequence[str]) -> dict[str, str]:
 
 
 def model_card(model: Description) -> str:
-    facts = [model.metadata["description"], f"Outputs: {', '.join(model.task.channels)}"]
-    if backbone := model.facts.get("backbone"):
-        facts.append(f"It holds weights of {backbone['name']}, whose licence applies to them.")
-    if model.weights_licence:
-        facts.append(
-            f"Its weights derive from data under {model.weights_licence}, whose terms apply to them."
-        )
-    elif not model.synthetic:
-        facts.append("The terms of its training data were not stated, so LICENSE does not cover its weights.")
+    facts = [model.metadata["description"], f"Outputs: {', '.join(model.task.channels)}", *_terms(model)]
     indented = "\n".join(f"    {line}" for line in facts)
     return (
         f"# A model derived from {model.name}\n\n{indented}\n\n"
@@ -205,7 +234,12 @@ def describe_training(bundle: Bundle) -> str:
     sentences = [describe_recipe(bundle, bundle.trained_on + counts)]
     if facts.get("drawn_split"):
         unit = facts.get("grouped_by") or "case, since no patients were known"
-        sentences.append(f"The split was drawn by {unit}.")
+        drawn = (
+            "test split was given, and the rest was split" if facts.get("listed_test") else "split was drawn"
+        )
+        sentences.append(f"The {drawn} by {unit}.")
+    elif sizes and not bundle.synthetic:
+        sentences.append("The split came with the data.")
     scored = sum(f"val_{metric}" in row for row in bundle.history())
     among = f" among the {scored} that were validated" * (scored > 1)
     how = "was the only one that was validated" if scored == 1 else f"had the best validation {metric}{among}"
@@ -218,17 +252,24 @@ def describe_recipe(bundle: Bundle, data: str) -> str:
     network, backbone, traits = config["network_def"], bundle.facts.get("backbone"), []
     if isinstance(network, dict) and "encoding" in network:
         frame = f", in {config['coordinates']} coordinates" if "coordinates" in network else ""
-        traits.append(f"positional encoding: {config['encoding']}{frame}")
+        traits.append(f"positional encoding: {_followed(config, network['encoding'])}{frame}")
     if backbone:
         state = f"its last {config['train_blocks']} block(s) trained" if config["train_blocks"] else "frozen"
         traits.append(f"backbone: {backbone['name']}, {state}")
     if config.get("finetune_from"):
         traits.append("fine-tuned from earlier weights")
-    values = [f"{words} of {config[name]}" for name, words in _NAMED.items() if not is_computed(config[name])]
+    used = {
+        words: _followed(config, config["optimizer"].get(OPTIMIZER_ARGUMENTS.get(name), config[name]))
+        for name, words in _NAMED.items()
+    }
+    values = [f"{words} of {value}" for words, value in used.items() if not is_computed(value)]
+    done, planned = len(bundle.history()), config["epochs"]
+    # A packed bundle has no history, so it may have stopped early.
+    length = f"up to {planned}" if not done else f"{done}" + f" of {planned} planned" * (done != planned)
     name = _class_name(network) + f" ({'; '.join(traits)})" * bool(traits)
     sentences = [
         f"The network {name} was trained for a {bundle.task.kind} task on {data} for "
-        f"{len(bundle.history()) or config['epochs']} epochs, with {_class_name(config['optimizer'])}, "
+        f"{length} epochs, with {_class_name(config['optimizer'])}, "
         f"{', '.join(values)} and the seed {config['seed']}, using afpe-monai "
         f"{metadata['required_packages_version']['afpe-monai']}, MONAI {metadata['monai_version']} "
         f"and PyTorch {metadata['pytorch_version']}."
@@ -260,6 +301,11 @@ def describe_decisions(bundle: Bundle, stating_values: bool) -> str:
 
 def _config(bundle: Bundle) -> dict[str, Any]:
     return convert(read_json(bundle.config("train")), bundle.config("train"), strict=False)
+
+
+def _followed(config: Mapping[str, Any], value: Any) -> Any:
+    """The setting that `value` refers to, or else `value`."""
+    return config.get(value[1:], value) if is_computed(value) else value
 
 
 def _class_name(component: Any) -> str:

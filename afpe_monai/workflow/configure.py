@@ -8,12 +8,13 @@ import inspect
 import math
 import multiprocessing
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from types import FrameType
-from typing import Any
+from typing import Any, NoReturn
 
 import monai
 from fire.parser import DefaultParseValue
-from monai.bundle import ConfigWorkflow
+from monai.bundle import ConfigParser, ConfigWorkflow
 
 from afpe_monai.bundle.config import refuse_unused, resolve
 from afpe_monai.bundle.folder import Bundle
@@ -41,14 +42,29 @@ def configure() -> None:
     shorten_errors()
     # Where loaders start their workers from a server, as from Python 3.14, it imports torch once for all.
     multiprocessing.set_forkserver_preload(["afpe_monai.workflow"])
-    workflow = _running_workflow()
+    workflow, run = _running_workflow(), _variables_of("run", "override")
+    try:
+        _configure(workflow, run[0] if run else None)
+    except InputError as error:
+        if not run:
+            raise
+        # From here MONAI would say only that this step failed, and not why. So `run` raises it.
+        workflow.parser = ConfigParser({workflow.init_id: [None] * len(workflow.parser[workflow.init_id])})
+        workflow.run = partial(_raise, error)  # type: ignore[method-assign]
+
+
+def _raise(error: InputError) -> NoReturn:
+    raise error
+
+
+def _configure(workflow: ConfigWorkflow, override: Mapping[str, Any] | None) -> None:
     parser, overrides = workflow.parser, {}
     merged = {name: _as_written(name, value) for name, value in parser.get().items()}
     merged = {name: value for name, value in merged.items() if name not in ("_meta_", "config")}
-    if run := _variables_of("run", "override"):
+    if override is not None:
         quiet_libraries()
         _check_run_id(workflow)
-        overrides = _typed(run[0], merged, parser)
+        overrides = _typed(override, merged, parser)
     stage: Stage = (
         "evaluation" if "evaluation" in merged else "training" if "train" in merged else "inference"
     )

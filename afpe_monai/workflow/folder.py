@@ -12,7 +12,7 @@ from afpe_monai.bundle.config import Config, differences
 from afpe_monai.bundle.folder import METADATA_KEY, Bundle, shipped_bundles
 from afpe_monai.bundle.provenance import find_changes
 from afpe_monai.bundle.settings import defaults
-from afpe_monai.bundle.writing import write_configs
+from afpe_monai.bundle.writing import DATA_TERMS, write_configs
 from afpe_monai.errors import InputError, list_problems
 from afpe_monai.files import atomic_path, claim, read_json, remove_scratch_files, writing
 from afpe_monai.workflow.datasets import stored_items
@@ -203,7 +203,7 @@ def _is_evaluation_of(output: Bundle, file: Path) -> bool:
 def _remove_run(output: Bundle) -> None:
     for path in [
         output.weights,
-        *(output.root / name for name in RECORDS),
+        *(output.root / name for name in (*RECORDS, DATA_TERMS)),
         *output.root.glob("logs/events.out.*"),
     ]:
         with writing(path):

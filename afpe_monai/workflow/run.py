@@ -14,7 +14,7 @@ from tqdm import tqdm
 from afpe_monai.analysis.calibration import Calibration
 from afpe_monai.analysis.cautions import anonymous, recorded_warnings, unlearned_warning
 from afpe_monai.analysis.predictions import Predictions, score
-from afpe_monai.bundle.config import Config
+from afpe_monai.bundle.config import Config, refuse_unused
 from afpe_monai.bundle.folder import Bundle, Description
 from afpe_monai.bundle.ood import CaseStatistics, OODDetector, read_detector
 from afpe_monai.bundle.provenance import count_learned, leak_warning, write_fingerprint, write_learned
@@ -26,6 +26,7 @@ from afpe_monai.bundle.writing import (
     derive_metadata,
     describe_input,
     inference_config,
+    weights_licence,
     write_bundle,
     write_temperature,
 )
@@ -64,6 +65,7 @@ class Run(Description):
     def __init__(self, config: Config, train: CachedCases, val: CachedCases) -> None:
         self.config, self.train, self.val = config, train, val
         self.cohort: Cohort = config.objects["cohort"]
+        refuse_unused(config.ruled_out())
         self.parent = Bundle.find_parent(config.settings.finetune_from)
         self.metric = self.cohort.task.choose_metric(config.settings.key_metric)
         self.history: list[dict[str, Any]] = []
@@ -181,6 +183,7 @@ class Run(Description):
         cohort, config, settings = self.cohort, self.config, self.config.settings
         data = "generated phantoms (SYNTHETIC)" if cohort.synthetic else cohort.name
         metadata = derive_metadata(config.bundle, cohort.task, cohort.name, f"Trained on {data}.")
+        self.train.transform.set_random_state(settings.seed)  # A sample's size may be random.
         shape = collate([self.train.images(0)])["image"].shape[1:]
         channels = (
             settings.channels if isinstance(settings.channels, list) else self.train.cases[0].channel_names
@@ -188,17 +191,18 @@ class Run(Description):
         # Scans differ in size, and every network takes that of its training crops.
         describe_input(metadata, [shape[0], *(config.build("crop_size") or shape[1:])], channels)
         backbone = config.items.get("backbone_config", {})
-        terms = [self.parent.weights_licence if self.parent else None, settings.data_licence]
         facts = {
             "cases": {"train": len(self.train), "val": len(self.val)},
             "drawn_split": cohort.generated_split,
+            "listed_test": cohort.generated_split and cohort.lists_test,
             "grouped_by": cohort.grouped_by,
             "caveats": list(map(as_plain_text, caveats)),
             "target_range": cohort.task.target_range(self.train.labels().numpy()),
             "unlearned": list(map(as_plain_text, cohort.unlearned)),
             "backbone": {key: backbone[key] for key in ("name", "revision", "sha256") if backbone},
             "label_tables": table_digests(cohort),
-            "weights_licence": as_plain_text(" and ".join(dict.fromkeys(filter(None, terms)))),
+            "weights_licence": weights_licence(self.parent, settings.data_licence, cohort.synthetic),
+            "data_terms_unstated": not (settings.data_licence or cohort.synthetic),
         }
         Description(metadata).facts.update(
             {name: fact for name, fact in facts.items() if fact}, synthetic=cohort.synthetic

@@ -5,7 +5,6 @@ import torch
 from monai.bundle import run
 
 from afpe_monai import InputError, load_bundle
-from afpe_monai.errors import unwrapped
 from afpe_monai.workflow import Bundle
 from tests.runs import bundle_command, configs, evaluate, infer, train
 
@@ -32,7 +31,7 @@ def copy(trained, tmp_path):
         ({"scales": "20 mm"}, "need coordinates 'physical'"),
         ({"image_size": 1024}, "67,108,864 tokens, over the limit"),
         ({"max_grad_norm": -1}, "max_grad_norm must be a number above 0"),
-        ({"window": [400, 40]}, "window must be two rising numbers"),
+        ({"window": [400, 40]}, "window must be auto, or two rising numbers"),
         ({"device": "cuda:99"}, "not available"),
         ({"key_metric": "aurok"}, "Did you mean 'auroc'"),
         ({"dataset_dir": "nowhere"}, "nowhere does not exist"),
@@ -58,7 +57,7 @@ def test_the_command_prints_one_line_and_fails(tmp_path):
 
 
 def test_run_train_is_not_taken_for_a_training(tmp_path):
-    with pytest.raises(InputError, match="Did you mean 'training'"), unwrapped():
+    with pytest.raises(InputError, match="Did you mean 'training'"):
         run("train", config_file=configs("feret_mlp", "train"), output_dir=str(tmp_path))
 
 
@@ -129,8 +128,8 @@ def test_inference_without_inputs_fails(trained, tmp_path):
         infer(trained, tmp_path, tmp_path / "out")
 
 
-@pytest.mark.parametrize("folder", ["run #1", "1e3", "$run", "@run", "a,b ü"])
-def test_odd_folder_names_stay_text(folder, tmp_path, monkeypatch):
+def test_odd_folder_names_stay_text(tmp_path, monkeypatch):
+    folder = "$run/@run/run #1/a,b ü/1e3"
     monkeypatch.chdir(tmp_path)
     trained = train("feret_mlp", tmp_path / folder, epochs=1)
     assert evaluate(trained, tmp_path / folder / folder)["metrics"]["mae"]["value"] > 0

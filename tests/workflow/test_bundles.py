@@ -68,7 +68,7 @@ def test_evaluation_agrees_with_scikit_learn(results):
 
 
 def test_evaluation_inference_and_predict_give_one_answer(trained, results, name, tmp_path):
-    kind = read_json(trained.config("train"))["cohort"]["kind"]
+    kind = read_json(trained.config("train"))["scan_kind"]
     case = load_cohort(kind, phantoms=TINY[name]["phantoms"]).splits["test"][0]
     in_memory = isinstance(case.scan, np.ndarray)
     file = write_nifti(tmp_path / "scan.nii.gz", case.scan, case.spacing) if in_memory else case.scan

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 from afpe_monai import InputError, Predictor, load_bundle
 from afpe_monai.analysis.predictions import read_predictions
@@ -92,6 +93,21 @@ def test_a_model_of_mr_never_takes_a_new_file_for_ct(manifest, tmp_path):
     predictor = Predictor(trained.root)
     plain, shifted = (predictor.prepare(case)["image"] for case in predictor.find_cases(files))
     torch.testing.assert_close(plain, shifted, atol=0.02, rtol=0)
+
+
+def test_colour_is_kept_where_the_training_images_have_it(tmp_path):
+    disc = ((np.indices((28, 28)) - 14) ** 2).sum(axis=0)[..., None] < 50
+    for row in range(12):  # The two colours are equally bright.
+        pixels = np.where(disc * (row % 2), (200, 70, 90), (90, 126, 90)) + row
+        Image.fromarray(pixels.astype(np.uint8)).save(tmp_path / f"{row}.png")
+    (tmp_path / "list.csv").write_text(
+        "\n".join(["image,label", *(f"{i}.png,{'ab'[i % 2]}" for i in range(12))])
+    )
+    trained = train("chestx_afpe", tmp_path / "run", manifest=str(tmp_path / "list.csv"), epochs=1)
+    predictor = Predictor(trained.root)
+    image = predictor.prepare(tmp_path / "1.png")["image"][0]
+    assert (image[:, 14, 14] - image[:, 0, 0]).round(decimals=3).sign().tolist() == [1, -1, 0]
+    assert np.isfinite(predictor.predict(tmp_path / "1.png").predicted).all()
 
 
 @pytest.mark.parametrize(("name", "size"), [("chestx_afpe", [28, 14]), ("echonet_afpe", [16, 8])])

@@ -1,5 +1,6 @@
 """Each example of docs/extend.md, as a user would save and run it."""
 
+import logging
 import re
 import sys
 from pathlib import Path
@@ -13,11 +14,13 @@ from sklearn.metrics import mean_poisson_deviance
 
 from afpe_monai import InputError, Predictor, load_bundle
 from afpe_monai.analysis.predictions import read_predictions
+from afpe_monai.bundle.writing import describe_training
 from afpe_monai.cli import main
 from afpe_monai.data.transforms import RandBatchAffined
+from afpe_monai.data.transforms.augmentation import augment
 from afpe_monai.files import read_json, write_json
 from afpe_monai.tasks import Multiclass, Multilabel
-from afpe_monai.workflow import PrepareBatch, TaskLoss
+from afpe_monai.workflow.optimization import TaskLoss
 from tests.data.readers.builders import write_nifti
 from tests.runs import assert_same_weights, evaluate, flags, tiny, train
 
@@ -80,7 +83,7 @@ def test_class_numbers_are_refused_for_findings():
 
 
 def test_a_transform_trains_and_resumes_exactly(example, tmp_path):
-    overlay, constant_rate = example("flip.json"), {"schedule#warmup_epochs": 0, "schedule#decay": 1.0}
+    overlay, constant_rate = example("flip.json"), {"warmup": 0, "decay": 1.0}
     whole = train("organ3d_afpe", tmp_path / "whole", overlay, **constant_rate)
     train("organ3d_afpe", tmp_path / "parts", overlay, epochs=1, **constant_rate)
     assert_same_weights(
@@ -96,7 +99,7 @@ def batch_of(images):
 
 def test_monais_flip_mirrors_the_axis_that_it_names_in_some_cases():
     images = torch.randn(32, 1, 4, 6, 3)
-    flipped, *_ = PrepareBatch([RandFlipd("image", 0.5, spatial_axis=0)])(batch_of(images))
+    flipped = augment(batch_of(images), RandFlipd("image", 0.5, spatial_axis=0))["image"]
     mirrored = [torch.equal(after, before.flip(1)) for before, after in zip(images, flipped, strict=True)]
     assert mirrored == [not torch.equal(before, after) for before, after in zip(images, flipped, strict=True)]
     assert 0 < sum(mirrored) < len(images)
@@ -104,20 +107,21 @@ def test_monais_flip_mirrors_the_axis_that_it_names_in_some_cases():
 
 def test_nested_transforms_go_case_by_case_and_mixed_ones_are_refused():
     images, flip = torch.randn(2, 1, 4, 6, 3), RandFlipd("image", 1, spatial_axis=1)
-    assert torch.equal(PrepareBatch([Compose([OneOf([flip])])])(batch_of(images))[0], images.flip(3))
+    assert torch.equal(augment(batch_of(images), Compose([OneOf([flip])]))["image"], images.flip(3))
     with pytest.raises(InputError, match="List them apart"):
-        PrepareBatch([Compose([flip, RandBatchAffined(flip=1)])])(batch_of(images))
+        augment(batch_of(images), Compose([flip, RandBatchAffined(flip=1)]))
 
 
 def test_monais_quarter_turn_takes_the_spacing_along():
     images = torch.randn(2, 1, 4, 6, 3)
-    turned, _, _, geometry = PrepareBatch([RandRotate90d("image", 1, max_k=1)])(batch_of(images))
-    assert torch.equal(turned, images.rot90(1, (2, 3)))
-    assert geometry["spacing"].tolist() == [[2, 1, 5]] * 2
-    assert geometry["origin"].tolist() == [[-5, -1.5, -5]] * 2
+    turned = augment(batch_of(images), RandRotate90d("image", 1, max_k=1))
+    assert torch.equal(turned["image"], images.rot90(1, (2, 3)))
+    assert turned["spacing"].tolist() == [[2, 1, 5]] * 2
+    assert turned["origin"].tolist() == [[-5, -1.5, -5]] * 2
 
 
 def test_a_handler_that_prints(example, tmp_path, capfd):
+    logging.root.manager.loggerDict.pop("monai.handlers.StatsHandler", None)  # It keeps its first stream.
     train("organ3d_afpe", tmp_path / "run", example("stats.json"), epochs=1)
     assert re.search(r"Iter: 1/\d+ -- step loss: \d", "".join(capfd.readouterr()))
 
@@ -127,7 +131,9 @@ def test_a_handler_that_stops_the_run(example, tmp_path):
         "organ3d_afpe", tmp_path / "run", example("early_stop.json"), epochs=9, learning_rate=1e-30
     )
     assert [row["epoch"] for row in trained.history()] == [1, 2, 3]
-    assert trained.weights.is_file()
+    assert "for 3 of 9 planned epochs" in describe_training(trained)
+    trained.history_file.unlink()  # as `pack` leaves it out
+    assert "for up to 9 epochs" in describe_training(trained)
 
 
 def test_an_encoding(example, tmp_path):
@@ -161,7 +167,7 @@ def test_a_task(example, tmp_path):
     predicted = predictor.predict(predictor.find_cases(tmp_path / scored.ids[0])).predicted
     np.testing.assert_allclose(predicted, scored.predicted[:1], rtol=1e-4)
 
-    write_json(tmp_path / "tiny.json", tiny("organ3d_afpe", epochs=1, phantoms=1))
+    write_json(tmp_path / "tiny.json", tiny("organ3d_afpe", epochs=1, **settings))
     options = ["--overlay", tmp_path / "tiny.json", "--encodings", "afpe", "--seeds", 0, "--resamples", 20]
     main(["study", "organ3d_afpe", "--output", str(tmp_path / "study"), *map(str, options), *flags(settings)])
     assert read_json(tmp_path / "study" / "study.json")["metric"] == "deviance"

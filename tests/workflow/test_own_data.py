@@ -5,9 +5,9 @@ import pytest
 import torch
 from PIL import Image
 
-from afpe_monai import InputError, load_bundle
+from afpe_monai import InputError, Predictor, load_bundle
 from afpe_monai.analysis.predictions import read_predictions
-from tests.data.readers.builders import cut, movie, picture, write_nifti, write_video
+from tests.data.readers.builders import cut, movie, write_nifti, write_video
 from tests.runs import bundle_command, configs, evaluate, flags, infer, tiny, train
 
 CASES = 24
@@ -20,7 +20,7 @@ def write_scans(folder, kind):
         size = 6 + row % 5
         if kind == "radiograph":
             file = folder / f"{row}.png"
-            Image.fromarray(picture(4 * size, 30)).save(file)
+            Image.fromarray(random.integers(0, 255, (4 * size, 30), dtype=np.uint8)).save(file)
         elif kind == "video":
             file = write_video(folder / f"{row}.avi", movie(2 * size, 16, 16), fps=25 + row)
         else:
@@ -57,7 +57,7 @@ def test_any_bundle_trains_from_a_manifest_and_keeps_its_split(name, kind, outpu
     saved = np.loadtxt(trained.split_file, dtype=str, delimiter=",", skiprows=1).tolist()
     assert len(saved) == CASES
     assert len({(split, group) for _, split, group, *_ in saved}) == CASES // 2
-    evaluate(trained, tmp_path / "out", split_seed=4)
+    evaluate(trained, tmp_path / "out")
     scored = read_predictions(tmp_path / "out" / "predictions.csv")
     assert set(scored.ids) == {case for case, split, *_ in saved if split == "test"}
 
@@ -85,8 +85,8 @@ def test_physical_coordinates_train_on_mixed_sizes_and_ask_for_spacing(tmp_path)
     assert last["scale_0"] == last["scale_1"] != last["scale_2"]
 
     evaluate(trained, tmp_path / "padded", split="all")
-    evaluate(trained, tmp_path / "single", split="all", **{"validate#dataloader#batch_size": 1})
-    padded, single = (read_predictions(tmp_path / part / "predictions.csv") for part in ("padded", "single"))
+    padded = read_predictions(tmp_path / "padded/predictions.csv")
+    single = Predictor(trained.root).predict([tmp_path / name.rpartition("/")[2] for name in padded.ids])
     np.testing.assert_allclose(padded.predicted, single.predicted, atol=1e-6)
 
     np.save(tmp_path / "bare.npy", np.random.default_rng(0).integers(0, 255, (9, 8, 6), np.uint8))

@@ -11,18 +11,19 @@ import pytest
 import torch
 from PIL import Image
 
-from afpe_monai import InputError, Predictor, load_bundle
+from afpe_monai import InputError, Predictor, Trainer, load_bundle
 from afpe_monai.analysis.predictions import read_predictions
 from afpe_monai.bundle.config import resolve
 from afpe_monai.data.batches import collate, geometry_of
-from afpe_monai.data.features import CachedFeatures
+from afpe_monai.data.features import CachedFeatures, with_cached_features
 from afpe_monai.experiments.recipe import Checker, Recipe
 from afpe_monai.experiments.study import list_variants
 from afpe_monai.files import file_sha256, read_json
 from afpe_monai.networks import backbone as hub
 from afpe_monai.networks.backbone import Backbone
-from afpe_monai.workflow import Bundle, Checkpoint
+from afpe_monai.workflow import Bundle
 from tests.backbones import save_backbone
+from tests.data.readers.builders import write_nifti
 from tests.runs import assert_same_weights, evaluate, infer, train
 from tests.workflow.test_channels import write_pairs
 from tests.workflow.test_own_data import write_manifest
@@ -39,11 +40,7 @@ def backbone(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def manifests(tmp_path_factory):
-    files = {name: write_manifest(tmp_path_factory.mktemp(kind), kind) for name, kind in KINDS.items()}
-    for row, file in enumerate(sorted(Path(files["chestx_afpe"]).parent.glob("*.png"))):
-        noise = np.random.default_rng(row).integers(0, 255, (9 + row % 5, 12), dtype=np.uint8)
-        Image.fromarray(noise).save(file)  # Resized, the pictures that were there are all alike.
-    return files
+    return {name: write_manifest(tmp_path_factory.mktemp(kind), kind) for name, kind in KINDS.items()}
 
 
 @pytest.fixture(scope="module")
@@ -62,10 +59,10 @@ def bundles(fit, tmp_path_factory):
 
 @pytest.fixture
 def pictures_seen(monkeypatch):
-    """The number of pictures in each call of a backbone."""
-    counts, forward = [], Backbone.forward
-    monkeypatch.setattr(Backbone, "forward", lambda self, x: counts.append(len(x)) or forward(self, x))
-    return counts
+    """The input of each call of a backbone."""
+    seen, forward = [], Backbone.forward
+    monkeypatch.setattr(Backbone, "forward", lambda self, x: seen.append(x) or forward(self, x))
+    return seen
 
 
 def assert_ways_agree(trained, folder, output):
@@ -158,7 +155,9 @@ def test_features_are_kept_by_content_preprocessing_and_backbone(
 
 def test_features_beyond_the_memory_budget_come_from_disk(bundles):
     trained = bundles["organ3d_afpe"]
-    held = resolve(trained, [trained.config("evaluate")]).build("validate#dataset")
+    held = with_cached_features(
+        resolve(trained, stage="evaluation").build("validate#dataset"), load_bundle(trained.root)
+    )
     steps, budget = (held.reading.transforms, held.transform.transforms), held[0][0]["image"].nbytes
     tight = CachedFeatures(held.cases, *steps, held.network, memory_budget=budget)
     for index in range(len(held)):
@@ -181,13 +180,13 @@ def test_only_the_last_blocks_learn(fit, backbone, manifests, tmp_path):
 
 
 def test_a_run_resumes_exactly_from_a_checkpoint_without_the_backbone(fit, monkeypatch, tmp_path):
-    def save_and_stop(self, engine, save=Checkpoint._save):
-        save(self, engine)
+    def save_and_stop(self, end_epoch=Trainer._end_epoch):
+        end_epoch(self)
         raise KeyboardInterrupt
 
     whole = fit("echonet_afpe", tmp_path / "whole", average_epochs=1)
     with monkeypatch.context() as patch:
-        patch.setattr(Checkpoint, "_save", save_and_stop)
+        patch.setattr(Trainer, "_end_epoch", save_and_stop)
         with pytest.raises(KeyboardInterrupt):
             fit("echonet_afpe", tmp_path / "run", average_epochs=1)
     saved = torch.load(tmp_path / "run/checkpoint.pt")
@@ -196,6 +195,34 @@ def test_a_run_resumes_exactly_from_a_checkpoint_without_the_backbone(fit, monke
     with pytest.raises(InputError, match="Cannot resume: backbone_config"):
         fit("echonet_afpe", tmp_path / "run", average_epochs=1, resume=True, backbone=str(tmp_path / "other"))
     assert_same_weights(whole, fit("echonet_afpe", tmp_path / "run", average_epochs=1, resume=True))
+
+
+def test_a_new_revision_with_the_same_weights_resumes(fit, backbone, monkeypatch, tmp_path):
+    def download(repository, name, revision):
+        return shutil.copytree(backbone, tmp_path / (revision or newest), dirs_exist_ok=True) / name
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    for epochs, newest in enumerate(["first", "second"], 1):  # noqa: B007
+        trained = fit("chestx_afpe", tmp_path / "run", backbone="lab/tiny", epochs=epochs, resume=True)
+    assert (tmp_path / "second").is_dir()
+    assert (len(trained.history()), trained.facts["backbone"]["revision"]) == (2, "first")
+
+
+def test_the_backbone_gets_the_acquired_slices_of_a_sagittal_stack(fit, pictures_seen, tmp_path):
+    for row in range(12):
+        # Each acquired slice has one grey, so a reformat would be striped.
+        greys = np.random.default_rng(row).permutation(255)[:5].astype(np.uint8)
+        write_nifti(tmp_path / f"{row}.nii", np.tile(greys[:, None, None], (1, 32, 32)), (4, 0.6, 0.6))
+    (tmp_path / "list.csv").write_text(
+        "\n".join(["image,label", *(f"{i}.nii,{'ab'[i % 2]}" for i in range(12))])
+    )
+    trained = fit("organ3d_afpe", tmp_path / "run", manifest=str(tmp_path / "list.csv"), epochs=1)
+    in_training = len(pictures_seen)
+    Predictor(trained.root).predict(tmp_path / "0.nii")
+    assert 1 < in_training < len(pictures_seen)
+    for slices in pictures_seen[1:]:  # The first call checks the backbone's weights.
+        assert slices.shape == (5, 1, 16, 16)
+        assert np.ptp(slices.numpy(), axis=(2, 3)).max() < 0.01 < slices.std()
 
 
 def test_a_trained_bundle_keeps_to_its_backbone(bundles, fit, tmp_path):
@@ -223,7 +250,7 @@ def test_colours_of_equal_brightness_are_told_apart(fit, tmp_path):
         Image.new("RGB", (16 + row, 16), [(200, 0, 0), (0, 102, 0)][row % 2]).save(tmp_path / f"{row}.png")
     rows = [f"{row}.png,{['red', 'green'][row % 2]}" for row in range(20)]
     (tmp_path / "list.csv").write_text("\n".join(["image,label", *rows]))
-    trained = fit("chestx_afpe", tmp_path / "run", manifest=str(tmp_path / "list.csv"), colour=True, epochs=6)
+    trained = fit("chestx_afpe", tmp_path / "run", manifest=str(tmp_path / "list.csv"), epochs=6)
     predictor = Predictor(trained.root)
     cases = predictor.find_cases([tmp_path / "0.png", tmp_path / "1.png"])
     assert predictor.predict(cases).predicted.argmax(axis=1).tolist() == [1, 0]

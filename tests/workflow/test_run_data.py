@@ -46,14 +46,23 @@ def edit(manifest, old, new):
     manifest.write_text(manifest.read_text().replace(old, new))
 
 
-@pytest.fixture
-def manifest(tmp_path):
-    return write_cases(tmp_path / "data")
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    """A run and its data. They were made in the folder `work` beside this one, which the run remembers."""
+    (work := tmp_path_factory.mktemp("shared") / "work").mkdir()
+    train(NAME, work / "run", manifest=str(write_cases(work / "data")), epochs=1)
+    return work.rename(work.with_name("original"))
 
 
 @pytest.fixture
-def trained(manifest, tmp_path):
-    return train(NAME, tmp_path / "run", manifest=str(manifest), epochs=1)
+def manifest(original):
+    shutil.rmtree(work := original.with_name("work"), ignore_errors=True)
+    return shutil.copytree(original, work) / "data/list.csv"
+
+
+@pytest.fixture
+def trained(manifest):
+    return Bundle(manifest.parents[1] / "run")
 
 
 @pytest.mark.parametrize(
@@ -271,12 +280,10 @@ def test_a_disk_that_fills_within_a_tensor_gets_the_short_message(tmp_path, monk
 
 
 def test_the_other_input_is_predicted_when_memory_runs_out_on_one(manifest, tmp_path, monkeypatch, capsys):
-    run = Predictor.run_with_features
+    def greedy(self, batch, step=Predictor.step):
+        return torch.empty(2**60) if batch["id"][0].endswith("0.nii.gz") else step(self, batch)
 
-    def greedy(self, batch, wanted):
-        return torch.empty(2**60) if batch["id"][0].endswith("0.nii.gz") else run(self, batch, wanted)
-
-    monkeypatch.setattr(Predictor, "run_with_features", greedy)
+    monkeypatch.setattr(Predictor, "step", greedy)
     scans = [str(manifest.with_name(f"{row}.nii.gz")) for row in (0, 1)]
     with pytest.raises(SystemExit):
         main(["predict", NAME, *scans, "--output", str(tmp_path / "out.csv")])

@@ -1,30 +1,32 @@
-"""Settings mean what was typed, or a warning says that they mean nothing."""
+"""Settings mean what was typed, and one that would mean nothing is refused."""
 
 import copy
+import re
 import runpy
-import shutil
+import shlex
 import subprocess
 import sys
 from pathlib import Path
 
-import jsonschema
+import numpy as np
 import pytest
-import torch
+from fire.parser import DefaultParseValue
 from monai.bundle import run
 
 from afpe_monai import InputError, Predictor
 from afpe_monai.bundle.config import resolve
 from afpe_monai.bundle.folder import Bundle, shipped_bundles
-from afpe_monai.bundle.settings import SCHEMA, SETTINGS
+from afpe_monai.bundle.settings import FIELDS
+from afpe_monai.bundle.syntax import is_computed
 from afpe_monai.cli import main
 from afpe_monai.data import load_cohort
 from afpe_monai.files import read_json, write_json
-from afpe_monai.tasks import Multiclass
 from afpe_monai.terminal import bundle_command as printed_command
 from afpe_monai.terminal import typed_names
-from afpe_monai.workflow import ToPredictiond, context
+from afpe_monai.workflow.configure import _variables_of
 from tests.bundle_maker import make_bundle
-from tests.runs import bundle_command, configs, evaluate, flags, tiny, train
+from tests.data.readers.builders import write_nifti
+from tests.runs import bundle_command, configs, evaluate, flags, infer, tiny, train
 from tests.workflow.test_own_data import write_manifest, write_scans
 
 ROOT = Path(__file__).parents[2]
@@ -37,25 +39,32 @@ def test_the_derived_configs_and_the_table_of_settings_are_current():
 
 
 @pytest.mark.parametrize("name", shipped_bundles())
-def test_every_setting_is_declared(name):
-    jsonschema.Draft202012Validator.check_schema(SCHEMA)
-    keys = list(read_json(shipped_bundles()[name].config("train")))
-    assert set(keys[1 : keys.index("num_workers") + 1]) <= SETTINGS.keys()
+def test_a_shipped_config_is_short_and_its_plain_values_are_declared_settings(name):
+    file = shipped_bundles()[name].config("train")
+    assert len(file.read_text().splitlines()) <= 110
+    assert file.read_text().count('"$') <= 10
+    config = read_json(file)
+    plain = {
+        key
+        for key, value in config.items()
+        if isinstance(value, int | float | str) and not is_computed(value)
+    }
+    assert plain <= FIELDS.keys()
 
 
 def test_resolve_applies_overlays_then_overrides_and_changes_neither():
     overlay = {"epochs": 3, "seed": 1, "+train#setup": ["$1"], "network_def#num_layers": 5}
     overrides = {"seed": 2, "network_def#num_heads": 3}
     before = copy.deepcopy((overlay, overrides))
-    config = resolve(ORGAN, [overlay], overrides).config
+    config = resolve(ORGAN, [overlay], overrides).items
     assert (config["epochs"], config["seed"], config["train"]["setup"]) == (3, 2, ["$1"])
     assert (config["network_def"]["num_layers"], config["network_def"]["num_heads"]) == (5, 3)
     assert (overlay, overrides) == before
-    assert resolve(ORGAN, [config]).config == config
+    assert resolve(ORGAN, [config]).items == config
 
 
 @pytest.mark.parametrize(
-    ("overlays", "overrides", "idle"),
+    ("overlays", "overrides", "unused"),
     [
         ([], {"temperature": 100}, "temperature"),
         ([], {"temperature": 100, "encoding": "spe"}, None),
@@ -63,55 +72,113 @@ def test_resolve_applies_overlays_then_overrides_and_changes_neither():
         ([], {"tied_axes": [0, 2], "learn_scales": True}, None),
         ([], {"dataset": "x", "manifest": "list.csv"}, "dataset"),
         ([], {"scales": 2, "finetune_from": "organ3d_afpe"}, "scales"),
+        ([], {"learning_rate": 1.0, "optimizer#lr": 0.5}, "learning_rate"),
+        ([], {"phantoms": 5, "manifest": "list.csv"}, "phantoms"),
+        ([], {"resamples": 5}, "resamples"),
+        ([], {"backbone_learning_rate": 0.1}, "backbone_learning_rate"),
+        (["pretrained"], {"max_slice_step": 2}, "max_slice_step"),
         (["paper"], {"manifest": "list.csv"}, None),
         (["baseline"], {"encoding": "spe"}, "encoding"),
         (["baseline"], {"patch_size": 2, "epochs": 3}, "patch_size"),
     ],
 )
-def test_a_typed_setting_without_effect_is_found(overlays, overrides, idle):
-    assert list(resolve(ORGAN, list(map(ORGAN.config, overlays)), overrides).idle) == [idle] * bool(idle)
-
-
-def test_a_run_warns_of_what_it_ignores_or_scrambles(tmp_path, capfd):
-    trained = train(
-        "organ3d_afpe", tmp_path / "run", manifest=write_manifest(tmp_path, "volume"), temperature=5
+def test_a_typed_setting_without_effect_is_found(overlays, overrides, unused):
+    assert list(resolve(ORGAN, list(map(ORGAN.config, overlays)), overrides).unused) == [unused] * bool(
+        unused
     )
-    assert "temperature has no effect: only SPE" in "".join(capfd.readouterr())
-    evaluate(trained, tmp_path / "out", split_seed=4)
-    assert "split_seed has no effect: the split in" in "".join(capfd.readouterr())
-    other_heads = {"network_def#num_heads": 4, "network_def#dim_head": 4}
-    train("organ3d_afpe", tmp_path / "tuned", finetune_from=str(trained.root), epochs=1, **other_heads)
-    assert "trained with num_heads 2, and this network has 4" in "".join(capfd.readouterr())
 
 
-def test_a_predictor_says_that_the_weights_fix_the_scales(caplog):
-    predictor = Predictor("organ3d_afpe", scales=5.0)
-    assert "scales has no effect: the trained weights fix it" in caplog.text
-    assert predictor.network.positions.encoding.scales.tolist() == [0.5] * 3
+@pytest.fixture(scope="module")
+def regression(tmp_path_factory):
+    """Of MR-like volumes, on a split that the manifest gives."""
+    folder, random = tmp_path_factory.mktemp("listed"), np.random.default_rng(0)
+    rows = [f"{row}.nii,{row + 0.5},{('train', 'val', 'test')[row % 3]}" for row in range(12)]
+    for row in range(12):
+        write_nifti(folder / f"{row}.nii", random.uniform(0, 3000, (8, 8, 4)).astype(np.int16))
+    (folder / "list.csv").write_text("\n".join(["image,label,split", *rows]))
+    return train("organ3d_afpe", folder / "run", manifest=str(folder / "list.csv"), epochs=1)
+
+
+FOR_OTHER_DATA = [{"window": [0, 80]}, {"sensitivity": 0.9}, {"calibration_temperature": 2}, {"colour": True}]
+
+
+@pytest.mark.parametrize("typed", [*FOR_OTHER_DATA, {"temperature": 5}, {"split_seed": 4}], ids=str)
+def test_training_refuses_a_setting_without_effect(regression, typed, tmp_path):
+    with pytest.raises(InputError, match=f"{next(iter(typed))} has no effect"):
+        train("organ3d_afpe", tmp_path / "run", manifest=str(regression.root.with_name("list.csv")), **typed)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("typed", [*FOR_OTHER_DATA, {"epochs": 3}, {"split_seed": 4}, {"scales": 5}], ids=str)
+def test_evaluation_and_inference_refuse_a_setting_without_effect(regression, typed, tmp_path):
+    scan = regression.root.with_name("0.nii")
+    for call in (
+        lambda: evaluate(regression, tmp_path, **typed),
+        lambda: infer(regression, scan, tmp_path, **typed),
+        lambda: Predictor(regression.root, **typed),
+    ):
+        with pytest.raises(InputError, match=f"{next(iter(typed))} (has no effect|is fixed by the trained)"):
+            call()
+    assert not list(tmp_path.iterdir())
+
+
+def documented_commands():
+    """The workflow, config files and settings of each `monai.bundle run` in the docs."""
+    for page in [ROOT / "README.md", *ROOT.glob("docs/**/*.md"), *ROOT.glob("bundles/*/docs/README.md")]:
+        for line in re.findall(
+            r"^\w.*-m monai\.bundle run (.*)", page.read_text().replace("\\\n", " "), re.MULTILINE
+        ):
+            stage, *words = shlex.split(line, comments=True)
+            typed = {
+                name[2:]: DefaultParseValue(text) for name, text in zip(words[::2], words[1::2], strict=True)
+            }
+            yield stage, np.ravel(typed.pop("config_file")).tolist(), typed
+
+
+def test_no_documented_command_is_refused(regression, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("DATA").mkdir()
+    commands = list(documented_commands())
+    assert commands
+    for stage, files, typed in commands:
+        found = [ROOT / file.replace("RUN", str(regression.root)) for file in files]
+        bundle = Bundle(found[0].parents[1])
+        config = resolve(bundle, [file for file in found[1:] if file.is_file()], typed, stage=stage)
+        assert config.unused == {}, files
+
+
+@pytest.mark.parametrize(
+    ("plan", "typed", "interval"),
+    [
+        ({"epochs": 470, "val_interval": 94}, {"epochs": 50}, 10),
+        ({"epochs": 470, "val_interval": 94}, {"epochs": 150}, 30),  # the bundle's own length
+        ({"epochs": 470, "val_interval": 94}, {"epochs": 50, "val_interval": 25}, 25),
+        ({"epochs": 40, "val_interval": 20}, {}, 20),
+        ({"epochs": 20}, {}, 4),
+    ],
+)
+def test_the_interval_of_validation_follows_the_length(plan, typed, interval):
+    assert resolve(ORGAN, [plan], typed).settings.val_interval == interval
+
+
+def test_a_shortened_plan_is_validated_five_times(tmp_path):
+    write_json(tmp_path / "plan.json", tiny("feret_mlp", epochs=470, val_interval=94))
+    files = configs("feret_mlp", "train", tmp_path / "plan.json")
+    run("training", config_file=files, output_dir=str(tmp_path / "run"), epochs=10)
+    assert [row["epoch"] for row in Bundle(tmp_path / "run").history() if "val_mae" in row] == [
+        2,
+        4,
+        6,
+        8,
+        10,
+    ]
 
 
 def test_a_predictor_uses_the_configs_inferer(tmp_path):
     bundle = Bundle(make_bundle("chestx_afpe", tmp_path))
     zeros = "$lambda image, network, **geometry: 0 * network(image, **geometry)"
     write_json(bundle.config("inference"), read_json(bundle.config("inference")) | {"inferer": zeros})
-    assert (Predictor(bundle.root).run({"image": torch.randn(1, 1, 28, 28)}) == 0.5).all()
-
-
-def test_a_run_keeps_what_was_edited_in_its_source(tmp_path):
-    source = Bundle(shutil.copytree(Bundle.find("chestx_afpe").root, tmp_path / "source"))
-    edits = {
-        "note": "$print('hello')",
-        "inference": ["@note", "$@output.write(@evaluator.run, @dataset, @collector)"],
-    }
-    write_json(source.config("inference"), read_json(source.config("inference")) | edits)
-    run(
-        "training",
-        config_file=str(source.config("train")),
-        output_dir=str(tmp_path / "run"),
-        **tiny("chestx_afpe"),
-    )
-    derived = read_json(Bundle(tmp_path / "run").config("inference"))
-    assert derived.items() >= (edits | {"image_size": 28}).items()
+    assert (Predictor(bundle.root).predict(ROOT / "tests/stored/0.1.0/image.png").predicted == 0.5).all()
 
 
 def test_targets_choose_among_nihs_findings():
@@ -208,7 +275,7 @@ def test_a_star_import_of_monais_networks_leaves_the_package_alone():
 
 def test_a_monai_with_other_private_names_is_named(monkeypatch):
     def renamed(overrides):
-        return context.monai_call("run", "override")
+        return _variables_of("run", "override")
 
     monkeypatch.setattr("monai.bundle.run", renamed)
     with pytest.raises(InputError, match=r"does not work with MONAI .*has no override"):
@@ -220,17 +287,3 @@ def test_windows_gets_a_command_in_its_own_quotes(monkeypatch):
     options = ["--output_dir", r"C:\My Runs\a"]
     command = printed_command("evaluation", [Path("C:/My Runs/train.json")], *options)
     assert command.endswith(subprocess.list2cmdline(["--config_file", "['C:/My Runs/train.json']", *options]))
-
-
-def test_predictions_leave_the_device_before_they_become_float64():
-    class WithoutFloat64(torch.Tensor):
-        """As on Apple's GPUs."""
-
-        def double(self):
-            raise TypeError("no float64")
-
-        def cpu(self):
-            return self.as_subclass(torch.Tensor)
-
-    output = torch.zeros(1, 2).as_subclass(WithoutFloat64)
-    assert ToPredictiond(Multiclass(("a", "b")))({"pred": output})["pred"].tolist() == [[0.5, 0.5]]

@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 import torch
-from ignite.engine import Engine
 from monai.bundle import load
 from monai.networks.nets import ResNet
 from torch import nn
@@ -14,12 +13,13 @@ from afpe_monai.cli import main
 from afpe_monai.experiments.recipe import Recipe
 from afpe_monai.experiments.study import list_variants
 from afpe_monai.files import read_json, write_json
-from afpe_monai.workflow import AverageWeights, adapt
+from afpe_monai.networks.base import adapt
+from afpe_monai.workflow.optimization import MovingAverage
 from tests.runs import assert_same_weights, evaluate, infer, tiny, train
 from tests.workflow.test_own_data import write_manifest
 
 NARROW = {"network_def#block_inplanes": [4, 4, 8, 8], "network_def#layers": [1, 1, 1, 1], "stock": True}
-CONSTANT_RATE = {"schedule#warmup_epochs": 0, "schedule#decay": 1.0}
+CONSTANT_RATE = {"warmup": 0, "decay": 1.0}
 
 
 @pytest.fixture(scope="module")
@@ -154,7 +154,7 @@ def test_a_3d_densenet_is_told_what_it_needs_and_then_trains(tmp_path):
         "stock": True,
         "image_size": 32,
         "epochs": 1,
-        "reading#3#enlarge": True,
+        "enlarge": True,
     }
     with pytest.raises(InputError, match="--max_slice_step 1"):
         train("organ3d_afpe", tmp_path / "thinned", **settings)
@@ -167,8 +167,6 @@ def test_an_overlay_never_acts_on_a_network_that_is_not_trained(manifest, tmp_pa
         train("organ3d_afpe", tmp_path / str(rate), learning_rate=rate, **settings) for rate in (1e-3, 0.1)
     )
     assert not torch.equal(load_bundle(slow.root).head.weight, load_bundle(fast.root).head.weight)
-    with pytest.raises(InputError, match="Refer to @network, or give --num_outputs 2"):
-        train("organ3d_afpe", tmp_path / "resnet", "baseline", **NARROW, **settings)
 
 
 def test_a_classifier_that_is_declared_first_is_found():
@@ -189,12 +187,10 @@ def test_batch_norm_takes_a_last_batch_of_one():
 
 def test_the_average_carries_batch_norms_statistics():
     norm = nn.BatchNorm1d(1, momentum=1)
-    average, engine = (
-        AverageWeights(norm, 1),
-        Engine(lambda _, mean: norm(torch.tensor([[mean - 1], [mean + 1]]))),
-    )
-    average.attach(engine)
-    engine.run([1.0, 2.0, 9.0])
+    average = MovingAverage(norm, 3)
+    for step, mean in enumerate([1.0, 2.0, 9.0], 1):
+        norm(torch.tensor([[mean - 1], [mean + 1]]))
+        average.update(step)
     assert (average.network.running_mean.item(), average.network.num_batches_tracked) == (pytest.approx(4), 3)
 
 

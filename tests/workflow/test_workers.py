@@ -23,7 +23,12 @@ def trained_with(method, folder):
     if method not in multiprocessing.get_all_start_methods():
         pytest.skip(f"this system has no {method}")
     multiprocessing.set_forkserver_preload(PRELOADED)  # The server outlives this test, and serves studies.
-    return train("chestx_afpe", folder, **MANY_CASES, **{"train#dataloader#multiprocessing_context": method})
+    before = multiprocessing.get_start_method()
+    multiprocessing.set_start_method(method, force=True)
+    try:
+        return train("chestx_afpe", folder, **MANY_CASES)
+    finally:
+        multiprocessing.set_start_method(before, force=True)
 
 
 @pytest.fixture(scope="module")
@@ -37,6 +42,7 @@ def test_each_way_to_start_workers_gives_the_same_weights(method, forked, tmp_pa
     assert_same_weights(trained_with(method, tmp_path / "run"), forked)
 
 
+@pytest.mark.slow
 def test_a_study_loads_in_workers(tmp_path):
     options = ["--encodings", "afpe", "--seeds", "1", "--resamples", "20", "--output", str(tmp_path)]
     main(["study", "chestx_afpe", *options, *flags(tiny("chestx_afpe", **MANY_CASES))])
