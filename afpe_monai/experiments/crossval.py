@@ -31,7 +31,7 @@ from afpe_monai.bundle.writing import copy_terms, describe_decisions, describe_r
 from afpe_monai.data.cases import Case, Cohort
 from afpe_monai.data.sources.splits import Folds, held_back, write_split
 from afpe_monai.errors import InputError
-from afpe_monai.experiments.recipe import DIGEST, Checker, Recipe, Setup, evaluate
+from afpe_monai.experiments.recipe import DIGEST, Checker, Recipe, Setup, evaluate, is_of_old_form
 from afpe_monai.experiments.runner import (
     DATA,
     Runner,
@@ -90,18 +90,13 @@ def crossval(
     folders = {name: runner.folder(index) for index, name in enumerate(cases)}
     check_report_folder(output, runner.kind, RECORD, "folds", "ensemble", "predictions.csv", "metrics.json")
     with claim(output, runner.kind):
-        _open_record(runner, setup, {"folds": by, "seed": seed}, cases)
-        for override, folder in zip(overrides, folders.values(), strict=True):
-            if result_file(folder).is_file():
-                recipe.check_run(Bundle(folder / "bundle"), override, setup.cohort)
+        _open_record(runner, setup, {"folds": by, "seed": seed}, cases, overrides)
         left = [(index, name) for index, name in enumerate(cases) if not result_file(folders[name]).is_file()]
-        shared = _shared_preprocessing(runner, setup.cohort, list(listed.values())) if left else {}
+        shared = _sharing_preprocessing(runner, setup.cohort, list(listed.values())) if left else runner
         waiting = [
-            runner.job(
-                index,
-                f"fold {name}",
-                overrides[index] | ({} if has_begun(folders[name]) else shared),
-                resamples,
+            # A fold that is resumed keeps what it has.
+            (runner if Bundle(folders[name] / "bundle").checkpoint.is_file() else shared).job(
+                index, f"fold {name}", overrides[index], resamples
             )
             for index, name in left
         ]
@@ -119,7 +114,7 @@ def crossval(
         facts = runner.describe([setup.cohort])
         context = {name: facts[name] or None for name in ("bundle", "overlays", "settings")}
         context["data"] = Path(setup.cohort.name).name
-        cautions = [*facts["caveats"], *warnings]
+        cautions = [*facts["caveats"], *warnings, *_fold_warnings(folders, setup.cohort)]
         options: dict[str, Any] = {"seed": seed, "resamples": resamples}
         for name in sorted(file.parent.name for file in runner.folder(0).glob("test/*/predictions.csv")):
             if all((folder / "test" / name).is_dir() for folder in folders.values()):
@@ -134,7 +129,7 @@ def crossval(
             decisions=Calibration(sensitivity=setup.config.get("sensitivity")),
             subgroups=subgroups_of([listed[name] for name in pooled.ids], subgroups),
             methods=methods,
-            cautions=[*cautions, *_fold_warnings(folders, setup.cohort)],
+            cautions=cautions,
             **options,
         )
         ensemble = Bundle(output / "ensemble")
@@ -147,7 +142,13 @@ def crossval(
     return f"Out of fold:\n{summary}\n{scored}Ensemble: {ensemble.root}"
 
 
-def _open_record(runner: Runner, setup: Setup, design: Mapping[str, Any], cases: Folds) -> None:
+def _open_record(
+    runner: Runner,
+    setup: Setup,
+    design: Mapping[str, Any],
+    cases: Folds,
+    overrides: Sequence[Mapping[str, Any]],
+) -> None:
     path, begun, data = runner.output / RECORD, runner.begun(), data_digest(setup.cohort, cases)
     earlier = check_format("crossval", read_json(path), path) if begun else {}
     decisions = {name: setup.config.get(name) for name in ("calibration_temperature", "sensitivity")}
@@ -158,21 +159,22 @@ def _open_record(runner: Runner, setup: Setup, design: Mapping[str, Any], cases:
         raise InputError(
             f"The cases in {runner.output} were in other folds. Restore them, or start elsewhere."
         )
+    for index, own in enumerate(overrides if earlier and is_of_old_form(earlier["settings"][DIGEST]) else ()):
+        if has_begun(runner.folder(index)):
+            runner.recipe.check_run(Bundle(runner.folder(index) / "bundle"), own, setup.cohort)
     write_json(path, {**stamp("crossval"), "settings": settings, DATA: data, "folds": members})
 
 
-def _shared_preprocessing(runner: Runner, cohort: Cohort, cases: Sequence[Case]) -> dict[str, Any]:
+def _sharing_preprocessing(runner: Runner, cohort: Cohort, cases: Sequence[Case]) -> Runner:
     """The ensemble reads a scan only once, so all folds get one preprocessing: that of any that has begun."""
     begun = next(
         (run for folder in runner.begun() if (run := Bundle(folder / "bundle")).weights.is_file()), None
     )
-    config = runner.recipe.resolve({})
-    fitted = fit_config(config, replace(cohort, splits={"train": list(cases)}), begun).items
-    return {
-        name: fitted[name]
-        for name in FITTED
-        if name != "value_range" and fitted.get(name) != config.items.get(name)
-    }
+    fitted = fit_config(
+        runner.recipe.resolve({}), replace(cohort, splits={"train": list(cases)}), begun
+    ).items
+    shared = {name: fitted[name] for name in FITTED if name in fitted}
+    return replace(runner, recipe=replace(runner.recipe, fitted=shared))
 
 
 def _pool(folders: Mapping[str, Path], part: str, cohort: Cohort | None = None) -> Predictions:
@@ -217,12 +219,13 @@ def _describe(members: Sequence[Bundle], setup: Setup, by: int | str, cases: Seq
 
 
 def _fold_warnings(folders: Mapping[str, Path], cohort: Cohort) -> list[str]:
-    """What the folds warned of in reading and training, but for the cohort's caveats, once for all folds."""
+    """What the folds warned of in training and scoring, but for the cohort's caveats, once for all folds."""
     warned = defaultdict(list)
     for name, folder in folders.items():
-        for text in Bundle(folder / "bundle").facts.get("caveats", ()):
-            if text.strip() not in cohort.caveats:
-                warned[text.strip()].append(name)
+        texts = read_json(folder / "test" / "metrics.json").get("warnings", ())
+        for text in dict.fromkeys(each.removeprefix("In training: ") for each in texts):
+            if text not in cohort.caveats:
+                warned[text].append(name)
     return [f"In fold {', '.join(names)}: {text}" for text, names in warned.items()]
 
 
@@ -282,10 +285,9 @@ def _metadata(
             name for name in dict.fromkeys(votes) if 2 * votes.count(name) > len(members)
         ]
     facts = {
-        name: fact
-        for name, fact in metadata[METADATA_KEY].items()
-        if name not in ("best_epoch", "cases", "caveats")
+        name: fact for name, fact in metadata[METADATA_KEY].items() if name not in ("best_epoch", "cases")
     }
+    facts["caveats"] = list(dict.fromkeys(text for each in members for text in each.facts.get("caveats", ())))
     if "target_range" in facts:
         facts["target_range"] = held_out.task.target_range(held_out.true)  # type: ignore[arg-type]
     unlearned = set.intersection(*(set(member.unlearned) for member in members))

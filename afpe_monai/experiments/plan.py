@@ -1,8 +1,9 @@
 """`afpe-monai plan`: measure a data set, and write a whole recipe for it."""
 
+import logging
 import shlex
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from monai.transforms import Compose
 from afpe_monai.bundle.config import Config, find_overlay, refuse_unused, resolve
 from afpe_monai.bundle.folder import Bundle, shipped_bundles
 from afpe_monai.bundle.settings import COLUMNS
-from afpe_monai.bundle.syntax import as_json, as_plain_text
+from afpe_monai.bundle.syntax import as_json, as_plain_text, is_computed
 from afpe_monai.data.cases import Case
 from afpe_monai.data.cohorts import read_cases
 from afpe_monai.data.preprocessing import measure_stacks
@@ -70,7 +71,7 @@ class Plan:
     def resolve(self, *overlays: Mapping[str, Any]) -> Config:
         """With the user's settings on top."""
         config = resolve(self.source, [self.overlay, *overlays], {**self.proposal.stated, **self.data})
-        return config if self.cases is None else config.with_cases(self.cases)
+        return config if self.cases is None else on_cases(config, self.cases)
 
     def fitted(self, *overlays: Mapping[str, Any]) -> Config:
         config = fit_config(self.resolve(*overlays), self.cohort)
@@ -162,7 +163,8 @@ def plan(bundle: str | None, output: Path, **settings: Any) -> str:
     if output.exists():
         raise InputError(f"{output} already exists. Choose another --output.")
     found = make_plan(bundle, settings)
-    seconds = estimate_seconds(found.fitted(), found.measured)
+    with quietly():
+        seconds = estimate_seconds(found.fitted(), found.measured)
     write_json(output, found.overlay)
     name = (
         found.source.name if found.source == shipped_bundles().get(found.source.name) else found.source.root
@@ -176,6 +178,26 @@ def plan(bundle: str | None, output: Path, **settings: Any) -> str:
     command = shlex.join(["afpe-monai", "train", *map(str, words), "--output", f"runs/{output.stem}"])
     estimate = f"Training should take about {_duration(seconds)} here"
     return f"{found}\n\nWrote {output}. {estimate}. To start it:\n  {command}"
+
+
+def on_cases(config: Config, cases: Sequence[Case]) -> Config:
+    """`config` with cases from Python, in place of any data that it names."""
+    others = ("dataset", "phantoms", "download", "download_url", *DATA_SETTINGS)
+    refuse_unused({name: "the cases are the data" for name in others if name in config.typed})
+    if is_computed(config.items.get("widest_mm")):
+        config |= {"widest_mm": None}  # As with a manifest: it is for the shipped organ model.
+    return (config | dict.fromkeys(DATA_SETTINGS)).with_cases(cases)
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Log nothing about data that is read only to be measured."""
+    level = (logger := logging.getLogger("afpe_monai")).level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
 
 
 def _choose_bundle(

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,7 +17,7 @@ from afpe_monai.bundle.syntax import as_json
 from afpe_monai.data.cases import Case, Cohort
 from afpe_monai.encodings import AFPE
 from afpe_monai.errors import InputError
-from afpe_monai.experiments.plan import make_plan
+from afpe_monai.experiments.plan import BACKBONE_SETTINGS, make_plan, quietly
 from afpe_monai.files import read_json
 from afpe_monai.networks.base import find_positions
 from afpe_monai.workflow import evaluation
@@ -28,6 +29,11 @@ SET_FOR_EACH_RUN = ("bundle_root", "output_dir", "overwrite", "resume", "seed")
 # Changes with any setting, so it is named only when no setting explains the change.
 DIGEST = "data_and_config"
 DIGEST_LENGTH = 16  # Those of releases 0.1.0 and 0.2.0 have 12 digits, and were of another form of config.
+# The keys of overlays that have been renamed, rewritten or dropped since those releases.
+OF_ANOTHER_FORM = re.compile(
+    rf"{DIGEST}|network_def|warmup|decay|match_targets|colour|backbone_learning_rate|sampling#1|\+train#setup"
+    r"|(network#|schedule#|output#|reading#|optimizer#params|train#trainer#|(train|validate)#dataset#).*"
+)
 
 
 @dataclass(frozen=True)
@@ -36,12 +42,14 @@ class Recipe:
 
     Attributes:
         planned: Why each setting of a plan was chosen, if there was one.
+        fitted: Values in place of "auto". Unlike typed ones, they switch off no check of the scans.
     """
 
     bundle: Bundle
     overlays: Sequence[Overlay]
     settings: Mapping[str, Any]
     planned: str = ""
+    fitted: Mapping[str, Any] = field(default_factory=dict)
 
     @classmethod
     def find(
@@ -62,15 +70,18 @@ class Recipe:
             return recipe
         if overlays:
             raise InputError("An overlay is for one bundle. Name that too.")
-        of_the_call = {
-            name: settings[name]
-            for name in (*SET_FOR_EACH_RUN, *INCIDENTAL, "val_interval")
-            if name in settings
+        of_the_call = (*SET_FOR_EACH_RUN, *INCIDENTAL, "val_interval")
+        for_plan = {
+            name: settings[name] for name in settings if name not in of_the_call or "download" in name
         }
-        plan = make_plan(
-            None, {name: value for name, value in settings.items() if name not in of_the_call}, cases
-        )
-        return cls(plan.source, [plan.overlay], {**plan.data, **of_the_call}, str(plan))
+        with quietly():  # Training says the same about the data.
+            plan = make_plan(None, for_plan, cases)
+        typed = {
+            name: value
+            for name, value in settings.items()
+            if name not in BACKBONE_SETTINGS and not (value == "auto" and name in plan.overlay)
+        }
+        return cls(plan.source, [plan.overlay], typed, str(plan))
 
     @property
     def changes(self) -> dict[str, Any]:
@@ -83,7 +94,7 @@ class Recipe:
         return [each.name if isinstance(each, Path) else "a plan" for each in self.overlays]
 
     def resolve(self, overrides: Mapping[str, Any]) -> Config:
-        return resolve(self.bundle, self.overlays, {**self.settings, **overrides})
+        return resolve(self.bundle, self.overlays, {**self.settings, **overrides}) | self.fitted
 
     def train(
         self,
@@ -101,8 +112,12 @@ class Recipe:
     def check_run(self, run: Bundle, overrides: Mapping[str, Any], cohort: Cohort) -> None:
         """Refuse a stored run that this recipe would not have trained."""
         if run.config("train").is_file():
+            before = defaults("training") | stored_items(run)
             now = fit_config(self.resolve(overrides), cohort, run).items
-            for change in differences(defaults("training") | stored_items(run), now):
+            longer = [
+                f"epochs was {before['epochs']}, and is now {now['epochs']}"
+            ]  # One run may be extended.
+            for change in [*differences(before, now), *longer * (before["epochs"] != now["epochs"])]:
                 raise InputError(f"{run.root} was begun with other settings: {change}. Repeat those.")
 
 
@@ -188,11 +203,11 @@ def is_of_old_form(digest: str | None) -> bool:
 
 
 def refuse_changes(before: Mapping[str, Any], now: Mapping[str, Any], where: object, old_form: bool) -> None:
-    """In a record of the `old_form`, overlays had other keys, so only the settings that both have count."""
-    names = before.keys() & now.keys() - {DIGEST} if old_form else before.keys() | now.keys()
-    for name in sorted(
-        names - ({"network_def"} if old_form else set()), key=lambda name: (name == DIGEST, name)
-    ):
+    """A record of the `old_form` cannot be compared in all its keys. `check_run` compares the rest."""
+    names = [
+        name for name in before.keys() | now.keys() if not (old_form and OF_ANOTHER_FORM.fullmatch(name))
+    ]
+    for name in sorted(names, key=lambda name: (name == DIGEST, name)):
         was, is_now = (repr(each[name]) if name in each else "not set" for each in (before, now))
         if (name in before, before.get(name)) != (name in now, now.get(name)):
             raise InputError(

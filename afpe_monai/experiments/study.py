@@ -16,7 +16,15 @@ from afpe_monai.bundle.syntax import is_computed, reachable
 from afpe_monai.data.sources.splits import Folds
 from afpe_monai.encodings import ENCODINGS
 from afpe_monai.errors import InputError
-from afpe_monai.experiments.recipe import Checker, Recipe, Setup, is_of_old_form, portable, refuse_reserved
+from afpe_monai.experiments.recipe import (
+    Checker,
+    Recipe,
+    Setup,
+    is_of_old_form,
+    portable,
+    refuse_changes,
+    refuse_reserved,
+)
 from afpe_monai.experiments.runner import (
     DATA,
     Job,
@@ -271,6 +279,7 @@ def _open_record(
             record[DATA] = {name: earlier.get(DATA, {}).get(name) for name in record["runs"]}
             record["caveats"] = list(dict.fromkeys([*earlier.get("caveats", ()), *record["caveats"]]))
             _check_data(runner, record, runs)
+            _check_old_rows(runner, earlier["variants"], record, runs)
         for row in record["runs"].values():
             record["variants"].setdefault(row["variant"], earlier["variants"][row["variant"]])
 
@@ -285,17 +294,23 @@ def _open_record(
         if run.name not in rows:
             source = run.same_as and rows[run.same_as].get("same_as", run.same_as)
             rows[run.name] = row | ({"same_as": source} if source else {})
-        elif is_of_old_form(rows[run.name]["digest"]):
-            if "same_as" not in rows[run.name]:
-                runner.recipe.check_run(
-                    Bundle(runner.folder(run.name) / "bundle"), run.overrides, run.setup.cohort
-                )
-        elif not row.items() <= rows[run.name].items():
+        elif not (is_of_old_form(rows[run.name]["digest"]) or row.items() <= rows[run.name].items()):
             raise InputError(
                 f"The run {run.name} in {runner.output} was begun with other cases, another variant or "
                 "another version of the bundle. Restore them, or start a new study elsewhere."
             )
     return record
+
+
+def _check_old_rows(runner: Runner, before: Variants, record: Mapping[str, Any], runs: Sequence[Run]) -> None:
+    """Rows whose digest is of an earlier release are checked by their variant and their stored config."""
+    now = {(run.cell, run.fold): run for run in runs}
+    for name, row in record["runs"].items():
+        run = now.get((Cell(variant := row["variant"], row["dataset"], row["anisotropy"]), row.get("fold")))
+        if run and is_of_old_form(row["digest"]):
+            refuse_changes(before[variant], record["variants"][variant], f"The row {variant}", old_form=True)
+            stored = Bundle(runner.folder(name) / "bundle")
+            runner.recipe.check_run(stored, {**run.overrides, "seed": row["seed"]}, run.setup.cohort)
 
 
 def _check_data(runner: Runner, record: Mapping[str, Any], runs: Sequence[Run]) -> None:

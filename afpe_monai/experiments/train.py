@@ -5,11 +5,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from afpe_monai.analysis.bootstrap import check_resamples
 from afpe_monai.analysis.clinical import subgroups_of
 from afpe_monai.bundle.config import Config, refuse_unused, resolve
 from afpe_monai.bundle.folder import Bundle
 from afpe_monai.data.cases import Case
-from afpe_monai.experiments.recipe import Recipe
+from afpe_monai.experiments.plan import on_cases
+from afpe_monai.experiments.recipe import Recipe, refuse_reserved
 from afpe_monai.workflow.evaluation import evaluate
 from afpe_monai.workflow.predictor import Predictor
 
@@ -51,6 +53,8 @@ def fit(
 
 def train(bundle: str | None, output: Path, overlays: Sequence[str], settings: Mapping[str, Any]) -> None:
     """Train into `output`, and score the test split into its folder `evaluation`."""
+    refuse_reserved(settings, ["output_dir"])
+    check_resamples(settings.get("resamples", 1000))
     for_training = {name: value for name, value in settings.items() if name not in OF_THE_REPORT}
     trainer = _config(bundle, overlays, {**for_training, "output_dir": output}).build("train#trainer")
     own = {name: settings[name] for name in (*OF_THE_REPORT, "device") if name in settings}
@@ -76,8 +80,4 @@ def _config(
     refuse_unused(config.unused)
     if recipe.planned:
         logger.info("%s\n", recipe.planned)
-    if cases is None:
-        return config
-    if "widest_mm" in config.items and "widest_mm" not in settings:
-        config |= {"widest_mm": None}  # As with a manifest: it is for the shipped organ model.
-    return config.with_cases(cases)
+    return config if cases is None else on_cases(config, cases)

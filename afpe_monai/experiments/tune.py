@@ -267,12 +267,9 @@ def _open_record(storage: Storage, runner: Runner, setup: Setup, method: Mapping
         settings = runner.check_settings(before if is_fixed else None, options)
         if is_fixed:
             runner.check_data(study.user_attrs.get(DATA), data, setup.cohort, runner.begun())
-        for trial in (
-            study.get_trials(states=[TrialState.COMPLETE])[:1] if is_of_old_form(before[DIGEST]) else ()
-        ):
-            run = Bundle(storage.trial_folder(trial.number) / "bundle")
-            own = read_json(run.config("train")) if run.config("train").is_file() else {}
-            runner.recipe.check_run(run, {name: own.get(name) for name in ("scales", "seed")}, setup.cohort)
+        for folder in runner.begun()[:1] if is_fixed and is_of_old_form(before[DIGEST]) else ():
+            own = read_json((run := Bundle(folder / "bundle")).config("train"))
+            runner.recipe.check_run(run, {name: own[name] for name in ("scales", "seed")}, setup.cohort)
         study.set_user_attr("settings", settings)
         study.set_user_attr(DATA, data)
 
