@@ -16,15 +16,17 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import StratifiedGroupKFold
 from sklearn.preprocessing import StandardScaler
 
-from afpe_monai import cli
+from afpe_monai import Predictor, cli
 from afpe_monai.analysis.bootstrap import bootstrap
-from afpe_monai.analysis.predictions import Predictions, read_predictions, score
+from afpe_monai.analysis.predictions import Predictions, join_predictions, read_predictions, score
 from afpe_monai.bundle.config import resolve
 from afpe_monai.bundle.folder import Bundle
 from afpe_monai.data import collate
+from afpe_monai.data.features import with_cached_features
 from afpe_monai.files import read_json, stamp, write_json
 from afpe_monai.tables import read_table, write_table
 from afpe_monai.tasks import Multiclass
+from afpe_monai.workflow.datasets import prepare
 
 FOLDS = 5
 INVERSE_PENALTIES = (1e-4, 1e-3, 1e-2, 1e-1, 1.0)
@@ -62,8 +64,9 @@ def write_folds(videos: Path, folder: Path) -> list[Path]:
 
 def probe(trained: Bundle) -> Predictions:
     """Logistic regression on each case's mean token, with the penalty that is best on validation."""
-    resolved = resolve(trained, [trained.config("evaluate")])
-    cohort, dataset = resolved.build("cohort"), resolved.build("validate#dataset")
+    config = prepare(resolve(trained, stage="evaluation"))
+    cohort = config.objects["cohort"]
+    dataset = with_cached_features(config.build("validate#dataset"), Predictor(config).network)
     features, truths = {}, {}
     for split, cases in cohort.splits.items():
         own = dataset.with_cases(cases)
@@ -117,14 +120,7 @@ def write_results(folder: Path, parts: int, path: Path) -> None:
     for (row, seed), own in files.items():
         if len(own) < parts:
             continue
-        folds = list(map(read_predictions, own))
-        pooled = replace(
-            folds[0],
-            ids=[name for fold in folds for name in fold.ids],
-            predicted=np.concatenate([fold.predicted for fold in folds]),
-            true=np.concatenate([fold.true for fold in folds]),
-            groups=[group for fold in folds for group in fold.groups or ()] or None,
-        )
+        pooled = join_predictions(list(map(read_predictions, own)))
         estimates, records = bootstrap(pooled), [file.parents[1] / "result.json" for file in own]
         runs[f"{row}_seed{seed}"] = {
             "variant": ROWS[row],

@@ -4,17 +4,19 @@ Usage: OMP_NUM_THREADS=1 .venv/bin/python scripts/compare_segmentation.py ACDC_F
 """
 
 import logging
-import math
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from afpe_monai.data import CachedCases, collate
+from ignite.engine import Events
+
+from afpe_monai import Trainer
 from afpe_monai.experiments.recipe import Recipe
 from afpe_monai.experiments.study import study
 from afpe_monai.files import read_json, write_json
-from afpe_monai.workflow import Bundle, TaskLoss, adapt
+from afpe_monai.workflow import Bundle
 
 BUNDLE = Bundle.find("heart_mr_afpe")
 # So short a run could not learn hearts at every angle, and mirrored.
@@ -40,20 +42,23 @@ VARIANTS: dict[str, dict[str, Any]] = {
 WARM_STEPS, TIMED_STEPS = 3, 15
 
 
+class StepsTimedError(Exception):
+    """Ends a run that was begun only to time it."""
+
+
 def epoch_seconds(recipe: Recipe, overrides: dict[str, Any]) -> float:
     """CPU time, which other programs on the machine disturb less than they do the clock."""
-    config = recipe.resolve(overrides)
-    cohort, batch_size = config.build("cohort"), config.build("batch_size")
-    dataset = CachedCases(cohort.splits["train"][:8], config.build("reading"), config.build("train#sampling"))
-    network, loss = adapt(config.build("network_def")), TaskLoss(cohort.task, config.build("loss"))
-    prepare, inferer = config.build("train#trainer#prepare_batch"), config.build("train#inferer")
-    dataset.find_problems()
-    for step in range(WARM_STEPS + TIMED_STEPS):
-        if step == WARM_STEPS:
-            started = time.process_time()
-        image, label, _, geometry = prepare(collate([dataset[(step + i) % 8] for i in range(batch_size)]))
-        loss(inferer(image, network, **geometry), label).backward()
-    return (time.process_time() - started) / TIMED_STEPS * math.ceil(len(cohort.splits["train"]) / batch_size)
+    trainer, times = Trainer(recipe.resolve(overrides | {"output_dir": None})), []
+
+    @trainer.on(Events.ITERATION_COMPLETED)
+    def lap() -> None:
+        times.append(time.process_time())
+        if len(times) == WARM_STEPS + TIMED_STEPS:
+            raise StepsTimedError
+
+    with suppress(StepsTimedError):
+        trainer.run()
+    return (times[-1] - times[WARM_STEPS - 1]) / TIMED_STEPS * trainer.state.epoch_length
 
 
 def main(data: str, output: str, seconds: str = "120") -> None:

@@ -4,7 +4,6 @@ Usage: .venv/bin/python scripts/draw_hearts.py DATA, which holds acdc/ and camus
 """
 
 import sys
-import tempfile
 from pathlib import Path
 
 import nibabel
@@ -24,38 +23,26 @@ def first_test_cases(folder: Path) -> list[Path]:
     return [folder / row["image"] for row in rows if row["patient_id"] == rows[0]["patient_id"]]
 
 
-def segment(bundle: str, scans: list[Path], folder: Path) -> list[Path]:
-    predictor = Predictor(bundle)
-    return [
-        folder / str(name)
-        for name in predictor.predict(predictor.find_cases(scans), folder).facts["segmentation"]
-    ]
-
-
 def save(name: str, panels: list[tuple[np.ndarray, np.ndarray]]) -> None:
     strip = np.hstack([draw_contours(*map(np.ascontiguousarray, panel))[:LEAST_HEIGHT] for panel in panels])
     Image.fromarray(strip).save(IMAGES / name, quality=88)
 
 
-def main(data: Path, scratch: Path) -> None:
+def main(data: Path) -> None:
     scan = first_test_cases(data / "acdc")[0]
-    [file] = segment("heart_mr_afpe", [scan], scratch)
-    image, labels = (np.asarray(nibabel.load(each).dataobj).astype(np.uint8) for each in (scan, file))
-    marked = np.argwhere(labels)
+    image = np.asarray(nibabel.load(scan).dataobj).astype(np.uint8)
+    [labels] = Predictor("heart_mr_afpe").predict(scan).label_maps
+    heart = np.argwhere(labels)
     box = tuple(
-        slice(middle - MR_SIDE // 2, middle + MR_SIDE // 2) for middle in marked.mean(axis=0)[:2].astype(int)
+        slice(middle - MR_SIDE // 2, middle + MR_SIDE // 2) for middle in heart.mean(axis=0)[:2].astype(int)
     )
-    slices = np.linspace(marked[:, 2].min() + 1, marked[:, 2].max() - 1, 4).round().astype(int)
+    slices = np.linspace(heart[:, 2].min() + 1, heart[:, 2].max() - 1, 4).round().astype(int)
     save("heart-mr.jpg", [(image[box][..., index].T, labels[box][..., index].T) for index in slices])
 
     frames = first_test_cases(data / "camus")
-    pairs = zip(frames, segment("heart_echo_afpe", frames, scratch), strict=True)
-    save(
-        "heart-echo.jpg",
-        [tuple(np.asarray(Image.open(each).convert("L")) for each in pair) for pair in pairs],
-    )
+    pairs = zip(frames, Predictor("heart_echo_afpe").predict(frames).label_maps, strict=True)
+    save("heart-echo.jpg", [(np.asarray(Image.open(file).convert("L")), labels) for file, labels in pairs])
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as folder:
-        main(Path(sys.argv[1]), Path(folder))
+    main(Path(sys.argv[1]))

@@ -12,12 +12,13 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from afpe_monai.workflow.familiarize import store_familiarity
 
 from afpe_monai import Predictor
 from afpe_monai.bundle.config import resolve
 from afpe_monai.bundle.folder import Bundle
 from afpe_monai.data.cases import Case
+from afpe_monai.workflow.datasets import prepare
+from afpe_monai.workflow.run import fit_detector
 
 BUNDLE = "organ3d_afpe"
 # TotalSegmentator's labels. Lung lobes are parts of the model's classes, so they count as neither kind.
@@ -65,12 +66,10 @@ def report(name: str, predictor: Predictor, cases: Sequence[Case]) -> None:
 def main(data: Path, write: bool) -> None:
     logging.getLogger("afpe_monai.data").setLevel(logging.ERROR)
     bundle = Bundle.find(BUNDLE)
-    recipe = resolve(bundle, overrides={"dataset_dir": str(data / "medmnist"), "bundle_root": bundle.root})
-    splits = recipe.build("cohort").splits
+    config = prepare(resolve(bundle, overrides={"dataset_dir": data / "medmnist"}, stage="evaluation"))
+    splits = config.objects["cohort"].splits
     if write:
-        store_familiarity(
-            bundle, recipe.build("network_def"), splits["train"], recipe.build("validate#dataset")
-        )
+        fit_detector(Predictor(config), config.build("validate#dataset"), splits["train"]).write(bundle)
 
     predictor = Predictor(BUNDLE, device="cpu")
     parts = predictor.find_cases(data / "nifti/ct_abdomen.nii.gz", data / "nifti/ct_abdomen_organs.nii.gz")

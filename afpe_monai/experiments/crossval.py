@@ -173,7 +173,7 @@ def _sharing_preprocessing(runner: Runner, cohort: Cohort, cases: Sequence[Case]
     fitted = fit_config(
         runner.recipe.resolve({}), replace(cohort, splits={"train": list(cases)}), begun
     ).items
-    shared = {name: fitted[name] for name in FITTED if name in fitted}
+    shared = {name: fitted[name] for name in FITTED if name in fitted and name != "value_range"}
     return replace(runner, recipe=replace(runner.recipe, fitted=shared))
 
 

@@ -6,12 +6,18 @@ from statistics import median
 from typing import Any, NamedTuple
 
 import torch
-from monai.bundle import ConfigParser
 from torch import Tensor, nn
 
-from afpe_monai.workflow import AutocastInferer, Bundle
+from afpe_monai.bundle.config import Config, resolve
+from afpe_monai.bundle.folder import Bundle
+from afpe_monai.workflow.optimization import Precision
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def config_of(name: str, overlay: str | None, **settings: Any) -> Config:
+    bundle = Bundle.find(name)
+    return resolve(bundle, [bundle.config(overlay)] if overlay else [], settings)
 
 
 class Setup(NamedTuple):
@@ -19,12 +25,12 @@ class Setup(NamedTuple):
     batch_shape: tuple[int, ...]
     anisotropy: int = 1
 
-    def parser(self) -> ConfigParser:
-        files = [str(Bundle.find(self.bundle).config(name)) for name in ("train", "paper")]
-        return ConfigParser({**ConfigParser.load_config_files(files), "anisotropy": self.anisotropy})
+    def config(self) -> Config:
+        thinned = {"anisotropy": self.anisotropy} if self.anisotropy > 1 else {}
+        return config_of(self.bundle, "paper", colour=False, **thinned)
 
     def network(self) -> Any:
-        return self.parser().get_parsed_content("network_def").to(DEVICE)
+        return self.config().build("network_def").to(DEVICE)
 
     def batch(self) -> Tensor:
         return torch.rand(self.batch_shape, device=DEVICE)
@@ -41,10 +47,12 @@ SETUPS = {
 
 def training_step(network: nn.Module, batch: Tensor, amp: bool | str = False) -> Callable[[], None]:
     optimizer = torch.optim.AdamW(network.parameters(), 1e-4, fused=True)
-    inferer = AutocastInferer(amp)
+    precision = Precision(amp, batch.device, network)
 
     def step() -> None:
-        inferer(batch, network.train()).square().mean().backward()
+        with precision.autocast(len(batch)):
+            output = network.train()(batch)
+        output.float().square().mean().backward()
         optimizer.step()
         optimizer.zero_grad()
 

@@ -4,14 +4,14 @@ import logging
 import tempfile
 import time
 from collections import Counter
+from contextlib import suppress
 from typing import Any
 
 import fire
-from common import print_header, print_row, seconds
+from common import config_of, print_header, print_row, seconds
 from ignite.engine import Events
-from monai.bundle import ConfigWorkflow
 
-from afpe_monai.workflow import Bundle
+from afpe_monai import Trainer
 
 RECIPES = [
     ("organ3d_afpe", "paper", {"phantoms": 88, "anisotropy": 8}),
@@ -39,18 +39,18 @@ class Stopwatch:
     def __init__(self, trainer: Any) -> None:
         self.spent: Counter[str] = Counter()
         self.bare = 0.0
-        self._trainer, self._prepare, self._last = trainer, trainer.prepare_batch, 0.0
-        self._batch: tuple = ()
-        trainer.prepare_batch = self._prepare_batch
+        self._trainer, self._inferer, self._last = trainer, trainer.inferer, 0.0
+        self._geometry: dict[str, Any] = {}
+        trainer.inferer = self._infer
         trainer.add_event_handler(Events.GET_BATCH_STARTED, lambda: self._charge("steps and handlers"))
         trainer.add_event_handler(Events.GET_BATCH_COMPLETED, lambda: self._charge("loading"))
         trainer.add_event_handler(Events.ITERATION_COMPLETED, self._end_step)
         trainer.add_event_handler(Events.EPOCH_COMPLETED, self._end_epoch)
 
-    def _prepare_batch(self, *arguments: Any, **options: Any) -> tuple:
-        self._batch = self._prepare(*arguments, **options)
+    def _infer(self, image: Any, network: Any, **geometry: Any) -> Any:
+        self._geometry = geometry
         self._charge("augmenting")
-        return self._batch
+        return self._inferer(image, network, **geometry)
 
     def _end_step(self) -> None:
         self._charge("steps and handlers")
@@ -64,10 +64,12 @@ class Stopwatch:
             raise EpochTimedError
 
     def _bare_step(self) -> None:
-        trainer, (image, target, _, geometry) = self._trainer, self._batch
-        trainer.optimizer.zero_grad()
-        trainer.loss_function(trainer.inferer(image, trainer.network, **geometry), target).backward()
+        trainer, batch = self._trainer, self._trainer.state.output
+        with trainer.precision.autocast(len(batch["image"])):
+            output = self._inferer(batch["image"], trainer.network, **self._geometry)
+        trainer.loss_function(output.float(), batch["label"]).backward()
         trainer.optimizer.step()
+        trainer.optimizer.zero_grad()
 
     def _charge(self, part: str) -> None:
         before, self._last = self._last, time.perf_counter()
@@ -76,20 +78,12 @@ class Stopwatch:
 
 
 def measure(name: str, overlay: str | None, settings: dict[str, Any], folder: str) -> list[str]:
-    files = [str(Bundle.find(name).config(part)) for part in ("train", overlay) if part]
-    settings = {**settings, "epochs": TIMED_EPOCH + 1, "val_interval": TIMED_EPOCH + 1}
-    workflow: Any = ConfigWorkflow(
-        files, run_id="training", workflow_type="train", output_dir=folder, **settings
-    )
-    logging.disable(logging.ERROR)
-    workflow.initialize()
-    watch = Stopwatch(workflow.trainer)
-    try:
-        workflow.run()
-    except RuntimeError as error:
-        if not isinstance(error.__cause__, EpochTimedError):
-            raise
-    epoch, cases = watch.spent.total(), len(workflow.trainer.data_loader.dataset)
+    length = {"epochs": TIMED_EPOCH + 1, "val_interval": TIMED_EPOCH + 1}
+    trainer = Trainer(config_of(name, overlay, output_dir=folder, **settings, **length))
+    watch = Stopwatch(trainer)
+    with suppress(EpochTimedError):
+        trainer.run()
+    epoch, cases = watch.spent.total(), len(trainer.dataset)
     shares = [f"{watch.spent[part] / watch.bare:.2f}×" for part in ("loading", "augmenting", "saving")]
     return [
         name,
@@ -101,6 +95,7 @@ def measure(name: str, overlay: str | None, settings: dict[str, Any], folder: st
 
 
 def main(*names: str) -> None:
+    logging.disable(logging.WARNING)
     print_header("Bundle", "Recipe", "Bare step, ms per case", "Epoch", "Loading", "Augmenting", "Saving")
     for recipe in (each for each in RECIPES if not names or each[0] in names):
         with tempfile.TemporaryDirectory() as folder:

@@ -11,15 +11,13 @@ import av
 import nibabel
 import numpy as np
 import torch
-from common import inference_step, print_header, print_row, race
-from monai.bundle import ConfigWorkflow
+from common import config_of, inference_step, print_header, print_row, race
 from monai.networks.nets import DynUNet
 
-from afpe_monai import Predictor
+from afpe_monai import Predictor, Trainer
 from afpe_monai.data import collate, load_cohort
 from afpe_monai.data.batches import geometry_of
 from afpe_monai.data.readers import read_video
-from afpe_monai.workflow import Bundle
 
 # A short-axis stack of ACDC's usual size.
 STACK, SPACING = (216, 256, 10), (1.56, 1.56, 10)
@@ -38,7 +36,7 @@ def time_mr(folder: Path) -> None:
     predictor = Predictor("heart_mr_afpe", device="cpu")
     times = race(
         {
-            "ours": lambda: predictor.predict(predictor.find_cases(scan)),
+            "ours": lambda: predictor.predict(scan),
             "DynUNet": inference_step(planned_dynunet(), torch.rand(STACK[2], 1, 224, 256)),
         },
         rounds=5,
@@ -51,7 +49,7 @@ def time_mr(folder: Path) -> None:
 
 
 def time_echo(folder: Path, cine: Path | None) -> None:
-    frames = read_video(cine or Path(str(load_cohort("video", phantoms=20).splits["train"][0].scan)))[0]
+    frames = read_video(cine or load_cohort("video", phantoms=20).splits["train"][0].scan)[0]
     predictor = Predictor("heart_echo_afpe", device="cpu")
     print_header("heart_echo_afpe, on 200 frames of H.264", "Frames a second", "EF")
     for width, height in ((112, 112), (800, 600)):
@@ -62,19 +60,14 @@ def time_echo(folder: Path, cine: Path | None) -> None:
                 frame = av.VideoFrame.from_ndarray(frames[index % len(frames)].numpy(), "gray")
                 container.mux(stream.encode(frame.reformat(width, height)))
             container.mux(stream.encode())
-        times = race({"ours": lambda video=video: predictor.predict(predictor.find_cases(video))}, rounds=3)
-        [[ef]] = predictor.predict(predictor.find_cases(video)).predicted
+        times = race({"ours": lambda video=video: predictor.predict(video)}, rounds=3)
+        [[ef]] = predictor.predict(video).predicted
         print_row([f"{width} × {height}", f"{200 / times['ours']:.0f}", f"{ef:.0f}"])
 
 
-def time_features(folder: Path) -> None:
-    files = [str(Bundle.find("organ3d_afpe").config(name)) for name in ("train", "pretrained")]
-    workflow = ConfigWorkflow(
-        files, workflow_type="train", output_dir=str(folder / "run"), phantoms=44, anisotropy=4
-    )
-    workflow.initialize()
-    dataset, network = (workflow.parser.get_parsed_content(name) for name in ("train#dataset", "network"))
-    optimizer = torch.optim.AdamW([each for each in network.parameters() if each.requires_grad], fused=True)
+def time_features() -> None:
+    trainer = Trainer(config_of("organ3d_afpe", "pretrained", output_dir=None, phantoms=44, anisotropy=4))
+    dataset, network, optimizer = trainer.dataset, trainer.model, trainer.optimizer
 
     def epoch(sample: Any) -> None:
         for indices in torch.arange(len(dataset)).split(32):
@@ -100,7 +93,7 @@ def main() -> None:
         os.environ["AFPE_MONAI_CACHE"] = folder
         time_mr(Path(folder))
         time_echo(Path(folder), cine)
-        time_features(Path(folder))
+        time_features()
 
 
 if __name__ == "__main__":

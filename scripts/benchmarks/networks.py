@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.profiler import profile
 from torch.utils import flop_counter
 
-from afpe_monai.workflow import AutocastInferer
+from afpe_monai.workflow.optimization import Precision
 
 SIDE = 2048
 ATEN = torch.ops.aten
@@ -103,10 +103,11 @@ def fastest_product() -> Callable[[], Tensor]:
 
 def training_steps(networks: dict[str, nn.Module], batch: Tensor) -> dict[str, Callable[[], None]]:
     """Ours as by default, and the others in float32. Where that differs, each also in the other precision."""
-    probe = AutocastInferer("auto")
-    probe(batch, networks["ours"].train())
+    probe = Precision("auto", batch.device, networks["ours"])
+    with probe.autocast(len(batch)):
+        networks["ours"].train()(batch)
     steps = {label: training_step(network, batch) for label, network in networks.items()}
-    if probe.bfloat16:
+    if probe.dtype == torch.bfloat16:
         rival = list(networks)[-1]
         steps |= {"ours": training_step(networks["ours"], batch, "always"), "ours, float32": steps["ours"]}
         steps[f"{rival}, bfloat16"] = training_step(networks[rival], batch, "always")

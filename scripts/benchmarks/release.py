@@ -1,6 +1,7 @@
-"""The default training step of the paper's networks, beside that of an earlier commit."""
+"""A whole training step, from loading a batch to updating the weights, beside that of an earlier commit."""
 
 import argparse
+import json
 import os
 import shutil
 import subprocess
@@ -9,58 +10,69 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from statistics import median
 
-from common import SETUPS, print_header, print_row, race
+from common import print_header, print_row
 
-ROOT = Path(__file__).parents[2]
-RELEASE_0_1_0 = "75abc16"
-# Each version's own benchmark builds its step, and takes one for each line that it reads.
-WORKER = """
-import sys
-from common import SETUPS, seconds, training_step
-setup = SETUPS[sys.argv[1]]
-step = training_step(setup.network(), setup.batch(), *sys.argv[2:])
-for _ in sys.stdin:
-    print(seconds(step), flush=True)
-"""
+ROOT = Path(__file__).resolve().parents[2]
+RELEASE_0_2_0 = "c1436dc"
+WARM_STEPS = 2
+RECIPES = [
+    ("organ3d_afpe", "train", {"phantoms": 184}),
+    ("organ3d_afpe", "paper", {"phantoms": 88, "batch_size": 4, "anisotropy": 8}),
+    ("chestx_afpe", "paper", {"phantoms": 60, "batch_size": 4}),
+    ("echonet_afpe", "small", {"phantoms": 24, "batch_size": 4}),
+    ("feret_mlp", "train", {"phantoms": 100, "batch_size": 8}),
+    ("heart_mr_afpe", "train", {"phantoms": 12}),
+    ("heart_echo_afpe", "train", {"phantoms": 24, "batch_size": 8}),
+]
 
 
 @contextmanager
-def step_in(checkout: Path, *arguments: str) -> Iterator[Callable[[], None]]:
-    """Two versions of a package cannot share a process."""
-    paths = os.pathsep.join(map(str, (checkout, checkout / "scripts/benchmarks")))
-    with subprocess.Popen(
-        [sys.executable, "-W", "ignore", "-c", WORKER, *arguments],
-        cwd=checkout,
-        env=os.environ | {"PYTHONPATH": paths},
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        text=True,
-    ) as worker:
+def stepping(checkout: Path, folder: Path, steps: int) -> Iterator[Callable[[], float]]:
+    """A function that takes the next step of `RECIPES`, and returns its seconds."""
+    folder.mkdir()
+    with (
+        (folder / "log.txt").open("w") as log,
+        subprocess.Popen(  # Two versions of a package cannot share a process.
+            [sys.executable, Path(__file__).with_name("stepper.py"), json.dumps(RECIPES), str(steps)],
+            cwd=folder,
+            env=os.environ | {"PYTHONPATH": str(checkout), "AFPE_MONAI_CACHE": str(folder / "cache")},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=log,
+            text=True,
+        ) as worker,
+    ):
 
-        def step() -> None:
+        def step() -> float:
             print(file=worker.stdin, flush=True)
-            if not worker.stdout.readline():
-                raise SystemExit(f"The step failed in {checkout}.")
+            if not (line := worker.stdout.readline()):
+                sys.exit(f"The step failed in {checkout}:\n{Path(log.name).read_text()}")
+            return float(line)
 
         yield step
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--commit", default=RELEASE_0_1_0)
+    parser.add_argument("--commit", default=RELEASE_0_2_0)
     parser.add_argument("--rounds", type=int, default=15)
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder:
-        archive, earlier = Path(folder, "earlier.tar"), Path(folder, "earlier")
+    steps = WARM_STEPS + options.rounds
+    with tempfile.TemporaryDirectory() as name:
+        archive, earlier = Path(name, "earlier.tar"), Path(name, "earlier")
         subprocess.run(["git", "-C", ROOT, "archive", "--output", archive, options.commit], check=True)
         shutil.unpack_archive(archive, earlier)
-        print_header("Network", "Now, ms", f"{options.commit}, ms")
-        for name, setup in SETUPS.items():
-            with step_in(ROOT, name, "auto") as now, step_in(earlier, name) as before:
-                times = race({"now": now, "before": before}, options.rounds * (20 if name == "feret" else 1))
-            ours, theirs = (1e3 * time / setup.batch_shape[0] for time in times.values())
-            print_row([name, f"{ours:,.1f}", f"{theirs:,.1f} ({theirs / ours:.2f}×)"])
+        print_header("Bundle", "Recipe", "Now, ms", f"{options.commit}, ms")
+        with (
+            stepping(ROOT, Path(name, "now"), steps) as now,
+            stepping(earlier, Path(name, "then"), steps) as then,
+        ):
+            for bundle, recipe, _ in RECIPES:
+                laps = [(now(), then()) for _ in range(steps)]  # in turns, so that drift hits both alike
+                ours, theirs = (1e3 * median(times) for times in zip(*laps[WARM_STEPS:], strict=True))
+                print_row([bundle, f"{recipe}.json", f"{ours:,.1f}", f"{theirs:,.1f} ({theirs / ours:.2f}×)"])
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ from PIL import Image
 
 from afpe_monai.data import CachedCases, dataset, load_cohort
 from afpe_monai.data.cases import Case
+from afpe_monai.workflow.datasets import reading
 
 
 def radiographs(folder: Path) -> list[Case]:
@@ -26,11 +27,12 @@ def radiographs(folder: Path) -> list[Case]:
 
 
 def time_loading(name: str, cases: list[Case]) -> None:
-    reading, sampling = map(SETUPS[name].parser().get_parsed_content, ("reading", "train#sampling"))
-    uncached = dataset.Preprocessor(Compose([*reading, *sampling]))
+    config = SETUPS[name].config()
+    steps, sampling = reading(config), config.build("train#sampling")
+    uncached = dataset.Preprocessor(Compose([*steps, *sampling]))
     in_memory, on_disk = (
-        CachedCases(cases, reading, sampling),
-        CachedCases(cases, reading, sampling, memory_budget=0),
+        CachedCases(cases, steps, sampling),
+        CachedCases(cases, steps, sampling, memory_budget=0),
     )
     in_memory.find_problems()
     times = race(
