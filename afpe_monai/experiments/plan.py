@@ -80,7 +80,9 @@ class Plan:
 
     def propose(self, asked: Mapping[str, Any]) -> None:
         """Measure the data, and fill `overlay`. `asked` holds the user's settings of a backbone."""
-        self.cohort = load_data(self.resolve(self.proposal.settings))
+        if scan_type((config := self.resolve(self.proposal.settings)).settings.scan_kind).is_label_map:
+            raise InputError(f"{self.source.name} reads points in mm, and has no patch size to plan.")
+        self.cohort = load_data(config)
         if self.source.task.is_dense:
             self._propose_segmenter(asked)
         else:
@@ -96,8 +98,6 @@ class Plan:
     def _propose_predictor(self, asked: Mapping[str, Any]) -> None:
         proposal, cases = self.proposal, self.cohort.splits["train"]
         self.scan = scan_type(self.resolve().settings.scan_kind)
-        if self.scan not in BUNDLE_FOR:
-            raise InputError(f"{self.source.name} reads points in mm, and has no patch size to plan.")
         # A trained bundle may have any encoding, but the plan starts from the shipped AFPE.
         shipped = read_json(shipped_bundles().get(self.source.name, self.source).config("train"))
         self.overlay = {name: shipped[name] for name in (*ALWAYS_PROPOSED, "learn_scales")}

@@ -10,8 +10,9 @@ from afpe_monai.analysis.clinical import subgroups_of
 from afpe_monai.bundle.config import Config, refuse_unused, resolve
 from afpe_monai.bundle.folder import Bundle
 from afpe_monai.data.cases import Case
-from afpe_monai.experiments.plan import on_cases
+from afpe_monai.experiments.plan import on_cases, quietly
 from afpe_monai.experiments.recipe import Recipe, refuse_reserved
+from afpe_monai.workflow.datasets import prepare
 from afpe_monai.workflow.evaluation import evaluate
 from afpe_monai.workflow.predictor import Predictor
 
@@ -66,7 +67,9 @@ def train(bundle: str | None, output: Path, overlays: Sequence[str], settings: M
     if not test:
         logger.info("The data has no test split, so only validation was scored.")
         return
-    evaluate(resolve(Bundle(output), overrides=own, stage="evaluation"))
+    with quietly():  # Training has described the data.
+        config = prepare(resolve(Bundle(output), overrides=own, stage="evaluation"))
+    evaluate(config)
 
 
 def _config(

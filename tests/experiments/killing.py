@@ -9,15 +9,13 @@ from ignite.engine import Events
 
 from afpe_monai.cli import main
 from afpe_monai.experiments.runner import PRELOADED
-from afpe_monai.files import read_json, write_json
-from afpe_monai.workflow import Bundle
+from afpe_monai.files import write_json
 
 
 def stalling_overlay(path):
     """An overlay that changes nothing, except in the run that `kill_midway` names."""
-    *first, last = read_json(Bundle.find("organ3d_afpe").config("train"))["training"]
     imports = ["$import afpe_monai", "$from tests.experiments.killing import stall"]
-    write_json(path, {"imports": imports, "training": [*first, "$stall(@train#trainer, @output_dir)", last]})
+    write_json(path, {"imports": imports, "train#setup": ["$stall(@train#trainer, @output_dir)"]})
     return path
 
 

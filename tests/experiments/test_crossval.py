@@ -42,7 +42,6 @@ def arguments(manifest, output, *more, stock=False):
     settings = tiny(
         "organ3d_afpe", stock, manifest=manifest, targets="label", intensity="hu", average_epochs=0
     )
-    del settings["phantoms"]
     options = ["--folds", 3, "--resamples", 20, "--output", output]
     return ["crossval", "organ3d_afpe", *options, *flags(settings), *more]
 

@@ -2,6 +2,7 @@
 
 import html
 import shutil
+from pathlib import Path
 
 import nibabel
 import numpy as np
@@ -10,12 +11,13 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 from afpe_monai import InputError
+from afpe_monai.experiments.recipe import Recipe, portable, refuse_changes
 from afpe_monai.experiments.runner import Runner
 from afpe_monai.files import read_json
 from afpe_monai.tables import write_table
 from tests.data.readers.builders import write_nifti
 from tests.runs import flags, tiny
-from tests.zoo.commands import refusal, run
+from tests.zoo.commands import refusal, run, snapshot
 
 OPTIONS = {
     "crossval": ["--resamples", 20],
@@ -26,7 +28,6 @@ OPTIONS = {
 
 def command(name, folder):
     settings = tiny("organ3d_afpe", manifest=folder / "list.csv", targets="label", intensity="hu", epochs=1)
-    del settings["phantoms"]
     return [name, "organ3d_afpe", "--output", folder / name, *OPTIONS[name], *flags(settings)]
 
 
@@ -95,11 +96,34 @@ def test_a_new_row_of_a_study_needs_the_data_of_the_old_ones(moved):
     assert "other data" in refusal(*command("study", moved), "--encodings", "none")
 
 
-def test_a_record_of_release_0_2_0_is_checked_by_its_runs_fingerprints(tmp_path, request, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(request.config.rootpath / "tests/stored/0.2.0", tmp_path / "stored"))
-    scan = nibabel.load("scans/0.nii.gz")
-    nibabel.Nifti1Image(np.roll(scan.dataobj, 1, axis=0), scan.affine).to_filename("scans/0.nii.gz")
-    assert "other data" in refusal("crossval", "run", "--folds", 2, "--output", "crossval")
+@pytest.mark.parametrize("name", ["crossval", "study", "tune"])
+def test_a_stored_record_refuses_other_settings_and_stays_as_it_was(name, tmp_path, request, monkeypatch):
+    release, output, *options = {
+        "crossval": ["0.2.0", "crossval", "--folds", 2],
+        "study": ["0.1.0", "study", "--encodings", "afpe", "--seeds", 1, "--resamples", 20],
+        "tune": ["0.1.0", "search", "--trials", 2],
+    }[name]
+    monkeypatch.chdir(
+        shutil.copytree(request.config.rootpath / "tests/stored" / release, tmp_path / "stored")
+    )
+    arguments, before = [name, "run", "--output", output, *options], snapshot(Path(output))
+    assert "epochs was not set, and is now 3" in refusal(*arguments, "--epochs", 3)
+    if name == "crossval":  # whose folds have kept their configs and fingerprints
+        assert "warmup was" in refusal(*arguments, "--warmup", 0.5)
+        scan = nibabel.load("scans/0.nii.gz")
+        nibabel.Nifti1Image(np.roll(scan.dataobj, 1, axis=0), scan.affine).to_filename("scans/0.nii.gz")
+        assert "other data" in refusal(*arguments)
+    assert snapshot(Path(output)).items() >= before.items()
+
+
+def test_a_stored_record_of_an_overlay_whose_keys_have_changed_goes_on():
+    now = portable(Recipe.find("organ3d_afpe", ["paper"], {}).changes)
+    before = {name: value for name, value in now.items() if name not in ("warmup", "decay")}
+    before |= {"schedule#warmup_epochs": 0, "schedule#decay": 1.0}
+    before["sampling#1"] = {"_target_": "afpe_monai.data.transforms.Standardized", "mean": 0, "std": 255}
+    refuse_changes(before, now, "It", old_form=True)
+    with pytest.raises(InputError, match="network_def#dim_head was 64"):
+        refuse_changes(before, now | {"network_def#dim_head": 8}, "It", old_form=True)
 
 
 def test_shifted_label_maps_with_the_same_voxel_counts_are_refused(tmp_path):
@@ -111,7 +135,6 @@ def test_shifted_label_maps_with_the_same_voxel_counts_are_refused(tmp_path):
     rows = [(f"{index}.nii", f"map{index}.nii", index) for index in range(12)]
     write_table(tmp_path / "list.csv", ("image", "segmentation", "patient_id"), rows)
     settings = tiny("segment_afpe", manifest=tmp_path / "list.csv", epochs=1, image_size=16)
-    del settings["phantoms"]
     options = ["--folds", 2, "--resamples", 20, "--output", tmp_path / "cv", *flags(settings)]
     run("crossval", "segment_afpe", *options)
     write_nifti(tmp_path / "map5.nii", np.roll(labels, 3, axis=0))
@@ -126,7 +149,8 @@ def test_reports_have_the_caveats_but_no_names_and_claim_no_patients(done):
     for fold, name in enumerate("xy"):
         for text in read_json(done / f"crossval/folds/{fold}/test/metrics.json")["warnings"]:
             assert text in record["warnings"] or any(
-                name in each.partition(":")[0] and each.endswith(text) for each in record["warnings"]
+                name in each.partition(":")[0] and each.endswith(text.removeprefix("In training: "))
+                for each in record["warnings"]
             )
     [caveat] = read_json(done / "study/study.json")["caveats"]
     assert "patient" in caveat

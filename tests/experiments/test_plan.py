@@ -13,7 +13,7 @@ from afpe_monai.files import read_json
 from afpe_monai.networks import backbone as hub
 from tests.backbones import save_backbone
 from tests.data.readers.builders import movie, write_nifti, write_video
-from tests.runs import bundle_command, train
+from tests.runs import train
 from tests.workflow import test_own_data
 from tests.workflow.test_channels import write_pairs
 
@@ -73,21 +73,12 @@ def test_a_manifest_alone_gives_a_command_that_trains_two_channels(tmp_path, mon
     main(["plan", "--manifest", "list.csv", "--epochs", "1"])
     *reasons, command = capsys.readouterr().out.splitlines()
     overlay = read_json(tmp_path / "plan.json")
-    assert overlay.items() >= {"channels": ["ct", "mr"], "intensity": ["hu", "percentile"]}.items()
+    assert overlay["channels"] == ["ct", "mr"]
     assert (overlay["image_size"], overlay["patch_size"]) == ([16, 12, 6], [4, 4, 1])
-    for name in (
-        "bundle",
-        "intensity",
-        "image_size",
-        "patch_size",
-        "coordinates",
-        "scales",
-        "batch_size",
-        "epochs",
-    ):
+    for name in ("bundle", "image_size", "patch_size", "coordinates", "scales", "batch_size", "epochs"):
         assert any(line.startswith(f"{name} ") for line in reasons)
-    done = bundle_command(*shlex.split(command)[3:])
-    assert done.returncode == 0, done.stderr
+    main([*shlex.split(command)[1:], "--resamples", "20"])
+    assert read_json(tmp_path / "runs/plan/configs/inference.json")["intensity"] == ["hu", "percentile"]
     assert load_bundle("runs/plan").in_channels == 2
 
 
@@ -113,9 +104,8 @@ def test_the_printed_command_names_the_data(tmp_path):
     (folder := tmp_path / "my $scans").mkdir()
     manifest = volumes(folder, lambda _: (1, 1, 2))
     *_, command = plan("organ3d_afpe", folder / "plan.json", manifest=manifest).splitlines()
-    *_, configs, _, _, option, value = shlex.split(command)
-    assert (option, value) == ("--manifest", manifest)
-    assert configs.endswith(f"'{folder / 'plan.json'}']")
+    *_, overlay, option, value, _, _ = shlex.split(command)
+    assert (overlay, option, value) == (str(folder / "plan.json"), "--manifest", manifest)
 
 
 @pytest.mark.parametrize(
@@ -123,7 +113,7 @@ def test_the_printed_command_names_the_data(tmp_path):
     [
         ({"spacng": 1}, "Did you mean 'spacing'"),
         ({"encoding": "spe"}, "Leave it out"),
-        ({"finetune_from": "run"}, "without a plan"),
+        ({"finetune_from": "run"}, "Fine-tune without one"),
     ],
 )
 def test_a_setting_that_would_be_ignored_is_refused(tmp_path, setting, message):
