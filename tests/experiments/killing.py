@@ -24,16 +24,19 @@ def stall(trainer, output_dir):
         trainer.add_event_handler(Events.EPOCH_COMPLETED, lambda: time.sleep(600))
 
 
-def run_command(arguments, stall_in):
+def run_command(arguments, stall_in, with_server):
     os.environ["STALL_IN"] = stall_in
+    if not with_server:  # which would import torch again
+        fork = multiprocessing.get_context("fork")
+        multiprocessing.get_context = lambda _=None: fork
     main(arguments)
 
 
-def kill_midway(arguments, run):
+def kill_midway(arguments, run, with_server=False):
     """SIGKILL the command, and it alone, once the bundle `run` has one epoch. Its child must follow."""
     context = multiprocessing.get_context("forkserver")  # which spares the command its imports
     context.set_forkserver_preload(PRELOADED)
-    process = context.Process(target=run_command, args=(arguments, str(run.root)))
+    process = context.Process(target=run_command, args=(arguments, str(run.root), with_server))
     process.start()
     try:
         deadline = time.monotonic() + 500

@@ -139,7 +139,7 @@ def test_other_settings_are_refused_and_lose_nothing(done, manifest):
 @pytest.mark.slow
 def test_a_killed_run_goes_on_to_the_same_predictions(done, manifest, tmp_path):
     command = arguments(manifest, tmp_path / "cv", "--overlay", stalling_overlay(tmp_path / "stall.json"))
-    kill_midway(list(map(str, command)), Bundle(tmp_path / "cv/folds/1/bundle"))
+    kill_midway(list(map(str, command)), Bundle(tmp_path / "cv/folds/1/bundle"), with_server=True)
     run(*command)
     ours, theirs = (read_predictions(each / "predictions.csv").predicted for each in (tmp_path / "cv", done))
     np.testing.assert_allclose(ours, theirs, atol=1e-6)
