@@ -31,6 +31,7 @@ from afpe_monai.bundle.writing import copy_terms, describe_decisions, describe_r
 from afpe_monai.data.cases import Case, Cohort
 from afpe_monai.data.sources.splits import Folds, held_back, write_split
 from afpe_monai.errors import InputError
+from afpe_monai.experiments.plan import quietly
 from afpe_monai.experiments.recipe import DIGEST, Checker, Recipe, Setup, evaluate, is_of_old_form
 from afpe_monai.experiments.runner import (
     DATA,
@@ -230,9 +231,10 @@ def _fold_warnings(folders: Mapping[str, Path], cohort: Cohort) -> list[str]:
 
 
 def _score_test(ensemble: Bundle, output: Path, metric: str, resamples: int, subgroups: Sequence[str]) -> str:
-    scored = evaluate(
-        ensemble, "test", output / "test", resamples, report=True, subgroups=list(subgroups) or None
-    )
+    with quietly(logging.WARNING):  # The summary has its score.
+        scored = evaluate(
+            ensemble, "test", output / "test", resamples, report=True, subgroups=list(subgroups) or None
+        )
     with atomic_path(output / "test_predictions.csv") as scratch:
         shutil.copyfile(output / "test" / "predictions.csv", scratch)
     value, (low, high) = scored["metrics"][metric]["value"], scored["metrics"][metric]["ci95"]

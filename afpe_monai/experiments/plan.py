@@ -190,10 +190,10 @@ def on_cases(config: Config, cases: Sequence[Case]) -> Config:
 
 
 @contextmanager
-def quietly() -> Iterator[None]:
-    """Log nothing about data that is read only to be measured."""
+def quietly(least: int = logging.ERROR) -> Iterator[None]:
+    """Log only from the level `least`, where another step tells the user the same."""
     level = (logger := logging.getLogger("afpe_monai")).level
-    logger.setLevel(logging.ERROR)
+    logger.setLevel(least)
     try:
         yield
     finally:

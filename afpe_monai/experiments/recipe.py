@@ -21,7 +21,7 @@ from afpe_monai.experiments.plan import BACKBONE_SETTINGS, make_plan, quietly
 from afpe_monai.files import read_json
 from afpe_monai.networks.base import find_positions
 from afpe_monai.workflow import evaluation
-from afpe_monai.workflow.datasets import fit_config, load_data, stored_items
+from afpe_monai.workflow.datasets import fit_config, load_data, prepare, stored_items
 from afpe_monai.workflow.trainer import Trainer
 
 PATH_SETTINGS = (*PATHS, "finetune_from", "backbone")
@@ -177,7 +177,9 @@ def evaluate(trained: Bundle, split: str, output: Path, resamples: int, **more: 
         "report": False,
         "resamples": resamples,
     }
-    evaluation.evaluate(resolve(trained, overrides=settings | more, stage="evaluation"))
+    with quietly():  # Training has described the data.
+        config = prepare(resolve(trained, overrides=settings | more, stage="evaluation"))
+    evaluation.evaluate(config)
     return read_json(output / "metrics.json")
 
 

@@ -9,11 +9,10 @@ from afpe_monai.analysis.bootstrap import check_resamples
 from afpe_monai.analysis.clinical import subgroups_of
 from afpe_monai.bundle.config import Config, refuse_unused, resolve
 from afpe_monai.bundle.folder import Bundle
+from afpe_monai.bundle.settings import FIELDS
 from afpe_monai.data.cases import Case
-from afpe_monai.experiments.plan import on_cases, quietly
-from afpe_monai.experiments.recipe import Recipe, refuse_reserved
-from afpe_monai.workflow.datasets import prepare
-from afpe_monai.workflow.evaluation import evaluate
+from afpe_monai.experiments.plan import on_cases
+from afpe_monai.experiments.recipe import Recipe, evaluate, refuse_reserved
 from afpe_monai.workflow.predictor import Predictor
 
 logger = logging.getLogger(__name__)
@@ -55,11 +54,10 @@ def fit(
 def train(bundle: str | None, output: Path, overlays: Sequence[str], settings: Mapping[str, Any]) -> None:
     """Train into `output`, and score the test split into its folder `evaluation`."""
     refuse_reserved(settings, ["output_dir"])
-    check_resamples(settings.get("resamples", 1000))
+    own = {name: settings.get(name, FIELDS[name].default) for name in (*OF_THE_REPORT, "device")}
+    check_resamples(own["resamples"])
     for_training = {name: value for name, value in settings.items() if name not in OF_THE_REPORT}
     trainer = _config(bundle, overlays, {**for_training, "output_dir": output}).build("train#trainer")
-    own = {name: settings[name] for name in (*OF_THE_REPORT, "device") if name in settings}
-    own |= {"output_dir": output / "evaluation", "overwrite": True}
     test = trainer.config.objects["cohort"].splits["test"]
     # A mistyped column must not come to light only after the training.
     subgroups_of(test, resolve(trainer.config.bundle, overrides=own, stage="evaluation").settings.subgroups)
@@ -67,9 +65,7 @@ def train(bundle: str | None, output: Path, overlays: Sequence[str], settings: M
     if not test:
         logger.info("The data has no test split, so only validation was scored.")
         return
-    with quietly():  # Training has described the data.
-        config = prepare(resolve(Bundle(output), overrides=own, stage="evaluation"))
-    evaluate(config)
+    evaluate(Bundle(output), "test", output / "evaluation", **own)
 
 
 def _config(
