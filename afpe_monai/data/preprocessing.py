@@ -86,7 +86,10 @@ def fit_preprocessing(kind: str, cohort: Cohort, settings: Mapping[str, Any]) ->
     if "pixel_size" in wanted and cohort.task.options["unit"] != "px":
         fitted["pixel_size"] = decide_pixel_size(measure_stacks(cases, load))[0]
     fitted = {name: fitted[name] for name in wanted}
-    if shown := [f"{name} {fitted[name]}" for name in FITTED if fitted.get(name)]:
+    scales = np.ravel(fitted.get("intensity") or settings.get("intensity", "by_file")).tolist()
+    is_volume, has_window = kind == "volume", not {*WINDOWED, "by_file"}.isdisjoint(scales)
+    is_used = {"intensity": is_volume, "window": is_volume and has_window}
+    if shown := [f"{name} {fitted[name]}" for name in FITTED if fitted.get(name) and is_used.get(name, True)]:
         logger.info("Fitted to the training scans: %s.", ", ".join(shown))
     return fitted
 

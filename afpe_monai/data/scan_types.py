@@ -16,7 +16,7 @@ from afpe_monai.data.readers.guards import reading
 from afpe_monai.data.readers.oriented import as_mask, as_volume, from_array
 from afpe_monai.data.readers.pixels import luma, read_colours, stretch
 from afpe_monai.data.readers.stored import SourceGrid, StoredVolume
-from afpe_monai.data.readers.tensors import as_image, read_image_or_video
+from afpe_monai.data.readers.tensors import as_image, is_2d_image, read_image_or_video
 from afpe_monai.data.scan import Scan
 from afpe_monai.errors import InputError, unknown_name
 from afpe_monai.networks.positions import TIME_AXIS
@@ -65,8 +65,8 @@ class ScanType:
             with reading(name):
                 return self._adapt(source, name, colour)
         image = self.read(path := Path(source))
-        is_2d_image = colour and image.dim() == 3 and detect_format(path) == "bitmap"
-        if is_2d_image and (colours := read_colours(path)) is not None:
+        is_bitmap = colour and image.dim() == 3 and detect_format(path) == "bitmap"
+        if is_bitmap and (colours := read_colours(path)) is not None:
             return MetaTensor(np.ascontiguousarray(colours, np.float32), meta=image.meta)
         return image
 
@@ -147,4 +147,4 @@ def _kind_of(path: Path) -> str:
         if file_format == "dicom":
             header = dicom.read_header(path)
             return "mask" if dicom.is_segmentation(header) else dicom.kind_of(header) or "volume"
-    return "radiograph" if file_format == "bitmap" else "video" if file_format in CONTAINERS else "volume"
+    return "radiograph" if is_2d_image(path) else "video" if file_format in CONTAINERS else "volume"

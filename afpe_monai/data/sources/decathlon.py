@@ -8,7 +8,7 @@ from typing import Any
 
 from afpe_monai.data.readers.formats import list_folder, portable, split_suffix
 from afpe_monai.data.sources.labels import NO_FINDING, is_mark
-from afpe_monai.data.sources.problems import Problems
+from afpe_monai.data.sources.problems import Problems, caveat
 from afpe_monai.data.sources.splits import SPLIT_NAMES
 from afpe_monai.errors import InputError
 from afpe_monai.files import read_json
@@ -57,7 +57,7 @@ def read_decathlon(path: Path, *, labelled: bool, name_classes: bool) -> Table:
             rows.append(Row(number, cells | {"split": cells.get("split") or split}))
     problems.raise_if_any(path)
 
-    rows = _without_unlabelled_test(path, rows) if labelled else rows
+    rows = _without_unlabelled_test(rows) if labelled else rows
     columns = list(dict.fromkeys(column for row in rows for column in row.cells))
     if all(row["split"] == "train" for row in rows):
         columns = [column for column in columns if column != "split"]
@@ -198,12 +198,12 @@ def _is_name(value: Any) -> bool:
     )
 
 
-def _without_unlabelled_test(path: Path, rows: list[Row]) -> list[Row]:
+def _without_unlabelled_test(rows: list[Row]) -> list[Row]:
     """The Decathlon's own test lists hold bare images, which cannot be scored."""
     bare = [row for row in rows if all(map(_FURTHER_IMAGE.fullmatch, row.cells.keys() - {"image", "split"}))]
     if len(bare) == len(rows):
         return rows
     left_out = {row.line for row in bare if row["split"] == "test"}
     if left_out:
-        logger.warning("%s: left out %d test images that have no label.", path.name, len(left_out))
+        caveat(f"The list has {len(left_out)} test images without a label, which are left out.")
     return [row for row in rows if row.line not in left_out]

@@ -95,10 +95,10 @@ def distinct_names(values: Sequence[str]) -> tuple[str, ...]:
     return tuple(spellings[key] for key in order)
 
 
-def warn_of_lone_names(table: Table, what: str, values: Sequence[str]) -> None:
+def warn_of_lone_names(what: str, values: Sequence[str]) -> None:
     sizes = Counter(map(class_key, values))
     if lone := ", ".join(name for name in distinct_names(values) if sizes[class_key(name)] == 1):
-        logger.warning("%s: only one row has the %s %s. Check its spelling.", table.path.name, what, lone)
+        caveat(f"In the labels, only one row has the {what} {lone}.", "Check its spelling.")
 
 
 def find_classes(table: Table, column: str) -> tuple[str, ...]:
@@ -108,10 +108,8 @@ def find_classes(table: Table, column: str) -> tuple[str, ...]:
     flags = {name: flag for name in classes if (flag := as_flag(name)) is not None}
     if len(set(flags.values())) < len(flags):
         if len(flags) < len(classes):
-            logger.warning(
-                "%s: %s are separate classes, as %s holds more than yes and no. Spell each class one way.",
-                *(table.path.name, ", ".join(flags), column),
-            )
+            doubt = f"{', '.join(flags)} are separate classes, as {column} holds more than yes and no."
+            caveat(doubt, "Spell each class one way.")
         else:
             logger.info("%s: %s are read as no and yes.", table.path.name, ", ".join(classes))
             values = ["yes" if as_flag(value) else "no" for value in values]
@@ -120,7 +118,7 @@ def find_classes(table: Table, column: str) -> tuple[str, ...]:
         raise InputError(
             f"{table.path}: {column} holds only the class {values[0]!r}. Training needs two or more."
         )
-    warn_of_lone_names(table, "class", values)
+    warn_of_lone_names("class", values)
     return classes
 
 
@@ -197,7 +195,7 @@ def find_findings(table: Table, column: str) -> tuple[str, ...]:
     names = [name for cell in known_cells(table, [column]) for name in lists[cell]]
     if not (names := [name for name in names if not means_no_finding(name)]):
         raise InputError(f"{table.path}: {column} names no finding. Training needs one or more.")
-    warn_of_lone_names(table, "finding", names)
+    warn_of_lone_names("finding", names)
     return distinct_names(names)
 
 

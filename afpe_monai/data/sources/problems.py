@@ -15,7 +15,8 @@ _caveats: ContextVar[list[str]] = ContextVar("caveats")
 
 def start_caveats() -> list[str]:
     """A new list, which gets each `caveat` that this thread gives from now on."""
-    _caveats.set(caveats := [])
+    caveats: list[str] = []
+    _caveats.set(caveats)
     return caveats
 
 

@@ -17,7 +17,7 @@ from afpe_monai.data.sources.labels import (
     is_uncertain,
     known_cells,
 )
-from afpe_monai.data.sources.problems import refuse_unused
+from afpe_monai.data.sources.problems import caveat, refuse_unused
 from afpe_monai.errors import InputError
 from afpe_monai.tables import Row, Table, class_key, is_missing, name_key, parse_number
 from afpe_monai.tasks import Multiclass, Multilabel, Task, find_task
@@ -218,10 +218,9 @@ def _are_measurements(table: Table, column: str, default_kind: str) -> bool:
             table.number(row, column)  # Refuses a 2,000 that may be the class 2.
     if len(distinct) <= MAX_UNEXPLAINED_CLASSES or distinct <= set(range(len(distinct) + 1)):
         return False
-    logger.warning(
-        "%s: the %d whole numbers under %s are taken as measurements. If they are classes, give --task "
-        "multiclass; if not, --task regression.",
-        *(table.path.name, len(distinct), column),
+    caveat(
+        f"The {len(distinct)} whole numbers under {column} are taken as measurements.",
+        "If they are classes, give --task multiclass; if not, --task regression.",
     )
     return True
 
@@ -235,9 +234,8 @@ def _check_classes(table: Table, column: str, values: list[str]) -> None:
             "Write measurements as plain numbers, choose with --targets, or give --task multiclass."
         )
     if joined := [name for name in classes if re.search(r"[,;/+&\n]\s*\w", name)]:
-        doubt = f"{joined[0]!r} is taken as one class. If it lists findings, join them with |"
+        hint = "If it lists findings, join them with |; if not, give --task multiclass."
+        caveat(f"{joined[0]!r} is taken as one class.", hint)
     elif len(classes) > 2 and all(map(is_mark, classes)) and any(map(is_uncertain, classes)):
-        doubt = "-1 is taken as a class. If it marks an uncertain finding, give --uncertain unknown"
-    else:
-        return
-    logger.warning("%s: %s; if not, give --task multiclass.", table.path.name, doubt)
+        hint = "If it marks an uncertain finding, give --uncertain unknown; if not, give --task multiclass."
+        caveat("-1 is taken as a class.", hint)

@@ -215,16 +215,20 @@ OVERSIZED = {
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name == "deflated.dcm")) for name in OVERSIZED]
+    "names",
+    [sorted(OVERSIZED.keys() - {"deflated.dcm"}), pytest.param(["deflated.dcm"], marks=pytest.mark.slow)],
+    ids=["by header", "deflated"],
 )
-def test_an_oversized_file_is_refused_within_4_gb(name, tmp_path):
-    (save, read), path = OVERSIZED[name], tmp_path / name
-    save(path)
+def test_an_oversized_file_is_refused_within_4_gb(names, tmp_path):
+    for name in names:
+        OVERSIZED[name][0](tmp_path / name)
 
     def read_under_a_cap():
         resource.setrlimit(resource.RLIMIT_DATA, (4 * 10**9, 4 * 10**9))
-        with pytest.raises(InputError, match="over the limit"):
-            read(path)
+        for name in names:
+            print(name, flush=True)  # A failure shows how far it got.
+            with pytest.raises(InputError, match="over the limit"):
+                OVERSIZED[name][1](tmp_path / name)
 
     gc.freeze()  # Garbage of other tests may own threads, which the child would wait for in vain.
     process = multiprocessing.get_context("fork").Process(target=read_under_a_cap, daemon=True)

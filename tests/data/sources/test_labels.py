@@ -108,10 +108,10 @@ def test_lists_of_findings(read, task, both):
     assert marks(read(text, task=task, blank="negative")) == "01 10 11 00 00 10"
 
 
-def test_a_comma_inside_a_name_does_not_make_a_list(read, caplog):
+def test_a_comma_inside_a_name_does_not_make_a_list(read):
     text = manifest("label", ['"Tumour, benign"', "Tumour", "Cyst"])
     assert read(text).task == Multiclass(("Cyst", "Tumour", "Tumour, benign"))
-    assert "'Tumour, benign' is taken as one class" in caplog.text
+    assert "'Tumour, benign' is taken as one class." in read(text).caveats
     assert read(text, task="multilabel").task.outputs == ("benign", "Cyst", "Tumour")
     assert marks(read(text, task=Multilabel(("Tumour, benign", "Tumour", "Cyst")))) == "100 010 001"
     assert read(manifest("label", ['"Mass, old|Cyst"', "Cyst"])).task.outputs == ("Cyst", "Mass, old")

@@ -71,12 +71,12 @@ def test_the_task_comes_from_the_data(read, columns, rows, default, kind, output
 
 def test_the_decision_is_logged_with_what_it_passed_over(read, caplog):
     caplog.set_level(logging.INFO)
-    read(manifest("age,organ", ["1,liver", "2,liver", "3,livre"]))
+    cohort = read(manifest("age,organ", ["1,liver", "2,liver", "3,livre"]))
     assert (
         "multiclass task from the column 'organ', with the outputs liver, livre. Not used: age."
         in caplog.text
     )
-    assert "only one row has the class livre" in caplog.text
+    assert "In the labels, only one row has the class livre." in cohort.caveats
 
 
 @pytest.mark.parametrize(
@@ -241,10 +241,10 @@ def test_a_decathlon_label_list_is_one_output_each(read):
     np.testing.assert_array_equal(cases(cohort)[0].target, (1, math.nan))
 
 
-def test_a_decathlon_download_has_masks_and_an_unlabelled_test_list(read, tmp_path, caplog):
+def test_a_decathlon_download_has_masks_and_an_unlabelled_test_list(read, tmp_path):
     training = [{"image": f"./{i}.png", "label": "./m.nii.gz"} for i in range(20)]
     content = {"labels": {"0": "background", "1": "PZ"}, "training": training, "test": ["./30.png"]}
     cohort = read(content, needs_targets=False)
     assert [len(found) for found in cohort.splits.values()] == [14, 3, 3]
     assert {case.scan for case in cases(cohort)} == {tmp_path / "m.nii.gz"}
-    assert "left out 1 test images" in caplog.text
+    assert "The list has 1 test images without a label, which are left out." in cohort.caveats

@@ -38,6 +38,20 @@ def prepare(case, *steps):
     return Preprocessor(Compose(steps))(case if isinstance(case, Case) else Case(case))["image"]
 
 
+@pytest.mark.parametrize(("modality", "has_window"), [("CT", True), ("MR", False)])
+def test_the_log_names_a_window_only_where_it_is_used(caplog, modality, has_window):
+    with caplog.at_level("INFO"):
+        fit(volumes(body(), modality=modality))
+    assert "intensity" in caplog.text
+    assert ("window [" in caplog.text) == has_window
+
+
+def test_a_2d_nifti_file_is_read_as_an_image_without_being_told(tmp_path):
+    scan = Scan.read(write_nifti(tmp_path / "frame.nii", VOXELS[0]))
+    assert scan.kind == "radiograph"
+    np.testing.assert_array_equal(scan.voxels[0], VOXELS[0].T)
+
+
 def ball_in(ball, surroundings):
     values = np.full(BALL.shape, -1000.0)
     values[2:-2, 2:-2, 2:-2], values[4:-4, 4:-4, 4:-4], values[BALL] = 40, surroundings, ball
