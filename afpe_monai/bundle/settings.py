@@ -236,7 +236,9 @@ class Preprocessing(BaseModel):
         "How [a volume's values are scaled](preprocessing.md#intensity), for all channels or for each",
         unless=_for_volumes,
     )
-    window: Auto | Range = _setting("auto", "The CT window in HU", unless=_for_volumes)
+    window: Annotated[Auto | Range, "two rising numbers, or auto"] = _setting(
+        "auto", "The CT window in HU", unless=_for_volumes
+    )
     value_range: Any = _setting(
         None, "What the training scans' values were. Training sets it.", unless=_for_volumes
     )

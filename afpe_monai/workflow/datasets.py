@@ -5,6 +5,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from afpe_monai.bundle.config import Config
 from afpe_monai.bundle.folder import Bundle
 from afpe_monai.bundle.migration import convert
@@ -118,7 +120,8 @@ def _as_resumed(config: Config, stored: dict[str, Any]) -> dict[str, Any]:
     kept = {
         name: stored.get(name)
         for name in (*FITTED, "amp")
-        if name in config.items and (config.items[name] in (None, "auto") or name == "value_range")
+        if name in config.items
+        and (name == "value_range" or {None, "auto"} & set(np.ravel(config.items[name]).tolist()))
     }
     if same_backbone(stored.get("backbone_config"), config.build("backbone_config") or {}) and stored.get(
         "backbone"

@@ -153,11 +153,7 @@ class Precision:
         self.dtype: torch.dtype | None = torch.float32
         is_native = has_bfloat16(device)
         if amp == "always":
-            self.dtype = torch.bfloat16
-            if not is_native:
-                logger.warning(
-                    "This %s only emulates bfloat16, which is slow. Give --amp False.", device.type.upper()
-                )
+            self._insist_on_bfloat16()
         elif amp and device.type == "cuda":
             self.dtype = torch.bfloat16 if is_native else torch.float16
         # On a CPU, 3D convolutions in bfloat16 can give NaN.
@@ -186,9 +182,17 @@ class Precision:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """With "auto", a resumed run keeps its precision on any CPU."""
         if self.amp == "auto" and self.device.type == "cpu" and state.get("bfloat16") is not None:
-            self.dtype = torch.bfloat16 if state["bfloat16"] else torch.float32
+            self.dtype = torch.float32
+            if state["bfloat16"]:
+                self._insist_on_bfloat16()
         if state.get("scaler"):
             self.scaler.load_state_dict(state["scaler"])
+
+    def _insist_on_bfloat16(self) -> None:
+        self.dtype = torch.bfloat16
+        if not has_bfloat16(self.device):
+            device = self.device.type.upper()
+            logger.warning("This %s only emulates bfloat16, which is slow. Give --amp False.", device)
 
 
 def has_bfloat16(device: torch.device) -> bool:

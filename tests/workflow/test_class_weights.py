@@ -7,15 +7,13 @@ from sklearn.utils.class_weight import compute_class_weight
 from torch.nn import functional
 
 from afpe_monai import InputError
-from afpe_monai.data.cases import Case, Cohort
 from afpe_monai.tasks import Multiclass, Multilabel, Regression
-from afpe_monai.workflow import TaskLoss
+from afpe_monai.workflow.optimization import TaskLoss
 from tests.runs import train
 
 
 def weighted_loss(task, targets, weights):
-    cases = [Case(np.zeros(1), tuple(target), id=str(row)) for row, target in enumerate(targets.tolist())]
-    return TaskLoss(task, TaskLoss(task, class_weights=weights, cohort=Cohort("", task, {"train": cases})))
+    return TaskLoss(task, None, weights, targets)
 
 
 def test_balanced_classes_are_weighed_as_by_scikit_learn():

@@ -1,52 +1,85 @@
 """Training on a device other than the CPU."""
 
 from contextlib import nullcontext
+from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 import torch
-from monai.engines import SupervisedTrainer
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from afpe_monai import Trainer
 from afpe_monai.analysis.predictions import read_predictions
+from afpe_monai.bundle.config import resolve
 from afpe_monai.cli import main
 from afpe_monai.errors import InputError
-from afpe_monai.workflow import TaskLoss
-from tests.runs import TINY, evaluate, train
-from tests.test_stored_0_1_0 import INPUTS, RELEASES
+from afpe_monai.workflow import Bundle
+from afpe_monai.workflow.optimization import TaskLoss
+from tests.runs import TINY, evaluate, tiny, train
 
 CUDA = pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA"))
-SCANS = {name: RELEASES[0] / file for name, file in (INPUTS | {"segment_afpe": "volume.nii.gz"}).items()}
+FILES = {"feret_mlp": "mask.nii.gz", "chestx_afpe": "image.png", "echonet_afpe": "video.avi"}
+SCANS = {
+    name: Path(__file__).parents[1] / "stored" / "0.1.0" / FILES.get(name, "volume.nii.gz") for name in TINY
+}
 
 
-class NoFloat64(TorchDispatchMode):
+class OnDevice(TorchDispatchMode):
+    """Refuses what a GPU would and the meta device does not: operands on the host, and on a Mac float64."""
+
     def __torch_dispatch__(self, function, types, arguments=(), options=None):
+        operands = [each for each in tree_leaves((arguments, options)) if torch.is_tensor(each)]
+        may_mix = function.overloadpacket in (torch.ops.aten.copy_, torch.ops.aten.index)
+        assert may_mix or len({each.device for each in operands if each.dim()}) <= 1, function
         result = function(*arguments, **(options or {}))
         for each in tree_leaves(result):
             assert not (torch.is_tensor(each) and each.is_meta and each.dtype == torch.float64), function
         return result
 
 
+def step_on_meta(name, spoil=None, **settings):
+    """The meta device holds no values, so any read back to the host fails."""
+    settings = tiny(name, amp=False, output_dir=None, **{"optimizer#fused": False}, **settings)
+    trainer = Trainer(resolve(Bundle.find(name), overrides=settings))
+    names = {weight: name for name, weight in trainer.model.named_parameters()}
+    for module in (trainer.model, trainer.average.network, trainer.loss_function):
+        module.to("meta")
+    for group in trainer.optimizer.param_groups:
+        group["params"] = [trainer.model.get_parameter(names[weight]) for weight in group["params"]]
+    if spoil:
+        trainer.model.register_forward_hook(lambda _, inputs, output: spoil(output))
+    trainer.state.device, trainer.state.iteration = torch.device("meta"), trainer.accumulation_steps
+    batch = next(iter(trainer.data_loader))
+    stepped = []
+    trainer.optimizer.register_step_pre_hook(
+        lambda *_: stepped.extend(each.grad.device.type for each in trainer.model.parameters())
+    )
+    with OnDevice(), patch("torch.autocast", lambda *_, **__: nullcontext()):  # It knows no meta device.
+        trainer._iteration(trainer, batch)
+    return stepped
+
+
 PHYSICAL = {"coordinates": "physical", "learn_scales": True, "class_weights": "balanced"}
 
 
 @pytest.mark.parametrize(("name", "settings"), [*((name, {}) for name in TINY), ("organ3d_afpe", PHYSICAL)])
-def test_a_step_stays_on_its_device(tmp_path, monkeypatch, name, settings):
-    """The meta device holds no values, so a copy to the host fails, as does a tensor made on the CPU."""
+def test_a_whole_step_stays_on_its_device(name, settings):
+    assert set(step_on_meta(name, **settings)) == {"meta"}
 
-    def step(trainer):
-        network, batch = trainer.network.to("meta").train(), next(iter(trainer.data_loader))
-        with NoFloat64():
-            image, label, _, geometry = trainer.prepare_batch(batch, "meta")
-            trainer.loss_function(network(image, **geometry), label).backward()
-        assert all(weight.grad.is_meta for weight in network.parameters())
-        raise InputError("stepped")
 
-    monkeypatch.setattr(SupervisedTrainer, "run", step)
-    monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())  # it knows no meta device
-    with pytest.raises(InputError, match="stepped"):
-        train(name, tmp_path, **settings)
+@pytest.mark.parametrize(
+    ("spoil", "cause"),
+    [
+        (lambda output: output * output.sum().item(), "meta"),
+        (lambda output: output @ torch.eye(output.shape[1]), "aten.mm"),
+        (lambda output: output.double(), "aten._to_copy"),
+    ],
+)
+def test_a_step_that_leaves_its_device_is_caught(spoil, cause):
+    with pytest.raises((AssertionError, RuntimeError), match=cause):
+        step_on_meta("feret_mlp", spoil)
 
 
 def test_a_loss_that_no_step_checked_stops_the_run_before_it_saves(tmp_path, monkeypatch):

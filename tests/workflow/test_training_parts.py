@@ -2,13 +2,16 @@ import math
 
 import pytest
 import torch
-from afpe_monai.workflow.history import best_epoch
-from ignite.engine import Engine
 from torch import nn
 
-from afpe_monai import AFPEViT
-from afpe_monai.tasks import Multilabel, Regression
-from afpe_monai.workflow import AverageWeights, Schedule, TaskLoss, ToPredictiond, parameter_groups
+from afpe_monai import Trainer
+from afpe_monai.analysis.predictions import read_predictions
+from afpe_monai.bundle.config import resolve
+from afpe_monai.tasks import Multilabel
+from afpe_monai.workflow import Bundle
+from afpe_monai.workflow.optimization import MovingAverage, TaskLoss, schedule
+from afpe_monai.workflow.run import best_epoch
+from tests.runs import tiny, train
 
 
 @pytest.mark.parametrize(("metric", "epoch"), [("r2", 3), ("auroc", 3), ("mae", 2), ("rmse", 2)])
@@ -27,9 +30,9 @@ def test_unknown_labels_are_left_out_of_the_loss():
     assert not output.grad[:, 1].any()
 
 
-def test_regressions_are_clipped_to_what_is_possible():
-    clip = ToPredictiond(Regression(("ef", "other")), {"ef": [0, 100]})
-    assert clip({"pred": torch.tensor([[120.0, 120], [-3, -3]])})["pred"].tolist() == [[100, 120], [0, -3]]
+def test_regressions_are_clipped_to_what_is_possible(tmp_path):
+    run = train("echonet_afpe", tmp_path, epochs=1, postprocessing_limits={"ef": [200, 300]})
+    assert set(read_predictions(run.validation_file).predicted.ravel()) == {200}
 
 
 @pytest.mark.parametrize(
@@ -37,20 +40,21 @@ def test_regressions_are_clipped_to_what_is_possible():
     [(0.97, 5, 0.5), (0.97, 12.5, 0.97**2), ("cosine", 20, 0.5), ("cosine", 30, 0)],
 )
 def test_the_schedule_warms_up_and_decays(decay, done, factor):
-    optimizer = torch.optim.SGD(nn.Linear(1, 1).parameters())
-    assert Schedule(optimizer, 10, decay).factor(done, 30) == pytest.approx(factor)
+    assert schedule(done, 30, 10, decay) == pytest.approx(factor)
 
 
 def test_learned_scales_have_their_own_rate_and_no_decay():
-    network = AFPEViT(1, None, 4, 12, 12, 1, 1, learn_scales=True)
-    weights, scales = torch.optim.AdamW(parameter_groups(network, 0.3), 0.01, weight_decay=0.1).param_groups
+    settings = tiny("organ3d_afpe", learn_scales=True, scale_learning_rate=0.3, weight_decay=0.1)
+    trainer = Trainer(resolve(Bundle.find("organ3d_afpe"), overrides=settings | {"output_dir": None}))
+    weights, scales = trainer.optimizer.param_groups
     assert (scales["lr"], scales["weight_decay"], weights["weight_decay"]) == (0.3, 0, 0.1)
     assert [part.shape for part in scales["params"]] == [(3,)]
 
 
-def test_averaged_weights_are_the_mean_of_the_first_epoch():
+def test_averaged_weights_are_the_mean_of_the_first_steps():
     network = nn.Linear(1, 1, bias=False)
-    average, engine = AverageWeights(network, 1), Engine(lambda _, value: network.weight.data.fill_(value))
-    average.attach(engine)
-    engine.run([1.0, 2.0, 9.0])
+    average = MovingAverage(network, 3)
+    for step, value in enumerate([1.0, 2.0, 9.0], 1):
+        network.weight.data.fill_(value)
+        average.update(step)
     assert average.network.weight.item() == pytest.approx(4)
