@@ -12,6 +12,7 @@ from scipy import special, stats
 
 from afpe_monai.analysis.predictions import Predictions, build_scorer
 from afpe_monai.errors import InputError
+from afpe_monai.tasks import Multiclass
 from afpe_monai.tasks.base import Scorer, mean_scorer
 
 Interval = tuple[float, float]
@@ -93,7 +94,9 @@ def _informative_cases(predictions: Predictions, metric: str) -> np.ndarray:
     """For each output, the cases whose number limits how well `metric` is known."""
     true = predictions.truth
     if metric == "auroc":
-        return np.where((true == 1).sum(axis=0) <= (true == 0).sum(axis=0), true == 1, true == 0)
+        rarer = np.where((true == 1).sum(axis=0) <= (true == 0).sum(axis=0), true == 1, true == 0)
+        # Two classes have one AUROC. If they are of one size, they must not count twice.
+        return rarer[:, [0, 0]] if isinstance(predictions.task, Multiclass) and true.shape[1] == 2 else rarer
     if metric == "auprc":
         return true == 1
     return ~np.isnan(true + predictions.measures.get(metric, 0))

@@ -46,6 +46,14 @@ def test_too_few_patients_give_no_interval():
     assert np.isnan(bootstrap(simulate("regression", 9, 4, np.random.default_rng(0)))["mae"].ci95).all()
 
 
+@pytest.mark.parametrize("each", [4, 10])
+def test_two_classes_of_one_size_have_the_interval_of_one_finding(each):
+    finding = ranking(np.arange(each) - 1.5, -np.arange(each))
+    predicted, true = (np.c_[1 - own, own] for own in (finding.predicted, finding.true))
+    classes = Predictions(Multiclass(("no", "yes")), finding.ids, predicted, true)
+    assert bootstrap(classes)["auroc"].ci95 == pytest.approx(bootstrap(finding)["auroc"].ci95, nan_ok=True)
+
+
 def simulate(kind, patients, each, random):
     """`each` cases for every patient, who share their truth and most of their error."""
     patient = np.repeat(np.arange(patients), each)

@@ -26,6 +26,7 @@ SAMPLED_VOXELS = 2**20
 OVERSHOOT = 0.03  # How far resampling takes values past their range, as a part of that range.
 SMALL = 32  # Z-scores and uptake values lie below it.
 BRIGHTEST_SOFT_TISSUE = 500  # HU, with contrast.
+DARKEST_SOFT_TISSUE = -50  # HU. Fat lies below.
 MEANINGS = {
     "hu": "CT in Hounsfield units",
     "hu+1024": "CT with 1024 added",
@@ -244,7 +245,11 @@ class WindowVolumed(ImageTransform):
             return True
         if scale == "hu+1024" or (self.window[0] > 0 and not trained):  # Such a window is a shifted one.
             return values.guess() != "hu"
-        return values.may_be_hu and (not trained or "hu" in trained["scales"])
+        if not trained:
+            return values.may_be_hu
+        # Values of 0–255 pass for soft tissue alone only if the training scans were such cut-outs too.
+        is_cut_out = values.may_be_hu and trained["low"] > DARKEST_SOFT_TISSUE
+        return "hu" in trained["scales"] and (values.guess() == "hu" or is_cut_out)
 
     def _wanted(self, scale: str) -> str:
         return f"{'--intensity states' if self.stated else 'the model takes'} {MEANINGS[scale]}"

@@ -52,6 +52,12 @@ def test_a_2d_nifti_file_is_read_as_an_image_without_being_told(tmp_path):
     np.testing.assert_array_equal(scan.voxels[0], VOXELS[0].T)
 
 
+def test_a_model_of_whole_ct_takes_no_dim_8_bit_scan_for_soft_tissue():
+    steps = t.LoadScand("volume"), t.WindowVolumed(**fit(volumes(body())))
+    with pytest.raises(t.UnfitInput, match="the model takes CT"):
+        prepare(*volumes(ramp(20, 140).round()), *steps)
+
+
 def ball_in(ball, surroundings):
     values = np.full(BALL.shape, -1000.0)
     values[2:-2, 2:-2, 2:-2], values[4:-4, 4:-4, 4:-4], values[BALL] = 40, surroundings, ball
