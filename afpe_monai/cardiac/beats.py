@@ -145,29 +145,31 @@ def _roundness(mask: np.ndarray) -> float:
 LEAST_HEIGHT = 336  # Below this, a contour would hide what it outlines.
 
 
-def write_beats(path: Path, seconds: np.ndarray, beats: Sequence[Beat]) -> None:
+def write_beats(path: Path, seconds: np.ndarray | None, beats: Sequence[Beat]) -> None:
+    """Without `seconds`, as for a video that states no timing, their cells are empty."""
     rows = (
-        (number, beat.diastole, beat.systole, *seconds[[beat.diastole, beat.systole]].round(3), beat.ef)
+        (number, *beat[:2], *(("", "") if seconds is None else seconds[list(beat[:2])].round(3)), beat.ef)
         for number, beat in enumerate(beats, start=1)
     )
     write_table(path, ("beat", "ed_frame", "es_frame", "ed_seconds", "es_seconds", "ef"), rows)
 
 
 def draw_volume_curve(
-    path: Path, seconds: np.ndarray, volumes: np.ndarray, doubtful: np.ndarray, beats: Sequence[Beat]
+    path: Path, seconds: np.ndarray | None, volumes: np.ndarray, doubtful: np.ndarray, beats: Sequence[Beat]
 ) -> None:
+    unit, times = ("Frame", np.arange(len(volumes))) if seconds is None else ("Seconds", seconds)
     figure, [panel] = new_panels(1, columns=1, size=(0.7 * PAGE_WIDTH, 3))
     scale = 100 / (max(beat.full for beat in beats) if beats else volumes.max() or 1)
-    panel.plot(seconds, volumes * scale, color=BLUE)
+    panel.plot(times, volumes * scale, color=BLUE)
     if doubtful.any():
-        panel.plot(seconds[doubtful], volumes[doubtful] * scale, "x", color=GREY, label="No ventricle")
+        panel.plot(times[doubtful], volumes[doubtful] * scale, "x", color=GREY, label="No ventricle")
         panel.legend(frameon=False)
     for beat in beats:
-        times, ends = seconds[[beat.diastole, beat.systole]], np.array([beat.full, beat.emptied]) * scale
-        panel.plot(times, ends, "o", color=ORANGE)
+        when, ends = times[[beat.diastole, beat.systole]], np.array([beat.full, beat.emptied]) * scale
+        panel.plot(when, ends, "o", color=ORANGE)
         label: dict = {"xytext": (0, -14), "textcoords": "offset points", "ha": "center", "fontsize": 9}
-        panel.annotate(f"EF {beat.ef:.0f}%", (times[1], ends[1]), **label)
-    panel.set(xlabel="Seconds", ylabel="Volume, % of the greatest", ylim=(0, None))
+        panel.annotate(f"EF {beat.ef:.0f}%", (when[1], ends[1]), **label)
+    panel.set(xlabel=unit, ylabel="Volume, % of the greatest", ylim=(0, None))
     with atomic_path(path) as scratch:
         figure.savefig(scratch, dpi=120)
 

@@ -26,6 +26,7 @@ from afpe_monai.cardiac.beats import (
 )
 from afpe_monai.data.geometry import Source, stack_order
 from afpe_monai.data.readers import read_video
+from afpe_monai.data.readers.pixels import stretch
 from afpe_monai.tasks import Regression, Segmentation
 
 EF = Regression(("ef",))
@@ -92,7 +93,9 @@ class BeatEjection(Readout):
         doubtful = np.array(faults) != ""
         beats, note = _choose_beats(seconds, volumes, faults, seen.certainty)
         ef = float(np.mean([beat.ef for beat in beats])) if beats else math.nan
-        return Reading({"ef": ef}, note, partial(_write_checks, source, stack, volumes, doubtful, beats))
+        return Reading(
+            {"ef": ef}, note, partial(_write_checks, source, seen, stack, volumes, doubtful, beats)
+        )
 
     def summarize(self, task: Segmentation, stack: np.ndarray, source: Source) -> float:
         if self.ventricle not in task.outputs:
@@ -137,7 +140,7 @@ def _choose_beats(
     found = find_beats(seconds, smooth_curve(seconds, bridged))
     beats = [beat for beat in found if _is_seen(beat, doubtful)]
     if not found:
-        return [], f"No EF: its {np.ptp(seconds):.2g} s show no whole beat"
+        return [], f"No EF: its {len(seconds)} frames show no whole beat"
     if not beats:
         return [], "No EF: in each beat, the ventricle is lost at end-diastole or end-systole"
     efs = [beat.ef for beat in beats]
@@ -154,32 +157,39 @@ def _is_seen(beat: Beat, doubtful: np.ndarray) -> bool:
 
 def _write_checks(
     source: Source,
+    seen: Seen,
     stack: np.ndarray,
     volumes: np.ndarray,
     doubtful: np.ndarray,
     beats: list[Beat],
     stem: Path,
 ) -> None:
-    seconds, video = np.array(source.timestamps), read_video(Path(source.path))
-    uncropped = Source.of(video, stack_order(video), in_mm=False).stack_in(source.as_stored(stack))
-    write_beats(Path(f"{stem}.beats.csv"), seconds, beats)
-    draw_volume_curve(Path(f"{stem}.volume.png"), seconds, volumes, doubtful, beats)
-    frames = video.as_tensor()[0].numpy()
-    write_contour_video(Path(f"{stem}.contours.mp4"), frames, np.moveaxis(uncropped, -1, 0), seconds)
+    seconds, has_timing = np.array(source.timestamps), True
+    if Path(source.path).is_file():
+        video = read_video(Path(source.path))
+        frames, has_timing = video.as_tensor()[0].numpy(), video.meta["has_timing"]
+        stack = Source.of(video, stack_order(video), in_mm=False).stack_in(source.as_stored(stack))
+    else:  # An array's contours are drawn on what the network saw.
+        frames = stretch(np.moveaxis(seen.image, -1, 0)).astype(np.uint8)
+    stated = seconds if has_timing else None
+    write_beats(Path(f"{stem}.beats.csv"), stated, beats)
+    draw_volume_curve(Path(f"{stem}.volume.png"), stated, volumes, doubtful, beats)
+    write_contour_video(Path(f"{stem}.contours.mp4"), frames, np.moveaxis(stack, -1, 0), seconds)
 
 
 def _by_patient(cases: Predictions, volumes: np.ndarray, view: str) -> dict[str, Predictions]:
     """The EF of each patient who has two cases. That with the greater true volume is end-diastole."""
     rows = defaultdict(list)
     for name, patient, pair in zip(cases.ids, cases.groups or (), volumes, strict=False):
-        if patient and view in name and pair[1] > 0:
+        if patient and view in name and pair[1] != 0:  # It is NaN for a case that got no label map.
             rows[patient].append(pair)
     pairs = {
         patient: sorted(own, key=lambda pair: -pair[1]) for patient, own in rows.items() if len(own) == 2
     }
-    if not pairs:
+    efs = np.array([list(map(ejection_fraction, *own)) for own in pairs.values()]).reshape(-1, 2)
+    if np.isnan(efs[:, 1]).all():
         return {}
-    efs = np.array([list(map(ejection_fraction, *own)) for own in pairs.values()])
-    return {
-        "ejection_fraction": Predictions(EF, list(pairs), efs[:, :1], efs[:, 1:], synthetic=cases.synthetic)
-    }
+    notes = ["No EF: no ventricle is outlined at one of the two times" * math.isnan(ef) for ef in efs[:, 0]]
+    facts = {"note": notes} if any(notes) else {}
+    found = Predictions(EF, list(pairs), efs[:, :1], efs[:, 1:], synthetic=cases.synthetic, facts=facts)
+    return {"ejection_fraction": found}

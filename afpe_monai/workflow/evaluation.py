@@ -27,12 +27,16 @@ from afpe_monai.data.dataset import Preprocessor, check_cases
 from afpe_monai.data.features import with_cached_features
 from afpe_monai.data.geometry import Source
 from afpe_monai.data.identity import table_digests
+from afpe_monai.data.readers.guards import name_a_few
+from afpe_monai.data.structures import read_structures, survey
 from afpe_monai.data.transforms import LoadScand, ToStackd
-from afpe_monai.data.writing import output_names, stem_of
+from afpe_monai.data.writing import stem_of
 from afpe_monai.errors import InputError, list_problems
+from afpe_monai.tables import name_key
+from afpe_monai.tasks import Segmentation
 from afpe_monai.workflow.datasets import label_map_folder, load_data, prepare
 from afpe_monai.workflow.distributed import rank
-from afpe_monai.workflow.evaluator import Evaluator, path_of
+from afpe_monai.workflow.evaluator import Evaluator, names_of
 from afpe_monai.workflow.outcomes import Outcome, Segmented, gather_outcomes
 from afpe_monai.workflow.predictor import Predictor
 from afpe_monai.workflow.segmenting import for_report
@@ -112,24 +116,22 @@ def evaluate_label_maps(folder: Path, output: Path, settings: Mapping[str, Any])
     refuse_unused({name: "there is no model" for name in settings if name not in LABEL_MAP_SETTINGS})
     if not any(settings.get(name) for name in ("manifest", "dataset_dir")):
         raise InputError("Name the scans and their true label maps: give --manifest.")
-    config = resolve(
-        Bundle.find("segment_afpe"), overrides={"split": "all", **settings, "output_dir": output}
-    )
+    in_mm = {"pixel_size": 1.0} if settings.get("spacing") else {}  # Otherwise images are measured in pixels.
+    overrides = {"split": "all", **settings, **in_mm, "output_dir": output}
+    config = resolve(Bundle.find("segment_afpe"), overrides=overrides)
     _check_output(config)
     cohort, split = load_data(config), config.settings.split
     if split != "all" and cohort.generated_split and not (split == "test" and cohort.lists_test):
         raise InputError(f"{cohort.name} lists no {split} split. Leave out --split.")
     config.bind({"cohort": cohort})
-    cases = cohort.every_case() if split == "all" else cohort.splits[split]
+    cases = sorted(cohort.every_case() if split == "all" else cohort.splits[split], key=lambda case: case.id)
     task: Any = cohort.task
-    load = LoadScand(
-        "volume" if task.options["unit"] == "ml" else "image", config.settings.spacing, task.unit != "px"
-    )
+    subgroups_of(cases, config.settings.subgroups)
+    _check_values(files := _match(cases, folder), task)
+    load = LoadScand("volume" if task.unit == "ml" else "image", config.settings.spacing, task.unit != "px")
     preprocess, outcomes = Preprocessor(Compose([load, _to_grey, ToStackd(None, SNAPSHOT_SIZE, task)])), []
     with recorded_warnings() as warnings:
-        for case, file in zip(
-            tqdm(cases, "Scoring", leave=False, disable=None), _match(cases, folder), strict=True
-        ):
+        for case, file in zip(tqdm(cases, "Scoring", leave=False, disable=None), files, strict=True):
             true, predicted = preprocess(case), preprocess(replace(case, segmentation=file))
             stack = Source(**predicted["source"]).read_reference()
             found = Segmented(
@@ -187,6 +189,7 @@ def _write(
         "split": settings.split,
     }
     predictions = replace(predictions, synthetic=predictions.synthetic or cohort.synthetic)
+    predictions = _without_unlabelled(predictions, config) if cohort.task.is_dense else predictions
     options: dict[str, Any] = {
         "seed": settings.seed,
         "resamples": settings.resamples,
@@ -204,15 +207,42 @@ def _write(
     )
 
 
+def _without_unlabelled(predictions: Predictions, config: Config) -> Predictions:
+    """A structure that no label map holds was not labelled, unless `structures` is typed and names it."""
+    cohort: Cohort = config.objects["cohort"]
+    typed = read_structures(config.settings.structures) if "structures" in config.typed else {}
+    is_labelled = np.any([case.target for case in cohort.every_case()], axis=0)
+    is_labelled |= [name_key(name) in map(name_key, typed) for name in cohort.task.outputs]
+    known = np.where(is_labelled, 1, np.nan).astype(np.float32)
+    measures = {name: values * known for name, values in predictions.measures.items()}
+    return replace(predictions, true=predictions.truth.astype(np.float32) * known, measures=measures)
+
+
+def _check_values(files: Sequence[Path], task: Segmentation) -> None:
+    """A tool that numbers the structures in its own way must not just score 0."""
+    held, stray = set(), set()
+    for contents in map(survey, files):
+        classes = contents.classes(task)
+        held |= {classes[value] for value in contents.counts if value in classes}
+        stray |= {contents.name(value) for value in contents.counts if value not in classes}
+    absent = [name for index, name in enumerate(task.outputs, 1) if index not in held]
+    if stray and absent:
+        raise InputError(
+            f"The label maps to score hold {name_a_few(sorted(stray))}, which is no structure's value, and "
+            f"lack {name_a_few(absent)}. Give them the true label maps' values, or name the --structures "
+            "that both have."
+        )
+
+
 def _match(cases: Sequence[Case], folder: Path) -> list[Path]:
     """Each case's label map: named as `predict` would, by the scan's stem, or as nnU-Net does."""
     if not folder.is_dir():
         raise InputError(f"--label-maps {folder} is no folder.")
     files: dict[str, list[Path]] = {}
-    for file in sorted(folder.iterdir()):
+    for file in sorted(folder.absolute().iterdir()):
         if file.suffix.lower() not in (".json", ".csv", ".pkl", ".npz", ".raw", ".zraw", ".img", ".mp4"):
             files.setdefault(stem_of(file), []).append(file)
-    names = output_names([path_of(case) for case in cases])
+    names = names_of(cases)
     found = [files.get(name) or files.get(re.sub(r"_\d{4}$", "", name), []) for name in names]
     if odd := [f"{name}: {len(own)} files" for name, own in zip(names, found, strict=True) if len(own) != 1]:
         raise InputError(list_problems(f"{folder} needs one label map with each of these stems:", odd))

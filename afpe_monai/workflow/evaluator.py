@@ -63,7 +63,7 @@ class Evaluator(monai.engines.Evaluator):
         self.segmentations, self.keeps_label_maps = segmentations, keeps_label_maps
         cases = data.dataset.cases if isinstance(data, DataLoader) else data  # type: ignore[attr-defined]
         named = cases if segmentations else []
-        self.names = dict(zip((case.id for case in named), output_names([*map(path_of, named)]), strict=True))
+        self.names = dict(zip((case.id for case in named), names_of(named), strict=True))
         self.outcomes: list[Outcome] = []
         self.problems: list[str] | None = None
         self.samples: Any = None
@@ -143,9 +143,9 @@ class Evaluator(monai.engines.Evaluator):
             if found.write:
                 found.write(file.with_name(stem_of(file)))
         if self.keeps_label_maps:
-            stored = as_stored_labels(found.labels, found.source, task)
-            # A video's file has the frames last, as viewers need, and its array has them first.
-            outcome.label_map = stored if found.source.timestamps is None else stored.T
+            # Only a NIfTI file of an image or a video is transposed, as viewers need.
+            grid = found.source._replace(path="", timestamps=None)
+            outcome.label_map = as_stored_labels(found.labels, grid, task)
         return outcome
 
     def _score(self, outcome: Outcome, found: Segmented) -> Outcome:
@@ -205,6 +205,12 @@ class Validator(Evaluator):
             self._components, self.outcomes = choose_components(self.predictor.task, self.outcomes)
 
 
-def path_of(case: Case) -> Path:
-    """What a case's outputs are named after: its file, or for an array its id."""
-    return case.scan if isinstance(case.scan, Path) else getattr(case.scan, "path", None) or Path(case.id)
+def names_of(cases: Sequence[Case]) -> list[str]:
+    """The stem of each case's label map: after its file and its acquisition, or for an array its id."""
+    paths = []
+    for case in cases:
+        path = case.scan if isinstance(case.scan, Path) else getattr(case.scan, "path", None)
+        if path and case.acquisition is not None:
+            path = path.with_name(f"{stem_of(path)}_acquisition{case.acquisition + 1}.nii")
+        paths.append(path or Path(case.id.replace("/", "_") + ".nii"))
+    return output_names(paths)

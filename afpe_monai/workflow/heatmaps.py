@@ -1,5 +1,7 @@
 """Pictures of where the class token looks."""
 
+import io
+import itertools
 import math
 import re
 from collections.abc import Sequence
@@ -12,7 +14,6 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from afpe_monai.data.batches import geometry_of, to_device
-from afpe_monai.data.cases import Case
 from afpe_monai.data.scan_types import ScanType
 from afpe_monai.data.transforms.base import source_indices
 from afpe_monai.data.writing import output_names
@@ -30,17 +31,16 @@ OPACITY = 0.65
 class HeatmapWriter:
     """An `Evaluator`'s handler. It draws each case's input under the last block's attention."""
 
-    def __init__(self, predictor: Predictor, folder: Path, cases: Sequence[Case]) -> None:
+    def __init__(self, predictor: Predictor, folder: Path) -> None:
         if not isinstance(predictor.network, Encoder):
             raise InputError(f"{predictor.bundle.root.name} has no attention to show. Leave out --heatmaps.")
         self.predictor, self.network, self.folder = predictor, predictor.network, folder
-        # Its stem is all of an id's last part, which for a label of a mask ends in #LABEL.
-        names = output_names([Path(f"{case.id}.png") for case in cases])
-        self.names = {
-            case.id: re.sub(r"[^\w.-]+", "_", name) for case, name in zip(cases, names, strict=True)
-        }
 
     def attach(self, engine: Evaluator) -> None:
+        cases = list(engine.data_loader)
+        # Its stem is all of an id's last part, which for a label of a mask ends in #LABEL.
+        names = output_names([Path(re.sub(r"[^\w./\\:-]+", "_", f"{case.id}.png")) for case in cases])
+        self.names = dict(zip((case.id for case in cases), names, strict=True))
         engine.add_event_handler(Events.ITERATION_COMPLETED, self._write)
 
     def _write(self, engine: Evaluator) -> None:
@@ -53,10 +53,20 @@ class HeatmapWriter:
         source = source_indices((samples[middle] if isinstance(samples, Sequence) else samples)["image"])
         panels = _panels(batch["image"][middle, 0].cpu().numpy(), heat, predictor.scan, source)
         caption = engine.gather(outcomes, predictor.decisions.calibration_temperature).describe(0)
-        name = self.names[outcomes[0].id]
-        figure = _draw(panels, f"{'SYNTHETIC  ' * predictor.model.synthetic}{name[-60:]}\n{caption}")
-        with atomic_path(self.folder / f"{name}.attention.png") as scratch:
-            figure.savefig(scratch, dpi=100)
+        case, picture = outcomes[0].id, io.BytesIO()
+        figure = _draw(panels, f"{'SYNTHETIC  ' * predictor.model.synthetic}{case[-60:]}\n{caption}")
+        figure.savefig(picture, format="png", dpi=100)
+        self._save(self.names[case], Path(case).absolute().parent.name, picture.getvalue())
+
+    def _save(self, name: str, folder: str, content: bytes) -> None:
+        """If another picture has the name, the scan's folder goes before it, and then a number behind it."""
+        longer = name if name.startswith(f"{folder}_") else f"{folder}_{name}"
+        for stem in itertools.chain([name, longer], (f"{longer}_{n}" for n in itertools.count(2))):
+            path = self.folder / f"{stem}.attention.png"
+            if not path.exists() or self.predictor.config.settings.overwrite or path.read_bytes() == content:
+                with atomic_path(path) as scratch:
+                    scratch.write_bytes(content)
+                return
 
 
 @torch.no_grad()

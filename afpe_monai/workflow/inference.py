@@ -56,12 +56,12 @@ def predict(
             f"{predictor.bundle.root.name} has no last linear layer to take features from. "
             "Leave out --embeddings."
         )
+    handlers = [] if heatmaps is None else [HeatmapWriter(predictor, heatmaps)]
     cases = (
         predictor.read_manifest(manifest, channels)
         if manifest
         else predictor.find_cases(inputs, mask, labels)
     )
-    handlers = [] if heatmaps is None else [HeatmapWriter(predictor, heatmaps, cases)]
     _write(Evaluator(predictor, cases, handlers, segmentations), cases, output, embeddings)
 
 
@@ -111,7 +111,7 @@ def _write(evaluator: Evaluator, cases: Sequence[Case], output: Path, embeddings
     if (found := evaluator.predictions()).ids:
         print_rows(("id", "prediction"), [(name, found.describe(row)) for row, name in enumerate(found.ids)])
         replace(found, facts={**found.facts, **_mask_columns(found.ids, cases)}).write(output)
-        logger.info("Wrote %d prediction(s) to %s.", len(found.ids), output)
+        logger.info("Wrote %d row(s) to %s.", len(found.ids), output)
         for warning in warnings_of(found):
             logger.warning("%s", warning)
     if embeddings and found.features:

@@ -44,6 +44,8 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 Input = Case | Scan | Path | str
+_CALL_SETTINGS = ("dataset_dir", "mask", "output_dir", "segmentations")
+_OF_A_CALL = "`find_cases` and `predict` name the inputs and the outputs"
 
 
 def load_bundle(bundle: str | Path, device: str | torch.device = "cpu") -> nn.Module:
@@ -73,7 +75,7 @@ class Predictor:
     def __init__(self, bundle: str | Path | Config, **settings: Any) -> None:
         if not isinstance(config := bundle, Config):
             config = resolve(Bundle.find(config), overrides=settings, stage="inference")
-            refuse_unused(config.unused)
+            refuse_unused(config.unused | {name: _OF_A_CALL for name in settings if name in _CALL_SETTINGS})
         require_weights(config.bundle)
         self._assemble(
             config, config.bundle, load_weights(config.build("network_def"), config.bundle, config.device)
@@ -135,9 +137,10 @@ class Predictor:
 
         Returns:
             `predicted` has probabilities, values, or a segmentation's sizes, and `label_maps` an array on
-            each scan's own grid. A scan that does not fit the model has NaN, and the reason in `notes`.
+            each scan's own grid, in the axis order of its `Scan`. A scan that does not fit the model has
+            NaN, and the reason in `notes`.
         """
-        cases = self._as_cases([inputs] if isinstance(inputs, Input) else list(inputs))
+        cases = self._as_cases([inputs] if isinstance(inputs, Input | np.ndarray) else list(inputs))
         evaluator = Evaluator(
             self, cases, segmentations=segmentations, keeps_label_maps=segmentations is None
         )
@@ -205,7 +208,9 @@ class Predictor:
         return {f"disagreement_{name}": value for name, value in named}
 
     def _as_cases(self, inputs: Sequence[Input]) -> list[Case]:
-        """With ids that differ. A path is its own id, and an array has its place in the list."""
+        """With ids. A path is its own id, and an array has its place in the list."""
+        if any(isinstance(each, np.ndarray) for each in inputs):
+            raise InputError("An array states no spacing and no axes. Give Scan.from_array(array, spacing).")
         cases = [each if isinstance(each, Case) else Case(each) for each in inputs]
         names = [
             case.id

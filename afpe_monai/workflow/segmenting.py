@@ -182,7 +182,7 @@ def scored(
     pair = (stack, true) if source.is_volume else (stack[..., 0], true[..., 0])
     return replace(
         outcome,
-        true=measure_sizes(task, true, source),
+        true=measure_sizes(task, true, source).astype(np.float32),  # as the predicted sizes are
         values=dict(zip(task.columns, measure_sizes(task, known, source).tolist(), strict=True)),
         scores=compare_labels(*pair, len(task.outputs), source.spacing[: pair[0].ndim], tolerance),
     )

@@ -72,6 +72,10 @@ def find_scans(
         if not (isinstance(path, Path) and (path.is_dir() or looks_like_dicom(path))):
             logger.warning("Skipping %s: it is not DICOM.", case.id)
             continue
+        if case.acquisition is not None:  # A result must cite its own images, and no others.
+            several = f"{path}: its series holds several acquisitions. Send one, or use afpe-monai predict."
+            problems += [several] * (case.acquisition == 0)
+            continue
         try:
             headers = _read_headers(path, predictor.scan)
         except InputError as error:

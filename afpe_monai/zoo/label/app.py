@@ -26,7 +26,7 @@ from PIL import Image
 from afpe_monai.analysis.bootstrap import finite_or_none
 from afpe_monai.analysis.cautions import SYNTHETIC_WARNING
 from afpe_monai.analysis.predictions import Predictions
-from afpe_monai.bundle.settings import check_value
+from afpe_monai.bundle.settings import check_as, check_value
 from afpe_monai.data.cases import Case
 from afpe_monai.data.readers.formats import SUFFIXES
 from afpe_monai.errors import InputError, unknown_name
@@ -101,9 +101,10 @@ class BundleTask(InferTask):
         return answer
 
     def _cases(self, request: Mapping[str, Any]) -> list[Case]:
-        for name in ("labels", "spacing"):
-            check_value(name, request.get(name))
         image, mask, labels = request["image"], request["label"], request.get("labels")
+        check_value("spacing", request.get("spacing"))
+        if labels is not None:
+            check_as("counts", labels=labels)
         cases = self.predictor.find_cases([image], mask, [labels] if isinstance(labels, int) else labels)
         scans = {case.id if case.label is None else case.scan for case in cases}
         if len(scans) > 1:
