@@ -97,10 +97,12 @@ def make_familiar(bundle, scans) -> Path:
     return bundle
 
 
-def make_segmenter(folder) -> Path:
-    """A segment_afpe whose random weights give each of its labels, 1 and 4, to some voxels of noise."""
+def make_segmenter(folder, **overrides) -> Path:
+    """A segmenter whose random weights give each of its labels, 1 and 4, to some voxels of noise."""
     source, output = shipped_bundles()["segment_afpe"], Bundle(Path(folder))
-    config = read_json(source.config("train")) | {"intensity": "percentile", "pixel_size": 1.0}
+    config = read_json(shipped_bundles()["heart_mr_afpe"].config("train"))
+    config |= {"pixel_size": 1.0, "num_outputs": 3, "structures": None, "readout": None}
+    config |= {"sampling": config["sampling"][-1:], "largest_piece": False} | overrides
     write_bundle(
         resolve(source, merged=config),
         output,

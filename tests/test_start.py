@@ -30,6 +30,7 @@ def test_these_commands_need_neither_monai_nor_torch(tmp_path, arguments, said):
 
 
 @pytest.mark.parametrize("imports", ["afpe_monai, monai", "afpe_monai.networks.vit, monai"])
+@pytest.mark.slow
 def test_the_networks_join_monai_in_any_order_of_imports(imports):
     done = python(f"import {imports}; print(monai.networks.nets.AFPEViT is afpe_monai.AFPEViT)")
     assert done.stdout.split() == ["True"], done.stderr

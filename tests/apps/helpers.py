@@ -6,13 +6,11 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from afpe_monai.analysis.predictions import Predictions
 from afpe_monai.cli import main
 from afpe_monai.files import read_json, write_json
-from afpe_monai.workflow.predictor import Predictor
 
 COMMAND = Path(sys.executable).with_name("afpe-monai")
-REASON = "is not in Hounsfield units"
+REASON = "the model takes CT in Hounsfield units"
 
 
 def predicted(bundle, *arguments):
@@ -25,18 +23,6 @@ def predicted(bundle, *arguments):
         {name.removeprefix("pred_"): float(text) for name, text in row.items() if name.startswith("pred_")}
         for row in rows
     ]
-
-
-def refuse_all(monkeypatch):
-    """Have every bundle answer as it does to an input that does not fit its preprocessing."""
-
-    def predict(self, cases, segmentations=None):
-        [case], nothing = cases, np.full((1, len(self.task.outputs)), np.nan)
-        return Predictions(
-            self.task, [case.id], nothing, facts={"note": [f"{case.id} {REASON}."]}, unfamiliar=[""]
-        )
-
-    monkeypatch.setattr(Predictor, "predict", predict)
 
 
 def hounsfield(seed, shape=(20, 18, 10)):

@@ -19,7 +19,6 @@ from tests.apps.helpers import (
     edit_metadata,
     hounsfield,
     predicted,
-    refuse_all,
 )
 from tests.bundle_maker import make_bundle, make_familiar, make_segmenter
 from tests.data.readers import builders
@@ -403,11 +402,25 @@ def test_a_radiograph_gives_a_seg_and_a_video_without_an_ef_says_why(deploy, sou
     assert (results["B"].Modality, results["B"].Rows, results["B"].Columns) == ("SEG", 40, 60)
 
 
-@pytest.mark.parametrize("bundle", ["organ3d_afpe", "heart_mr_afpe"])
-def test_a_scan_without_a_number_gets_a_report_with_the_reason_alone(deploy, source, monkeypatch, bundle):
-    write_ct(source, "A", FrameOfReferenceUID="1.2.3")
-    refuse_all(monkeypatch)
-    [report] = deploy(bundle, "--modalities", "CT").values()
+@pytest.mark.parametrize("segments", [False, True])
+def test_a_scan_without_a_number_gets_a_report_with_the_reason_alone(deploy, source, tmp_path, segments):
+    write_ct(source, "A", modality="MR", FrameOfReferenceUID="1.2.3")
+    bundle = make_segmenter(tmp_path / "run", intensity="hu") if segments else "organ3d_afpe"
+    [report] = deploy(bundle, "--modalities", "MR").values()
     assert (report.Modality, report.PatientID, len(cited(report)[1])) == ("SR", "A", 10)
-    assert items(report, "TEXT")[-1].TextValue == f"The scan {REASON}."
+    assert REASON in items(report, "TEXT")[-1].TextValue
     assert not items(report, "NUM") + items(report, "CODE")
+
+
+def test_a_whole_real_ct_is_no_organ(deploy, real_data):
+    [report] = deploy("organ3d_afpe", source=real_data / "dicom/ct_abdomen").values()
+    assert "mask" in items(report, "TEXT")[-1].TextValue
+    assert not items(report, "NUM")
+
+
+def test_a_series_of_two_acquisitions_is_refused_as_that(deploy, bundles, source):
+    for number, names in {1: "abcdefghij", 2: "klmnopqrst"}.items():
+        builders.write_series(
+            source, hounsfield(number), names=names, AcquisitionNumber=number, **identity("A")
+        )
+    assert not deploy(bundles["ct"], error="holds several acquisitions")

@@ -31,7 +31,6 @@ from tests.apps.helpers import (
     edit_metadata,
     hounsfield,
     predicted,
-    refuse_all,
 )
 from tests.bundle_maker import make_bundle, make_familiar, make_segmenter
 from tests.data.readers import builders
@@ -362,10 +361,9 @@ def test_a_video_without_an_ef_says_why(server, files):
 def test_a_case_without_a_number_gets_the_reason_alone(files, tmp_path, monkeypatch):
     monkeypatch.setenv("MONAI_LABEL_SESSION_PATH", str(tmp_path / "sessions"))
     monkeypatch.setattr("monailabel.config.settings.MONAI_LABEL_DATASTORE_AUTO_RELOAD", False)
-    builders.write_nifti(tmp_path / "studies/ct.nii.gz", hounsfield(0))
-    bundles = f"organ3d_afpe {make_segmenter(tmp_path / 'segment')}"
+    builders.write_nifti(tmp_path / "studies/ct.nii.gz", hounsfield(0) / 200)
+    bundles = f"organ3d_afpe {make_segmenter(tmp_path / 'segment', intensity='hu')}"
     app = App(str(tmp_path), str(tmp_path / "studies"), {"bundles": bundles})
-    refuse_all(monkeypatch)
     answer = app.infer({"model": "organ3d_afpe", "image": "ct"})["params"]
     [case] = answer["cases"]
     assert set(case.pop("scores").values()) == {None}

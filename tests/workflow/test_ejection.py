@@ -3,11 +3,12 @@
 import math
 
 import av
+import nibabel
 import numpy as np
 import pytest
 
 from afpe_monai.analysis.label_maps import Seen
-from afpe_monai.analysis.predictions import Predictions
+from afpe_monai.analysis.predictions import Predictions, score
 from afpe_monai.cardiac.beats import area_length_volume
 from afpe_monai.data.geometry import Source, stack_order
 from afpe_monai.data.readers import read_video
@@ -139,6 +140,17 @@ def test_the_beats_the_curve_and_the_contours_are_written(tmp_path):
     assert coloured[[0, -1]] == pytest.approx(np.flatnonzero(stack[50, :, 0] == 1)[[0, -1]] + [0, 0.7], abs=1)
 
 
+def test_a_video_without_timing_gets_no_seconds(tmp_path):
+    stack, _ = beating([60, 50])
+    nibabel.Nifti1Image(GREYS[stack].swapaxes(0, 1), np.eye(4)).to_filename(tmp_path / "a.nii")
+    video = read_video(tmp_path / "a.nii")
+    source = Source.of(video, stack_order(video), in_mm=False)
+    READOUT.read(ECHO, stack[None], source, Seen(GREYS[stack])).write(tmp_path / "a")
+    rows = read_table(tmp_path / "a.beats.csv").rows
+    assert [int(row["es_frame"]) for row in rows] == pytest.approx([28, 68], abs=2)
+    assert {row[column] for row in rows for column in ("ed_seconds", "es_seconds")} == {""}
+
+
 def test_a_cine_stack_gives_its_sizes_at_end_diastole_and_its_ef():
     task, labels = Segmentation(("rv", "lv"), (1, 3)), np.zeros((4, 10, 10, 2), np.uint8)
     for time, rows in enumerate([6, 8, 5, 2]):
@@ -155,3 +167,11 @@ def test_an_evaluation_pairs_each_patients_two_pictures_of_the_view():
     cases = Predictions(ECHO, ids, np.zeros((4, 3)), groups=["a", "a", "a", "b"])
     [found] = READOUT.derive(cases, np.array([[30, 40], [120, 100], [1, 1], [1, 1]])).values()
     assert (found.ids, found.predicted.item(), found.true.item()) == (["a"], 75, pytest.approx(60))
+
+
+def test_a_patient_without_an_ef_is_left_out_with_the_reason():
+    cases = Predictions(ECHO, list("12345678"), np.zeros((8, 3)), groups=list("aabbccdd"))
+    volumes = [[100, 100], [30, 40], [100, 100], [50, 30], [100, 100], [0, 40], [100, 100], [np.nan] * 2]
+    [found] = StackEjection("lv").derive(cases, np.array(volumes)).values()
+    assert found.withheld.tolist() == [False, False, True, True]
+    assert score(found)["mae"] == pytest.approx(15)

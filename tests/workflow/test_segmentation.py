@@ -1,6 +1,7 @@
 """segment_afpe, from users' files to label maps on their own grid."""
 
 import json
+import re
 import shutil
 
 import nibabel
@@ -12,18 +13,23 @@ from PIL import Image
 from scipy import ndimage
 from scipy.spatial import distance
 
-from afpe_monai import InputError
-from afpe_monai.data import load_label_maps
+from afpe_monai import Case, InputError, Predictor, Scan
+from afpe_monai.analysis.predictions import read_predictions
+from afpe_monai.data import load_cohort
 from afpe_monai.errors import unwrapped
 from afpe_monai.files import read_json
 from afpe_monai.tables import read_table, write_table
-from afpe_monai.workflow import Bundle, SegmentWindows, TaskLoss
-from tests.data.readers.builders import write_nifti, write_series
+from afpe_monai.workflow import Bundle, SegmentWindows
+from afpe_monai.workflow.optimization import TaskLoss
+from tests.bundle_maker import make_segmenter
+from tests.data.readers.builders import write_cine, write_nifti, write_series
+from tests.data.readers.test_segments import square, write_contours
 from tests.runs import assert_same_weights, configs, evaluate, flags, infer, tiny, train
-from tests.zoo.commands import refusal, run
+from tests.zoo.commands import refusal, run, snapshot
 
 SPACING = (1.0, 1.2, 6.0)
 NAMES = {"shell": 3, "core": 20}
+SMALL_UNET = {"network_def#features": [6, 8, 8], "network_def#num_layers": 1, "network_def#num_heads": 2}
 STOCK = {"spatial_dims": 3, "in_channels": "@num_channels", "out_channels": "@num_outputs"}
 STOCK_NETWORKS = {
     "SegResNet": STOCK | {"blocks_down": [1, 1], "blocks_up": [1]},
@@ -33,12 +39,12 @@ STOCK_NETWORKS = {
 
 
 def ball(seed, shape=(40, 34, 5)):
-    """An image and its labels. The ball is off-centre, so that no flip leaves it in place."""
+    """A CT and its labels. The ball is off-centre, so that no flip leaves it in place."""
     random = np.random.default_rng(seed)
     offsets = (np.moveaxis(np.indices(shape), 0, -1) - (15, 19, 1.5) - random.uniform(-1, 1, 3)) * SPACING
     radius = np.linalg.norm(offsets, axis=-1) / random.uniform(10, 13)
     labels = np.select([radius < 0.65, radius < 1], [20, 3]).astype(np.uint8)
-    image = np.select([labels == 20, labels == 3], [900, 500], 100) + random.normal(0, 20, shape)
+    image = np.select([labels == 20, labels == 3], [300, 100], -100) + random.normal(0, 10, shape)
     return image.astype(np.int16), labels
 
 
@@ -94,7 +100,13 @@ def test_scores_are_those_of_the_written_label_maps(results, manifest):
     assert metrics["dice"]["value"] == pytest.approx(np.mean(dices), abs=1e-5)
     assert min(dices) > 0.7
     assert metrics["hd95"]["ci95"]
-    assert "Contours" in (results / "report.html").read_text()
+
+
+def test_the_report_shows_contours_and_names_no_file(results, manifest):
+    page = re.sub(r"base64,[^\"')]+", "", (results / "report.html").read_text())
+    assert "Contours" in page
+    assert not re.search(rf"scan\d|labels\d|\.nii|{re.escape(str(manifest.parent))}", page)
+    assert read_table(results / "report_key.csv").rows[0]["id"] == "scan6.nii.gz"
 
 
 def test_the_kept_weights_give_the_recorded_validation_score(trained, tmp_path):
@@ -120,20 +132,180 @@ def test_the_stored_order_of_the_axes_makes_no_difference(trained, results, mani
 
 
 def test_a_dicom_series_gets_the_label_map_of_its_nifti(trained, results, tmp_path):
-    segment(trained, tmp_path / "out", write_series(tmp_path / "series", ball(8)[0], SPACING, modality="MR"))
+    segment(trained, tmp_path / "out", write_series(tmp_path / "series", ball(8)[0], SPACING))
     expected = values_of(results / "segmentations/scan8.nii.gz")
     np.testing.assert_array_equal(values_of(tmp_path / "out/series.nii.gz"), expected)
 
 
-def test_no_file_is_replaced_but_an_earlier_result_of_the_same_scan(trained, tmp_path):
-    scans = [
-        write_nifti(tmp_path / name / "ct.nii.gz", ball(seed)[0], SPACING) for seed, name in enumerate("ab")
-    ]
-    before = scans[0].read_bytes()
-    for _ in range(2):
-        rows = segment(trained, tmp_path / "a", *scans)
-        assert [row["segmentation"] for row in rows] == ["ct_2.nii.gz", "ct_3.nii.gz"]
-    assert scans[0].read_bytes() == before
+def test_two_acquisitions_give_two_rows(trained, results, tmp_path):
+    for number, names in {1: "abcde", 2: "fghij"}.items():
+        write_series(tmp_path / "ct", ball(6 + number)[0], SPACING, names=names, AcquisitionNumber=number)
+    rows = segment(trained, tmp_path / "out", tmp_path / "ct")
+    assert [row["segmentation"] for row in rows] == ["ct_acquisition1.nii.gz", "ct_acquisition2.nii.gz"]
+    for row, name in zip(rows, ("scan7", "scan8"), strict=True):
+        expected = values_of(results / f"segmentations/{name}.nii.gz")
+        np.testing.assert_array_equal(values_of(tmp_path / "out" / row["segmentation"]), expected)
+
+
+def test_a_scan_a_case_and_a_path_give_one_label_map_on_the_arrays_grid(trained, results, manifest, tmp_path):
+    path, expected = manifest.parent / "scan8.nii.gz", values_of(results / "segmentations/scan8.nii.gz")
+    scan = Scan.from_array(ball(8)[0], SPACING)
+    turned = Scan.from_array(ball(8)[0].T[::-1], SPACING[::-1], axes="IPL")
+    predictor = Predictor(trained.root)
+    found = predictor.predict([scan, Case(scan), path, Scan.read(path), turned])
+    for label_map in [*found.label_maps[:-1], found.label_maps[-1][::-1].T]:
+        np.testing.assert_array_equal(label_map, expected)
+    sizes = [(expected == value).sum() * 0.0072 for value in NAMES.values()]
+    np.testing.assert_allclose(found.predicted, [sizes] * 5, rtol=1e-5)
+    assert predictor.predict([scan, turned], tmp_path).facts["segmentation"] == ["0.nii.gz", "1.nii.gz"]
+    np.testing.assert_array_equal(values_of(tmp_path / "1.nii.gz"), found.label_maps[-1])
+
+
+def test_an_echos_label_map_lies_on_its_array(real_data, tmp_path):
+    frame = np.asarray(Image.open(real_data / "camus/images/001_4CH_ED.png").convert("L"))[:, 6:-6]
+    true = np.asarray(Image.open(real_data / "camus/labels/001_4CH_ED.png"))[:, 6:-6]
+    frames, predictor = np.stack([frame] * 3), Predictor("heart_echo_afpe")
+    Image.fromarray(frame).save(tmp_path / "a.png")
+    nibabel.Nifti1Image(frame.T, np.eye(4)).to_filename(tmp_path / "a.nii")
+    video = Scan.from_array(frames, frame_rate=50)
+    files = [tmp_path / "a.png", tmp_path / "a.nii", write_cine(tmp_path / "a.dcm", frames)]
+    read = map(Scan.read, files, ("radiograph", "radiograph", "video"))
+    found = predictor.predict([Scan.from_array(frame), video, *files, *read]).label_maps
+    assert [each.ndim for each in found] == [2, 3, *[2, 2, 3] * 2]
+    assert (found[0] == true).mean() > 0.9
+    assert all((each == found[0]).mean() > 0.999 for each in found)
+    predictor.predict(Case(video, id="loop"), tmp_path / "out")
+    assert len(list(tmp_path.glob("out/loop.*"))) == 4
+
+
+def test_label_maps_say_whose_they_are_and_replace_nothing(trained, tmp_path):
+    for seed, name in enumerate(("P1", "P2")):
+        write_nifti(tmp_path / f"scans/{name}/ED.nii.gz", ball(seed)[0], SPACING)
+
+    def files_after(bundle):  # The outputs lie among the inputs.
+        rows = segment(bundle, tmp_path / "scans", tmp_path / "scans")
+        files = {name: content for name, content in snapshot(tmp_path / "scans").items() if name != "out.csv"}
+        return [row["segmentation"] for row in rows], files
+
+    names, first = files_after(trained)
+    assert names == ["P1_ED.nii.gz", "P2_ED.nii.gz"]
+    assert files_after(trained) == (names, first)
+    names, both = files_after(Bundle(make_segmenter(tmp_path / "other")))
+    assert names == ["P1_ED_2.nii.gz", "P2_ED_2.nii.gz"]
+    assert first.items() < both.items()
+
+
+@pytest.mark.parametrize("intensity", ["as_is", "hu+1024", None], ids=["bytes", "shifted", "z-scores"])
+def test_a_ct_on_another_scale_gets_no_number_until_that_is_stated(trained, manifest, tmp_path, intensity):
+    values, (low, high) = ball(8)[0], trained.fitted["window"]
+    values[0, 0, 0], values[-1, -1, -1] = -1000, 1000  # air and bone
+    changed = {
+        "as_is": ((values - low) * (255 / (high - low))).clip(0, 255).round().astype(np.uint8),
+        "hu+1024": values + 1024,
+        None: (values - values.mean()) / values.std(),
+    }[intensity]
+    scan, clean = write_nifti(tmp_path / "ct.nii", changed, SPACING), manifest.parent / "scan8.nii.gz"
+    rows = [(each, manifest.parent / "labels8.nii.gz") for each in (clean, scan)]
+    write_table(tmp_path / "new.csv", ("image", "segmentation"), rows)
+    segment(trained, tmp_path / "a", clean, scan)
+    evaluate(
+        trained, tmp_path / "b", manifest=str(tmp_path / "new.csv"), split="all", patient_column="by_case"
+    )
+    files = [tmp_path / "a/out.csv", tmp_path / "b/predictions.csv", infer(trained, scan, tmp_path / "c")]
+    in_python = Predictor(trained.root).predict([clean, Scan.from_array(changed, SPACING)])
+    for found in [*map(read_predictions, files), in_python]:
+        assert found.withheld.tolist() == [name in (str(scan), "1") for name in found.ids]
+        assert "Hounsfield" in "".join(found.notes)
+    assert in_python.label_maps[1] is None
+    assert [path.name for path in tmp_path.glob("[abc]/**/*.nii.gz")] == ["scan8.nii.gz"] * 2
+    if intensity:
+        segment(trained, tmp_path / "d", scan, "--intensity", intensity)
+        for found in (
+            read_predictions(tmp_path / "d/out.csv"),
+            Predictor(trained.root, intensity=intensity).predict(scan),
+        ):
+            np.testing.assert_allclose(found.predicted[0], in_python.predicted[0], rtol=0.02)
+
+
+def write_site(folder, manifest, relabel):
+    """The three test scans without a split, and their label maps with other values."""
+    for seed in (6, 7, 8):
+        write_nifti(folder / f"true/scan{seed}.nii.gz", relabel(ball(seed)[1].astype(np.int16)), SPACING)
+    rows = [(manifest.parent / f"scan{seed}.nii.gz", f"true/scan{seed}.nii.gz") for seed in (6, 7, 8)]
+    write_table(folder / "site.csv", ("image", "segmentation"), rows)
+    return "--manifest", folder / "site.csv", "--resamples", 20, "--report", False
+
+
+def test_another_sites_values_are_mapped_and_every_case_is_scored(trained, results, manifest, tmp_path):
+    listed = write_site(tmp_path, manifest, lambda labels: 100 * labels)
+    assert "--structures" in refusal("evaluate", trained.root, *listed, "--output", tmp_path / "a")
+    run("evaluate", trained.root, *listed, "--structures", "core=2000,shell=300", "--output", tmp_path / "a")
+    evaluate(trained, tmp_path / "b", manifest=str(listed[1]), structures={"shell": 300, "core": 2000})
+    for name in "ab":
+        found, expected = (read_predictions(each / "predictions.csv") for each in (tmp_path / name, results))
+        np.testing.assert_array_equal(found.measures["dice"], expected.measures["dice"])
+
+
+def test_a_structure_that_a_site_did_not_label_gets_no_score(trained, results, manifest, tmp_path):
+    listed = write_site(tmp_path, manifest, lambda labels: 3 * (labels == 20).astype(np.uint8))
+    run("evaluate", trained.root, *listed, "--structures", "core=3", "--output", tmp_path / "out")
+    record, expected = (read_json(each / "metrics.json") for each in (tmp_path / "out", results))
+    assert record["left_out"] == ["shell"]
+    for metric in ("dice", "hd95", "mae"):
+        assert record["metrics"][f"{metric}_shell"]["value"] is None
+        assert record["metrics"][metric]["value"] == expected["metrics"][f"{metric}_core"]["value"]
+
+
+def test_any_tools_label_maps_are_scored_without_a_model(results, manifest, tmp_path, caplog):
+    command = ("evaluate", *write_site(tmp_path, manifest, lambda labels: labels), "--label-maps")
+    run(*command, tmp_path / "true", "--structures", "shell=3,core=20", "--output", tmp_path / "a")
+    assert all(re.search(rf"\n{name} +1\S* +1\S* +0\S* +0", caplog.text) for name in NAMES), caplog.text
+    run(*command, results / "segmentations", "--output", tmp_path / "b")
+    found, expected = (read_predictions(each / "predictions.csv") for each in (tmp_path / "b", results))
+    for metric, values in expected.measures.items():
+        np.testing.assert_array_equal(found.measures[metric], values)
+
+    write_site(tmp_path / "tool", manifest, np.sign)
+    assert "no structure's value" in refusal(*command, tmp_path / "tool/true", "--output", tmp_path / "c")
+    (tmp_path / "tool/true/scan7.nii.gz").unlink()
+    assert "scan7: 0 files" in refusal(*command, tmp_path / "tool/true", "--output", tmp_path / "c")
+
+
+@pytest.mark.parametrize("second_core", [False, True])
+def test_a_structure_with_several_components_in_training_is_never_cut(trained, tmp_path, second_core):
+    """Each validation scan has a second ball that is not labelled, so cutting always helps there."""
+    manifest = write_cases(tmp_path)
+    for seed in (4, 5, *[0] * second_core):
+        image, labels = ball(seed, (72, 34, 5))
+        image[40:] = ball(0, (32, 34, 5))[0]
+        image[40:, :, 2:] = -100
+        labels[52:58, 17:22, 1] = 20 * (seed == 0)
+        write_nifti(tmp_path / f"scan{seed}.nii.gz", image, SPACING)
+        write_nifti(tmp_path / f"labels{seed}.nii.gz", labels, SPACING)
+    settings = {"finetune_from": str(trained.root), "structures": NAMES, "learning_rate": 1e-9, "epochs": 1}
+    bundle = train("segment_afpe", tmp_path / "run", manifest=str(manifest), **settings)
+    assert ("core" in bundle.chosen["largest_piece"]) != second_core
+    [labels] = Predictor(bundle.root).predict(tmp_path / "scan4.nii.gz").label_maps
+    assert (labels[40:] == 20).any() == second_core
+
+
+@pytest.mark.parametrize("form", ["masks", "contours"])
+def test_a_folder_of_masks_and_an_rtstruct_train(form, tmp_path):
+    rows, boxes = [], {"left": (4, 6, 14, 20), "right": (20, 8, 28, 16)}
+    for seed, split in enumerate(["train", "train", "val", "test"]):
+        folder = tmp_path / f"P{seed}"
+        write_series(folder / "ct", ball(seed)[0], SeriesInstanceUID="1.2")
+        for name, (x, y, end_x, end_y) in boxes.items():
+            (mask := np.zeros((40, 34, 5), np.uint8))[x:end_x, y:end_y, 1:3] = 1
+            write_nifti(folder / f"masks/{name}.nii.gz", mask)
+        outlines = {name: [square(*box, z) for z in (1, 2)] for name, box in boxes.items()}
+        write_contours(folder / "contours", outlines, np.eye(3))
+        rows.append((f"P{seed}/ct", f"P{seed}/{form}", split))
+    write_table(tmp_path / "list.csv", ("image", "segmentation", "split"), rows)
+    bundle = train("segment_afpe", tmp_path / "run", manifest=str(tmp_path / "list.csv"), epochs=1)
+    evaluate(bundle, tmp_path / "scores")
+    [row] = read_table(tmp_path / "scores/predictions.csv").rows
+    assert [float(row[f"true_{name}_ml"]) for name in boxes] == pytest.approx([0.28, 0.128])
 
 
 def test_a_label_map_that_does_not_fit_is_refused_by_name(tmp_path):
@@ -185,7 +357,7 @@ def test_a_challenges_folder_is_enough(layout, tmp_path):
         },
     }
     (tmp_path / "dataset.json").write_text(json.dumps(listing[layout]))
-    cohort = load_label_maps(tmp_path)
+    cohort = load_cohort("volume", tmp_path, segment=True)
     assert (cohort.task.outputs, cohort.task.values) == (("shell", "core"), (3, 20))
     [first] = [case for case in cohort.cases("all") if case.segmentation.name == "c0.nii.gz"]
     assert first.target == tuple((ball(0)[1] == value).sum() for value in (3, 20))
@@ -193,9 +365,8 @@ def test_a_challenges_folder_is_enough(layout, tmp_path):
 
 def test_pictures_train_and_get_a_png_of_their_own_size(tmp_path):
     def write(path, values):
-        Image.fromarray((values[..., 1] // (4 if values.dtype == np.int16 else 1)).astype(np.uint8)).save(
-            path
-        )
+        greys = values // 2 + 75 if values.dtype == np.int16 else values
+        Image.fromarray(greys[..., 1].clip(0, 255).astype(np.uint8)).save(path)
 
     manifest = write_cases(tmp_path, write, ".png")
     settings = {"epochs": 60, "val_interval": 60, "learning_rate": 0.02, "batch_size": 4}
@@ -208,10 +379,10 @@ def test_pictures_train_and_get_a_png_of_their_own_size(tmp_path):
 
 @pytest.mark.parametrize("name", ["DynUNet", *STOCK_NETWORKS])
 def test_a_stock_network_trains_and_predicts(name, manifest, tmp_path):
-    settings = {"manifest": str(manifest), "epochs": 1, "stock": True}
+    settings = {"manifest": str(manifest), "structures": NAMES, "image_size": 32}
     if name in STOCK_NETWORKS:
         settings |= {"network_def": {"_target_": name, **STOCK_NETWORKS[name]}, "slices": 16}
-    bundle = train("segment_afpe", tmp_path / "run", *["baseline"] * (name == "DynUNet"), **settings)
+    bundle = train_heart("heart_mr_afpe", tmp_path / "run", *["baseline"] * (name == "DynUNet"), **settings)
     segment(bundle, tmp_path, manifest.parent / "scan8.nii.gz")
     assert values_of(tmp_path / "scan8.nii.gz").shape == (40, 34, 5)
 
@@ -222,9 +393,10 @@ def test_a_resumed_run_ends_with_the_same_weights(manifest, tmp_path):
     whole = train("segment_afpe", tmp_path / "whole", **settings)
     stop = "$@train#trainer.add_event_handler(ignite.engine.Events.EPOCH_COMPLETED, @train#trainer.terminate)"
     halting = {"train#setup": [stop]}
-    assert len(train("segment_afpe", tmp_path / "parts", **settings, **halting).history()) == 1
-    for _ in range(2):
-        parts = train("segment_afpe", tmp_path / "parts", resume=True, **settings, **halting)
+    for resume in (False, True):
+        with pytest.raises(InputError, match="no model was kept"):  # Only the last epoch is validated.
+            train("segment_afpe", tmp_path / "parts", resume=resume, **settings, **halting)
+    parts = train("segment_afpe", tmp_path / "parts", resume=True, **settings, **halting)
     assert_same_weights(whole, parts)
 
 
@@ -287,22 +459,28 @@ def test_labels_are_those_of_the_linearly_resized_logits(plane, crop):
     np.testing.assert_array_equal(labels, expected)
 
 
-def train_heart(name, output, **settings):
-    small = {key: value for key, value in tiny("segment_afpe").items() if key != "slices"}
+def train_heart(name, output, *overlays, **settings):
+    settings = {"epochs": 1, "batch_size": 2, "image_size": 32, "device": "cpu", **settings}
     with unwrapped():
-        run_bundle("training", config_file=configs(name, "train"), output_dir=str(output), **small | settings)
+        run_bundle(
+            "training", config_file=configs(name, "train", *overlays), output_dir=str(output), **settings
+        )
     return Bundle(output)
 
 
 @pytest.mark.parametrize(("name", "unit"), [("heart_mr_afpe", "ml"), ("heart_echo_afpe", "px")])
 def test_a_heart_trains_on_phantoms_of_its_own_kind(name, unit, tmp_path):
-    trained = train_heart(name, tmp_path, epochs=1)
+    trained = train_heart(name, tmp_path, phantoms=10, **SMALL_UNET)
     assert (trained.synthetic, trained.task.unit) == (True, unit)
 
 
 def test_a_recipe_that_does_not_crop_refuses_label_maps_of_several_sizes(tmp_path):
+    manifest = write_cases(tmp_path)
+    for name, values in zip(("scan0", "labels0"), ball(0, (40, 34, 7)), strict=True):
+        write_nifti(tmp_path / f"{name}.nii.gz", values, SPACING)
+    settings = {"manifest": str(manifest), "structures": NAMES, "batch_size": 4, **SMALL_UNET}
     with pytest.raises(InputError, match=r"differ in size.*Train segment_afpe"):
-        train_heart("heart_echo_afpe", tmp_path, batch_size=8, **{"cohort#phantom_dims": 3})
+        train_heart("heart_echo_afpe", tmp_path / "run", **settings)
 
 
 def test_missing_heart_weights_are_explained_by_their_licence(manifest, tmp_path):
@@ -316,7 +494,7 @@ def test_missing_heart_weights_are_explained_by_their_licence(manifest, tmp_path
 @pytest.mark.parametrize("parent", ["heart_mr_afpe", "heart_echo_afpe"])
 def test_fine_tuning_a_heart_to_other_labels_keeps_its_weights_and_licence(parent, manifest, tmp_path):
     settings = {"manifest": str(manifest), "finetune_from": parent, "learning_rate": 1e-9, "epochs": 1}
-    tuned = train("segment_afpe", tmp_path / "run", stock=True, **settings)
+    tuned = train_heart("heart_mr_afpe", tmp_path / "run", structures=NAMES, **settings)
     ours, theirs = torch.load(tuned.weights), torch.load(Bundle.find(parent).weights)
     torch.testing.assert_close(ours["down.1.0.weight"], theirs["down.1.0.weight"])
     assert len(ours["output.weight"]) == 3

@@ -8,16 +8,14 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from afpe_monai.workflow.features import infer_with_features
-from monai.inferers import SimpleInferer
-from torch import nn
 
-from afpe_monai import Predictor, load_bundle
+from afpe_monai import Predictor, Scan, load_bundle
 from afpe_monai.bundle.ood import read_detector
 from afpe_monai.data.cases import Case
-from afpe_monai.files import write_json
-from afpe_monai.tables import read_table
-from afpe_monai.workflow import Bundle, TrainingRun, familiarize
+from afpe_monai.files import read_json, write_json
+from afpe_monai.tables import read_table, write_table
+from afpe_monai.workflow import Bundle
+from afpe_monai.workflow.run import Run
 from tests.bundle_maker import make_bundle
 from tests.data.readers import builders
 from tests.runs import evaluate, infer, train
@@ -35,16 +33,16 @@ def tissue(seed):
 @pytest.fixture(scope="module")
 def manifest(tmp_path_factory):
     """Its test cases are a validation case as it is, with metal in it, and with ten times its spacing."""
-    folder, rows = tmp_path_factory.mktemp("scans"), ["image,label,split"]
+    folder, rows = tmp_path_factory.mktemp("scans"), ["image,label,split,patient_id"]
     for row, split in enumerate(SPLITS):
         builders.write_nifti(folder / f"{row}.nii", tissue(row), SPACING)
-        rows.append(f"{row}.nii,{'ab'[row % 2]},{split}")
+        rows.append(f"{row}.nii,{'ab'[row % 2]},{split},P{row}")
     usual, metal = tissue(30), tissue(30)
     metal[:9] = 1000
     builders.write_nifti(folder / "new/a_usual.nii", usual, SPACING)
     builders.write_nifti(folder / "new/b_metal.nii", metal, SPACING)
     builders.write_nifti(folder / "new/c_giant.nii", usual, np.multiply(SPACING, 10))
-    rows += ["new/a_usual.nii,a,test", "new/b_metal.nii,b,test", "new/c_giant.nii,a,test"]
+    rows += ["new/a_usual.nii,a,test,A", "new/b_metal.nii,b,test,B", "new/c_giant.nii,a,test,C"]
     (folder / "list.csv").write_text("\n".join(rows))
     return folder / "list.csv"
 
@@ -92,15 +90,14 @@ def test_predict_says_which_cases_and_why(trained, new, caplog):
     assert "its features" not in giant
 
 
-def test_an_arrays_spacing_is_nominal(trained):
-    assert Predictor(trained.root).predict([Case(tissue(30), id="row", spacing=(50, 50, 50))]).unfamiliar == [
-        ""
-    ]
+def test_a_scans_spacing_counts_and_that_of_a_bare_array_is_nominal(trained):
+    cases = [Case(tissue(30), spacing=(50, 50, 50)), Scan.from_array(tissue(30), 50)]
+    assert list(map(bool, Predictor(trained.root).predict(cases).unfamiliar)) == [False, True]
 
 
 def test_the_statistics_are_of_the_kept_weights(manifest, new, tmp_path, monkeypatch):
-    keep = TrainingRun.keep
-    monkeypatch.setattr(TrainingRun, "keep", lambda *given: given[2]["epoch"] == 1 and keep(*given))
+    keep = Run.keep
+    monkeypatch.setattr(Run, "keep", lambda own, *given: len(own.history) == 1 and keep(own, *given))
     bundle = train_on(manifest, tmp_path / "run", epochs=3)
     run(
         "predict",
@@ -124,13 +121,13 @@ def test_resuming_a_finished_run_makes_up_for_missing_statistics(trained, copy, 
 
 
 def test_new_weights_remove_the_old_statistics(copy, manifest, monkeypatch):
-    monkeypatch.setattr(TrainingRun, "_store_familiarity", lambda _: None)
+    monkeypatch.setattr("afpe_monai.workflow.run.fit_detector", lambda *_: None)
     train_on(manifest, copy.root, overwrite=True, seed=1)
     assert not copy.ood_file.exists()
 
 
 def test_only_some_cases_of_a_large_split_are_looked_at(manifest, tmp_path, monkeypatch):
-    monkeypatch.setattr(familiarize, "MOST_CASES", 7)
+    monkeypatch.setattr("afpe_monai.workflow.run.MOST_DESCRIBED_CASES", 7)
     stored = read_detector(train_on(manifest, tmp_path / "run", epochs=1))
     assert (len(stored.components), stored.false_alarm_rate) == (7, 1 / 8)
 
@@ -188,19 +185,29 @@ def test_a_network_without_a_linear_layer_cannot_tell(manifest, new, tmp_path):
     assert "no last linear layer" in refusal("predict", bundle.root, new, "--embeddings", "e.npz")
 
 
-def test_an_inferer_that_changes_the_image_does_not_change_the_features():
-    image = torch.arange(6.0).reshape(2, 3)
-    _, features = infer_with_features(lambda x, network: network(-x), image, nn.Sequential(nn.Linear(3, 1)))
-    np.testing.assert_array_equal(features, image)
+def test_an_inferer_that_changes_the_image_does_not_change_the_features(trained, new):
+    inferer = "$lambda image, network, **geometry: network(-image, **geometry)"
+    plain, changed = (
+        Predictor(trained.root, **settings).predict(new / "a_usual.nii")
+        for settings in ({}, {"inferer": inferer})
+    )
+    np.testing.assert_array_equal(plain.features, changed.features)
+    assert not np.allclose(plain.predicted, changed.predicted)
 
 
-def test_requests_that_share_a_network_get_their_own_features():
-    class Interrupted(nn.Linear):
-        def forward(self, image):
-            if image.any():
-                with ThreadPoolExecutor() as pool:
-                    pool.submit(self, 0 * image).result()
-            return super().forward(image)
+def test_requests_that_share_a_predictor_get_their_own_features(trained, new):
+    predictor, files = Predictor(trained.root), [new / "a_usual.nii", new / "b_metal.nii"] * 4
+    with ThreadPoolExecutor(4) as pool:
+        together = [found.features[0] for found in pool.map(predictor.predict, files)]
+    np.testing.assert_allclose(together, predictor.predict(files).features, atol=1e-6)
 
-    _, features = infer_with_features(SimpleInferer(), torch.ones(1, 3), nn.Sequential(Interrupted(3, 1)))
-    assert features.tolist() == [[1, 1, 1]]
+
+def test_a_scan_on_another_scale_is_left_out_of_the_scores(trained, manifest, tmp_path):
+    rows = [(manifest.with_name(f"{row}.nii"), "ab"[row % 2]) for row in range(30, 34)]
+    rows.append((builders.write_nifti(tmp_path / "z.nii", (tissue(0) + 60) / 30, SPACING), "a"))
+    write_table(tmp_path / "other.csv", ("image", "label"), rows)
+    listed = ("--manifest", tmp_path / "other.csv", "--patient_column", "by_case", "--resamples", 20)
+    run("evaluate", trained.root, *listed, "--report", False, "--output", tmp_path / "out")
+    record = read_json(tmp_path / "out/metrics.json")
+    assert (record["cases"], record["no_prediction"]["cases"]) == (4, 1)
+    assert np.isfinite(record["metrics"]["auroc"]["value"])

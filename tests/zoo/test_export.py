@@ -65,11 +65,12 @@ def test_thinned_volumes_keep_their_origin(tmp_path):
     bundle = make_bundle("organ3d_afpe", tmp_path / "thin", **settings)
     write_nifti(tmp_path / "scan.nii", numbered_volume((9, 8, 12)))
     predictor = Predictor(bundle, device="cpu")
-    batch = predictor.prepare(predictor.find_cases([tmp_path / "scan.nii"])[0])
+    batch = predictor.prepare(tmp_path / "scan.nii")
     logits = exported(bundle, tmp_path / "model.onnx")(
         **{k: batch[k] for k in ("image", "spacing", "origin")}
     )
-    assert logits.softmax(dim=1).numpy() == pytest.approx(predictor.run(batch), abs=1e-4)
+    expected = predictor.predict(tmp_path / "scan.nii").predicted
+    assert logits.softmax(dim=1).numpy() == pytest.approx(expected, abs=1e-4)
 
 
 def test_torchscript_holds_its_configs_under_its_own_name(tmp_path):

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from afpe_monai.tables import read_table
+from afpe_monai.analysis.predictions import read_predictions
+from afpe_monai.tables import read_table, write_table
 from afpe_monai.workflow import Bundle
 from tests.data.readers.builders import write_video
 from tests.runs import evaluate
@@ -59,6 +60,30 @@ def test_a_heart_is_found_at_any_angle(real_data, patient, tmp_path):
     nibabel.Nifti1Image(turned, np.diag([*ed.header.get_zooms(), 1])).to_filename(tmp_path / "turned.nii")
     [row] = predict("heart_mr_afpe", tmp_path / "out", tmp_path / "turned.nii")
     assert float(row["pred_lv_ml"]) == pytest.approx(float(patient["lv_ed_ml"]), rel=0.08)
+
+
+def test_evaluate_scores_every_listed_scan_and_then_its_own_label_maps_alike(real_data, patient, tmp_path):
+    name, listed = patient["patient_id"], ("--manifest", tmp_path / "list.csv", "--report", False)
+    rows = [
+        [name, *(real_data / PATIENT.format(part, name, phase) for part in ("images", "labels"))]
+        for phase in ("ED", "ES")
+    ]
+    write_table(tmp_path / "list.csv", ("patient_id", "image", "segmentation"), rows)
+    run("evaluate", "heart_mr_afpe", *listed, "--output", tmp_path / "model")
+    ours = read_predictions(tmp_path / "model/predictions.csv")
+    assert ours.measures["dice"].shape == (2, 3)
+    assert ours.measures["dice"].min() > 0.7
+    [ef] = read_predictions(tmp_path / "model/ejection_fraction/predictions.csv").true
+    assert ef == pytest.approx(float(patient["ef"]), abs=0.1)
+    for output, folder in {
+        "again": tmp_path / "model/segmentations",
+        "true": real_data / "acdc/labels",
+    }.items():
+        run("evaluate", "--label-maps", folder, *listed, "--output", tmp_path / output)
+    again, true = (read_predictions(tmp_path / name / "predictions.csv") for name in ("again", "true"))
+    for metric, best in {"dice": 1, "surfacedice": 1, "hd95": 0}.items():
+        np.testing.assert_allclose(again.measures[metric], ours.measures[metric])
+        assert (true.measures[metric] == best).all()
 
 
 @pytest.mark.slow

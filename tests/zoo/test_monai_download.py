@@ -69,7 +69,7 @@ def test_download_and_load_give_exactly_our_predictions(bundle, url, tmp_path, l
         network = monai.bundle.load("mine", bundle_dir=zoo, workflow_type=workflow, device="cpu")
         with torch.no_grad():
             scores = network(batch["image"]).double().softmax(dim=1).numpy()
-        np.testing.assert_array_equal(scores, ours.run(batch))
+        np.testing.assert_array_equal(scores.astype(np.float32), ours.predict(scan).predicted)
         np.testing.assert_allclose(scores[0], written, atol=1e-6)
 
 

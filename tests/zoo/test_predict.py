@@ -6,12 +6,14 @@ import pytest
 import torch
 from PIL import Image
 
+from afpe_monai import Case, InputError, Predictor, Scan
 from afpe_monai.analysis.predictions import read_predictions
 from afpe_monai.cli import main
 from afpe_monai.workflow import Bundle
 from tests.bundle_maker import make_bundle
 from tests.data.counting import count_reads
 from tests.data.readers import builders as write
+from tests.zoo.commands import snapshot
 
 
 @pytest.fixture(scope="module")
@@ -64,10 +66,10 @@ def test_a_volume_gives_one_prediction_in_every_form(bundles, tmp_path):
     write.write_nifti(tmp_path / "a.nii.gz", values)
     write.write_nifti(tmp_path / "b.nii", values[::-1, ::-1], affine=np.diag([0.5, 0.8, 2.5, 1]))
     write.write_series(tmp_path / "c", values)
-    np.save("d.npy", values)
-    np.savez("e.npz", values)
-    np.save("z.npy", 100 - values)
-    files = ["a.nii.gz", "b.nii", "c", "d.npy", "e.npz", "z.npy"]
+    np.save("d.npy", values.T)
+    np.savez("e.npz", values.T)
+    np.save("z.npy", 100 - values.T)
+    files = ["a.nii.gz", "b.nii", "c", "d.npy", "e.npz", "z.npy", "--axes", "SPL"]
     assert_only_the_last_differs(predict(bundles["organ3d_afpe"], *files, "--heatmaps", "maps"), 1e-3)
     assert len(list(tmp_path.glob("maps/*.png"))) == 6
 
@@ -83,6 +85,60 @@ def test_a_video_gives_one_prediction_in_every_form_and_at_any_frame_rate(bundle
     assert len(list(tmp_path.glob(".maps/*.png"))) == 5
 
 
+def test_a_numpy_file_gets_no_number_until_its_axes_are_stated(bundles):
+    np.save("a.npy", write.numbered_volume((8, 7, 6)))
+    found = predict(bundles["organ3d_afpe"], "a.npy", "--heatmaps", "maps", "--embeddings", "e.npz")
+    assert found.withheld.all()
+    assert "--axes" in found.notes[0]
+
+
+def test_a_spacing_replaces_an_identity_header_and_may_not_contradict_another(bundles, tmp_path, capsys):
+    mask, command = np.ones((9, 7, 5), np.uint8), (bundles["feret_mlp"], "--spacing", "2,3,4")
+    for name, spacing in {"lost": (1, 1, 1), "true": (2, 3, 4), "other": (2, 3, 5)}.items():
+        write.write_nifti(tmp_path / f"{name}.nii", mask, spacing)
+    as_stored = predict(bundles["feret_mlp"], "lost.nii", "true.nii").predicted
+    assert np.abs(as_stored[0] - as_stored[1]).max() > 0.01
+    np.testing.assert_allclose(predict(*command, "lost.nii", "true.nii").predicted, as_stored[[1, 1]], 1e-5)
+    assert "states a spacing of 2 x 3 x 5" in failure(capsys, "predict", *command, "other.nii")
+
+
+def test_heat_maps_say_whose_they_are_and_replace_nothing(bundles, tmp_path):
+    for patient in ("P1", "P2"):
+        (tmp_path / patient).mkdir()
+        Image.fromarray(write.picture()).save(tmp_path / patient / "ED.png")
+    for _ in range(2):
+        predict(bundles["chestx_afpe"], "P1", "P2", "--heatmaps", "maps")
+    first = snapshot(tmp_path / "maps")
+    assert first.keys() == {"P1_ED.png.attention.png", "P2_ED.png.attention.png"}
+    predict(make_bundle("chestx_afpe", tmp_path / "other", seed=1), "P1", "P2", "--heatmaps", "maps")
+    both = snapshot(tmp_path / "maps")
+    assert first.items() < both.items()
+    assert both.keys() - first.keys() == {"P1_ED.png_2.attention.png", "P2_ED.png_2.attention.png"}
+
+
+@pytest.mark.parametrize("name", ["organ3d_afpe", "chestx_afpe", "echonet_afpe"])
+def test_a_scan_a_case_and_a_path_give_one_prediction(bundles, name, tmp_path):
+    if name == "organ3d_afpe":
+        path = write.write_nifti(tmp_path / "a.nii", values := write.numbered_volume((8, 7, 6)))
+        scan = Scan.from_array(values.T, (2.5, 0.8, 0.5), axes="SPL")
+    elif name == "chestx_afpe":
+        Image.fromarray(write.picture()).save(path := tmp_path / "a.png")
+        scan = Scan.from_array(write.picture())
+    else:
+        path = write.write_cine(tmp_path / "a.dcm", write.movie(40))
+        scan = Scan.from_array(write.movie(40), frame_rate=50)
+    found = Predictor(bundles[name]).predict([scan, Case(scan, id="mine"), path, str(path), Scan.read(path)])
+    assert found.ids == ["0", "mine", *[str(path)] * 3]
+    np.testing.assert_allclose(found.predicted, [predict(bundles[name], path).predicted[0]] * 5, rtol=1e-4)
+
+
+def test_what_python_would_take_for_something_else_is_refused(bundles):
+    with pytest.raises(InputError, match=r"Scan\.from_array"):
+        Predictor(bundles["organ3d_afpe"]).predict(write.numbered_volume())
+    with pytest.raises(InputError, match="mask has no effect"):
+        Predictor(bundles["organ3d_afpe"], mask="organs.nii")
+
+
 @pytest.fixture
 def label_map(tmp_path):
     labels = np.zeros((20, 20, 10), np.uint8)
@@ -91,14 +147,13 @@ def label_map(tmp_path):
 
 
 def test_each_label_gets_a_row(bundles, label_map, tmp_path):
-    values = write.numbered_volume((20, 20, 10)) // 8
+    values = np.random.default_rng(0).integers(-300, 400, (20, 20, 10), np.int16)
     scan = write.write_nifti(tmp_path / "ct.nii", values, (0.5, 0.5, 2))
     by_label = predict(bundles["organ3d_afpe"], scan, "--mask", label_map)
     assert by_label.ids == [f"{scan}#2", f"{scan}#7"]
     np.save("box.npy", ((values[1:6, 1:8, 1:5] + 160.0) * 255 / 400).clip(0, 255))
-    np.testing.assert_allclose(
-        predict(bundles["organ3d_afpe"], "box.npy").predicted[0], by_label.predicted[0], atol=1e-4
-    )
+    box = predict(bundles["organ3d_afpe"], "box.npy", "--axes", "LPS", "--intensity", "as_is")
+    np.testing.assert_allclose(box.predicted[0], by_label.predicted[0], atol=1e-4)
     assert predict(bundles["feret_mlp"], label_map).ids == [f"{label_map}#2", f"{label_map}#7"]
 
 
@@ -130,7 +185,7 @@ def test_an_unreadable_file_is_named_and_the_rest_are_kept(bundles, tmp_path, ca
         (["predict", "organ3d_afpe", ".", "--ouptut", "x"], "Did you mean 'output'"),
         (["predict", "organ3d_afpe", ".", "--output", "notes.csv"], "holds something else"),
         (["predict", "chestx_afpe", "."], "import-checkpoint"),
-        (["predict", "echonet_afpe", "."], "run training"),
+        (["predict", "echonet_afpe", "."], "afpe-monai train"),
         (["predict", "feret_mlp", ".", "--heatmaps", "maps"], "no attention to show"),
         (["feret"], "Name a mask"),
         (["perdict"], "Did you mean 'predict'"),

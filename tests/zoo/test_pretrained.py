@@ -1,15 +1,16 @@
 """The shipped weights keep the scores that they were released for."""
 
+import nibabel
 import numpy as np
 import pytest
 
 from afpe_monai import Predictor
 from afpe_monai.analysis.predictions import read_predictions
 from afpe_monai.bundle.folder import shipped_bundles
-from afpe_monai.cli import main
 from afpe_monai.workflow import Bundle
 from tests.data.readers.builders import write_nifti
 from tests.runs import evaluate
+from tests.zoo.commands import run
 
 
 def scores(name, real_data, output, **settings):
@@ -41,8 +42,21 @@ def test_the_flag_gives_its_published_figures(real_data):
     assert sum(map(bool, organs)) == pytest.approx(69, abs=3)
 
 
+@pytest.mark.parametrize("scale", ["unit", "bytes"])
+def test_a_ct_that_is_scaled_by_its_own_range_gets_no_organ(scale, real_data, tmp_path):
+    ct, output = nibabel.load(real_data / "nifti/ct_abdomen.nii.gz"), tmp_path / "out.csv"
+    values = (ct.get_fdata() - ct.get_fdata().min()) / np.ptp(ct.get_fdata())
+    values = values.astype(np.float32) if scale == "unit" else (255 * values).astype(np.uint8)
+    nibabel.Nifti1Image(values, ct.affine).to_filename(scan := tmp_path / "ct.nii")
+    mask = real_data / "nifti/ct_abdomen_organs.nii.gz"
+    run("predict", "organ3d_afpe", scan, "--mask", mask, "--labels", "1,2,3,5,7", "--output", output)
+    found = read_predictions(output)
+    assert found.withheld.tolist() == [True] * 5
+    assert all("Hounsfield" in note for note in found.notes)
+
+
 def test_the_organ_statistics_belong_to_the_shipped_weights():
-    assert Predictor("organ3d_afpe").familiarity is not None
+    assert Predictor("organ3d_afpe").detector is not None
 
 
 @pytest.mark.parametrize("anisotropy", [1, 3, 5])
@@ -59,7 +73,7 @@ def test_feret_measures_an_ellipsoid_and_warns_of_a_giant_one(mm, warns, tmp_pat
     x, y, z = np.ogrid[-22:23, -22:23, -22:23]
     inside = (x / 8.3) ** 2 + (y / 12.3) ** 2 + (z / 20.3) ** 2 < 1
     mask = write_nifti(tmp_path / "mask.nii", inside.astype(np.uint8), (mm,) * 3)
-    main(["predict", "feret_mlp", str(mask), "--output", str(tmp_path / "out.csv")])
+    run("predict", "feret_mlp", mask, "--output", tmp_path / "out.csv")
     assert read_predictions(tmp_path / "out.csv").predicted[0] == pytest.approx([16 * mm, 40 * mm], rel=0.1)
     assert ("far outside the training range" in caplog.text) == warns
 

@@ -1,5 +1,7 @@
 """What MONAI's model zoo asks of a bundle, in its CONTRIBUTING.md and its ci/verify_bundle.py."""
 
+import math
+
 import pytest
 import torch
 from monai.bundle import ConfigParser, ckpt_export, verify_metadata, verify_net_in_out
@@ -41,10 +43,9 @@ def test_its_configs_have_the_keys(bundle, config):
     assert [key for key in KEYS[config].split() if key not in parser] == []
 
 
-def test_it_validates_at_val_interval(bundle):
-    handlers = read_json(bundle.config("train"))["train"]["handlers"]
-    intervals = [each["interval"] for each in handlers if each["_target_"] == "ValidationHandler"]
-    assert intervals == ["@val_interval"]
+def test_validation_happens_at_val_interval(tmp_path):
+    history = train("feret_mlp", tmp_path, epochs=4, val_interval=2).history()
+    assert [row["epoch"] for row in history if math.isfinite(row.get("val_r2", math.nan))] == [2, 4]
 
 
 def test_its_metadata_passes(bundle, real_data):
@@ -63,12 +64,7 @@ def test_its_network_runs_and_exports_without_a_spacing(bundle, tmp_path):
 
 
 def test_data_replaces_a_data_sets_cases(tmp_path):
-    trained = train(
-        "feret_mlp", tmp_path / "a", epochs=1, **{"train#dataset#data": "$@cohort.splits['train'][:3]"}
-    )
-    same = train(
-        "feret_mlp", tmp_path / "b", epochs=1, **{"train#dataset#cases": "$@cohort.splits['train'][:3]"}
-    )
-    assert trained.history() == same.history() != train("feret_mlp", tmp_path / "c", epochs=1).history()
+    few = {"train#dataset#data": "$@cohort.splits['train'][:3]"}
+    assert train("feret_mlp", tmp_path / "a", epochs=1, **few).facts["cases"]["train"] == 3
     with pytest.raises(InputError, match="--manifest"):
-        train("feret_mlp", tmp_path / "d", **{"train#dataset#data": [{"image": "a.nii"}]})
+        train("feret_mlp", tmp_path / "b", **{"train#dataset#data": [{"image": "a.nii"}]})
