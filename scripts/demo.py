@@ -18,7 +18,7 @@ EXAMPLES = 4
 
 
 def save_examples(trained: Bundle, folder: Path) -> list[str]:
-    """A few test cases as files, each named after its true class."""
+    """A few test cases as files, each named after its true class, and any option that `predict` needs."""
     with quietly():
         cohort = load_data(resolve(trained, stage="evaluation"))
     cases, files = cohort.splits["test"], []
@@ -29,7 +29,7 @@ def save_examples(trained: Bundle, folder: Path) -> list[str]:
             file = folder / f"{case.id}_true_{cohort.task.outputs[np.argmax(case.target)]}.npy"
             np.save(file, case.scan)
         files.append(str(file))
-    return files
+    return files + ["--axes", "LPS"] * isinstance(cases[0].scan, np.ndarray)
 
 
 def main() -> None:
@@ -44,9 +44,9 @@ def main() -> None:
     afpe_monai(["train", "organ3d_afpe", "--output", str(folder), *QUICK_RECIPE, *options])
 
     print("\n2/2  Predicting", flush=True)
-    files = save_examples(Bundle(folder), folder / "examples")
+    inputs = save_examples(Bundle(folder), folder / "examples")
     outputs = ["--output", str(folder / "examples.csv"), "--heatmaps", str(folder / "heatmaps")]
-    afpe_monai(["predict", str(folder), *files, *outputs])
+    afpe_monai(["predict", str(folder), *inputs, *outputs])
 
     print(
         f"\nThe report is {folder / 'evaluation/report.html'}. Next, train on real CT (a download of 33 MB):"

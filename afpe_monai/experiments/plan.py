@@ -17,6 +17,7 @@ from afpe_monai.bundle.syntax import as_json, as_plain_text, is_computed
 from afpe_monai.data.cases import Case
 from afpe_monai.data.cohorts import read_cases
 from afpe_monai.data.preprocessing import measure_stacks
+from afpe_monai.data.readers.guards import warn_once
 from afpe_monai.data.scan import Scan
 from afpe_monai.data.scan_types import RADIOGRAPH, VIDEO, VOLUME, ScanType, scan_type
 from afpe_monai.data.sources.columns import find_image_columns, names_label_maps
@@ -192,12 +193,15 @@ def on_cases(config: Config, cases: Sequence[Case]) -> Config:
 @contextmanager
 def quietly(least: int = logging.ERROR) -> Iterator[None]:
     """Log only from the level `least`, where another step tells the user the same."""
-    level = (logger := logging.getLogger("afpe_monai")).level
-    logger.setLevel(least)
+    ours, once = logging.getLogger("afpe_monai"), logging.getLogger(warn_once.__module__)
+    levels = {logger: logger.level for logger in (ours, once)}
+    once.setLevel(once.getEffectiveLevel())  # No other step would repeat its warnings.
+    ours.setLevel(least)
     try:
         yield
     finally:
-        logger.setLevel(level)
+        for logger, level in levels.items():
+            logger.setLevel(level)
 
 
 def _choose_bundle(

@@ -113,7 +113,8 @@ def test_a_stored_record_refuses_other_settings_and_stays_as_it_was(name, tmp_pa
         scan = nibabel.load("scans/0.nii.gz")
         nibabel.Nifti1Image(np.roll(scan.dataobj, 1, axis=0), scan.affine).to_filename("scans/0.nii.gz")
         assert "other data" in refusal(*arguments)
-    assert snapshot(Path(output)).items() >= before.items()
+    after = snapshot(Path(output))  # Optuna adds to its journal whenever that is opened.
+    assert [file for file in before if not after[file].startswith(before[file])] == []
 
 
 def test_a_stored_record_of_an_overlay_whose_keys_have_changed_goes_on():

@@ -3,12 +3,14 @@
 import logging
 import shutil
 
+import nibabel
 import numpy as np
 import pandas as pd
 import pytest
 from sklearn.metrics import roc_auc_score
 
 from afpe_monai import Case, InputError, Predictor, Scan, fit
+from afpe_monai.data.readers import guards
 from afpe_monai.experiments.recipe import Recipe
 from afpe_monai.files import read_json
 from afpe_monai.networks import backbone as hub
@@ -143,6 +145,20 @@ def test_fit_learns_label_maps_and_returns_them_on_the_scans_grid(tmp_path):
 def test_typed_settings_keep_their_checks(settings, message):
     with pytest.raises(InputError, match=message):
         fit(cases(class_of), **settings)
+
+
+def test_planning_swallows_no_warning_that_is_given_only_once(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(guards, "_given", set())
+    image = nibabel.Nifti1Image(ct(0), np.eye(4))
+    image.header["pixdim"][1:4] = SPACING
+    image.to_filename(tmp_path / "scan.nii")
+    Recipe.find(
+        None,
+        [],
+        {},
+        [Case(shutil.copy(tmp_path / "scan.nii", tmp_path / f"{n}.nii"), class_of(n)) for n in range(12)],
+    )
+    assert caplog.text.count("its sform has steps of 1") == 1
 
 
 def command(name, manifest, output, *more):
