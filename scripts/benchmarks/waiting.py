@@ -56,7 +56,9 @@ def time_commands(folder: Path) -> None:
     times = race(
         {
             "import monai": lambda: python("-c", "import monai"),
-            "predict on one volume": lambda: python(command, "predict", "organ3d_afpe", "volume.npy"),
+            "predict on one volume": lambda: python(
+                command, "predict", "organ3d_afpe", "volume.npy", "--axes", "LPS"
+            ),
             "feret on one mask": lambda: python(command, "feret", "mask.npy", "--spacing", "1"),
             "--help": lambda: python(command, "--help"),
             "a mistyped option": lambda: python(command, "predict", "--heatmap", check=False),
