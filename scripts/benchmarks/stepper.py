@@ -4,9 +4,10 @@ It uses only what every release documents: `monai.bundle.run`, and an overlay wi
 """
 
 import json
+import os
 import sys
 import time
-from contextlib import redirect_stdout, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -14,6 +15,8 @@ from ignite.engine import Engine, Events
 from monai.bundle import run
 
 from afpe_monai.workflow import Bundle
+
+TIMES = os.fdopen(os.dup(sys.stdout.fileno()), "w")
 
 
 class RecipeTimed(BaseException):
@@ -34,7 +37,7 @@ class Stepper:
     def _end(self, trainer: Engine) -> None:
         if torch.cuda.is_available():
             torch.cuda.synchronize()
-        print(time.perf_counter() - self.started, file=sys.__stdout__, flush=True)
+        print(time.perf_counter() - self.started, file=TIMES, flush=True)
         if not sys.stdin.readline():
             sys.exit()
         if trainer.state.iteration == int(sys.argv[2]):
@@ -42,6 +45,7 @@ class Stepper:
 
 
 def main() -> None:
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # MONAI logs to standard output.
     overlay = Path("stepper.json")
     overlay.write_text(json.dumps({"+train#handlers": [{"_target_": "__main__.Stepper"}]}))
     sys.stdin.readline()
@@ -50,7 +54,7 @@ def main() -> None:
             *dict.fromkeys(str(Bundle.find(name).config(each)) for each in ("train", recipe)),
             str(overlay),
         ]
-        with redirect_stdout(sys.stderr), suppress(RecipeTimed):
+        with suppress(RecipeTimed):
             run(
                 "training",
                 config_file=files,
