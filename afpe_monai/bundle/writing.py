@@ -58,7 +58,9 @@ def inference_config(config: Config) -> dict[str, Any]:
     }
     general = [name for name in defaults("inference") if not RULES[name].unless(config.settings)]
     needed = reachable(items, SHARED_PARTS) + [name for name in general if items.get(name) is not None]
-    needed += [name for name in items if name in RULES and RULES[name].weights]
+    # A network from elsewhere has no encoding. Loading reads `coordinates` in any case.
+    used = {*reachable(items, ["network_def"]), *defaults("training"), "coordinates"}
+    needed += [name for name in items if name in RULES and RULES[name].weights and name in used]
     settings = {
         name: _literal(config, name) for name in FIELDS if name in needed and name not in own | _OF_THE_CALL
     }

@@ -180,7 +180,9 @@ def test_only_the_last_blocks_learn(fit, backbone, manifests, tmp_path):
 
 
 def test_a_run_resumes_exactly_from_a_checkpoint_without_the_backbone(fit, monkeypatch, tmp_path):
-    def save_and_stop(self, end_epoch=Trainer._end_epoch):
+    end_epoch = Trainer._end_epoch
+
+    def save_and_stop(self):
         end_epoch(self)
         raise KeyboardInterrupt
 

@@ -279,14 +279,16 @@ def test_a_disk_that_fills_within_a_tensor_gets_the_short_message(tmp_path, monk
         save_tensors({"weight": torch.zeros(10_000)}, tmp_path / "model.pt")
 
 
-def test_the_other_input_is_predicted_when_memory_runs_out_on_one(manifest, tmp_path, monkeypatch, capsys):
+def test_the_other_input_is_predicted_when_memory_runs_out_on_one(
+    trained, manifest, tmp_path, monkeypatch, capsys
+):
     def greedy(self, batch, step=Predictor.step):
         return torch.empty(2**60) if batch["id"][0].endswith("0.nii.gz") else step(self, batch)
 
     monkeypatch.setattr(Predictor, "step", greedy)
     scans = [str(manifest.with_name(f"{row}.nii.gz")) for row in (0, 1)]
     with pytest.raises(SystemExit):
-        main(["predict", NAME, *scans, "--output", str(tmp_path / "out.csv")])
+        main(["predict", str(trained.root), *scans, "--output", str(tmp_path / "out.csv")])
     assert "0.nii.gz: there is not enough memory" in capsys.readouterr().err
     assert read_predictions(tmp_path / "out.csv").ids == scans[1:]
 

@@ -196,12 +196,10 @@ def test_paths_stay_as_they_were_typed(tmp_path):
     (tmp_path / "run").mkdir()
     write_manifest(tmp_path / "a#b", "mask")
     words = [
-        "--output_dir",
-        "run#2",
+        "--output_dir=run#2",
         "--overwrite",
         "True",
-        "--manifest=a#b/list.csv",
-        *flags(tiny("feret_mlp")),
+        *flags(tiny("feret_mlp", manifest="a#b/list.csv")),
     ]
     done = bundle_command(
         "run", "training", "--config_file", *configs("feret_mlp", "train"), *words, cwd=tmp_path
