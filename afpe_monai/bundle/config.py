@@ -2,6 +2,7 @@
 
 import copy
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -163,6 +164,10 @@ def resolve(
     check_values({name: value for name, value in items.items() if not is_computed(value)})
     if stage == "training":
         _follow_length(items, base, overrides)
+        items |= {
+            name: _with_trained_network(items[name])
+            for name in items.keys() & {"optimizer", "train", "validate"}
+        }
     else:
         _keep_fitted(items, base, bundle)
     _place_paths(items, base, bundle)
@@ -237,6 +242,15 @@ def _follow_length(items: dict[str, Any], base: Mapping[str, Any], overrides: Ma
     is_stale = "epochs" in overrides or (epochs != base["epochs"] and interval == base["val_interval"])
     if is_stale and "val_interval" not in overrides and type(epochs) is type(interval) is int:
         items["val_interval"] = min(interval, math.ceil(epochs / FEWEST_VALIDATIONS))
+
+
+def _with_trained_network(value: Any) -> Any:
+    """`@network_def` would be built anew, so that an optimizer or a handler got a network that never runs."""
+    if isinstance(value, dict):
+        return {name: _with_trained_network(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_with_trained_network, value))
+    return re.sub(r"@network_def(?![\w#:])", "@network", value) if is_computed(value) else value
 
 
 def _has_other_data(items: Mapping[str, Any], base: Mapping[str, Any]) -> bool:

@@ -302,7 +302,12 @@ def describe_decisions(bundle: Bundle, stating_values: bool) -> str:
 
 
 def _config(bundle: Bundle) -> dict[str, Any]:
-    return convert(read_json(bundle.config("train")), bundle.config("train"), strict=False)
+    """A shipped config leaves out what is at its default, and says "auto" for what was fitted."""
+    config = defaults("training") | convert(
+        read_json(bundle.config("train")), bundle.config("train"), strict=False
+    )
+    fitted = {name: value for name, value in bundle.fitted.items() if name != "calibration_temperature"}
+    return config | {name: value for name, value in fitted.items() if config.get(name) == "auto"}
 
 
 def _followed(config: Mapping[str, Any], value: Any) -> Any:

@@ -101,6 +101,12 @@ def test_a_hearts_weights_bring_their_pixel_size_and_their_terms(balls, tmp_path
     assert not any(b"CC BY-NC" in content for content in snapshot(tuned.root).values())
 
 
+@pytest.mark.parametrize("name", ["heart_mr_afpe", "heart_echo_afpe"])
+def test_shipped_weights_have_a_methods_paragraph(name):
+    bundle = Bundle.find(name)
+    assert f"Epoch {bundle.facts['best_epoch']} " in describe_training(bundle)
+
+
 def test_the_methods_claim_no_patients_where_none_are_known(segmenter):
     assert "The split was drawn by case, since no patients were known." in describe_training(segmenter)
 

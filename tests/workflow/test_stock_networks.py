@@ -56,7 +56,7 @@ def test_scores_do_not_depend_on_the_batch_or_the_command(resnet, manifest, tmp_
     record = evaluate(resnet, tmp_path / "out", split="all")
     assert "encoding" not in record["settings"]
     scored = read_predictions(tmp_path / "out" / "predictions.csv")
-    files = [manifest.replace("list.csv", name.partition("/")[2]) for name in scored.ids]
+    files = [manifest.replace("list.csv", name.rpartition("/")[2]) for name in scored.ids]
     predictor = Predictor(resnet.root)
     np.testing.assert_allclose(
         predictor.predict(predictor.find_cases(files)).predicted, scored.predicted, atol=1e-5
