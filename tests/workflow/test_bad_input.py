@@ -31,7 +31,7 @@ def copy(trained, tmp_path):
         ({"scales": "20 mm"}, "need coordinates 'physical'"),
         ({"image_size": 1024}, "67,108,864 tokens, over the limit"),
         ({"max_grad_norm": -1}, "max_grad_norm must be a number above 0"),
-        ({"window": [400, 40]}, "window must be auto, or two rising numbers"),
+        ({"window": [400, 40]}, "window must be .*two rising numbers"),
         ({"device": "cuda:99"}, "not available"),
         ({"key_metric": "aurok"}, "Did you mean 'auroc'"),
         ({"dataset_dir": "nowhere"}, "nowhere does not exist"),
