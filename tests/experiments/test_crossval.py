@@ -217,7 +217,9 @@ def test_the_other_tasks_and_a_stock_network(name, tmp_path):
 
 @pytest.mark.slow
 def test_a_study_compares_its_rows_on_the_same_folds_and_ends_in_a_verdict(done, manifest, tmp_path, capsys):
-    _, *command = arguments(manifest, tmp_path / "study", "--encodings", "none,afpe")
+    # A study has no ensemble, so each of its folds would fit a window of its own.
+    window = read_json(members(done)[0].config("inference"))["window"]
+    _, *command = arguments(manifest, tmp_path / "study", "--encodings", "none,afpe", "--window", window)
     run("study", *command)
     record = read_json(tmp_path / "study/study.json")
     assert capsys.readouterr().out.strip().endswith(record["verdicts"][0]["sentence"])
