@@ -1,7 +1,12 @@
 import re
+import shlex
 from pathlib import Path
 
 import pytest
+from fire.parser import DefaultParseValue
+
+from afpe_monai.bundle.config import find_overlay, resolve
+from afpe_monai.bundle.folder import Bundle
 
 ROOT = Path(__file__).parents[1]
 PAGES = [
@@ -26,6 +31,19 @@ def test_the_examples_of_the_python_interface_run(tmp_path, monkeypatch):
     result = names["result"]
     assert (result.ids, result.task.outputs, result.notes) == (["0", "1"], ("large", "small"), ["", ""])
     assert result.predicted.sum(axis=1) == pytest.approx([1, 1])
+
+
+def test_no_command_of_a_model_card_is_refused():
+    cards = "".join(card.read_text() for card in ROOT.glob("bundles/*/docs/README.md"))
+    commands = re.findall(r"^afpe-monai (train|evaluate) (?:bundles/)?([a-z]\w+) (.*)", cards, re.MULTILINE)
+    assert commands
+    for command, name, options in commands:
+        bundle, words = Bundle.find(name), shlex.split(options, comments=True)
+        typed = {key[2:]: DefaultParseValue(text) for key, text in zip(words[::2], words[1::2], strict=True)}
+        typed["output_dir"] = typed.pop("output")
+        overlays = [find_overlay(bundle, typed.pop("overlay"))] if "overlay" in typed else []
+        stage = "training" if command == "train" else "evaluation"
+        assert resolve(bundle, overlays, typed, stage=stage).unused == {}, name
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
