@@ -16,6 +16,8 @@ from .encodings import RotaryAFPE as RotaryAFPE
 from .encodings import build_encoding as build_encoding
 from .errors import InputError as InputError
 from .experiments.train import fit as fit
+from .networks import AFPEConv as AFPEConv
+from .networks import AFPESegNet as AFPESegNet
 from .networks import AFPESliceViT as AFPESliceViT
 from .networks import AFPEUNet as AFPEUNet
 from .networks import AFPEViT as AFPEViT

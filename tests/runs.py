@@ -24,14 +24,14 @@ TINY = {
 }
 BUNDLES = tuple(TINY)  # Those with one prediction for each case.
 TINY["segment_afpe"] = {
-    "network_def#features": [6, 8, 8],
-    "network_def#num_layers": 1,
-    "network_def#num_heads": 2,
+    "features": [6, 8, 8],
     "phantoms": 10,
     "image_size": 32,
     "slices": 3,
     "batch_size": 2,
 }
+SMALL_UNET = {"network_def#features": [6, 8, 8], "network_def#num_layers": 1, "network_def#num_heads": 2}
+TINY_HEART = SMALL_UNET | {name: value for name, value in TINY["segment_afpe"].items() if name != "features"}
 
 
 def configs(bundle, *names):
@@ -40,9 +40,9 @@ def configs(bundle, *names):
 
 def tiny(name, stock=False, **settings):
     """With `stock`, for a network that is not ours."""
-    ours = ("network_def", "train_tokens", "patch_size") if stock else ()
+    ours = ("network_def", "train_tokens", "patch_size", "features") if stock else ()
     unused = (*ours, "phantoms") if settings.get("manifest") or settings.get("dataset_dir") else ours
-    sizes = TINY["segment_afpe" if name.startswith("heart") else name]
+    sizes = TINY_HEART if name.startswith("heart") else TINY[name]
     own = {key: value for key, value in sizes.items() if not key.startswith(unused)}
     return {"batch_size": 16, **own, "epochs": 2, "val_interval": 1, "device": "cpu", **settings}
 

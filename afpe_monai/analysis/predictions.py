@@ -47,6 +47,7 @@ class Predictions:
         extras: Some of `EXTRAS` for each case and output: the probability before the temperature, whether
             it reaches the threshold, and the ends of the prediction interval.
         label_maps: Each case's label map on its scan's own grid, or `None`. Never written to the file.
+        probabilities: With the setting of that name, each class's along a first axis, like `label_maps`.
         features: Each case's features before the network's head, or `None`. Never written to the file.
     """
 
@@ -62,6 +63,7 @@ class Predictions:
     measures: Mapping[str, np.ndarray] = field(default_factory=dict)
     extras: Mapping[str, np.ndarray] = field(default_factory=dict)
     label_maps: list[np.ndarray | None] | None = None
+    probabilities: list[np.ndarray | None] | None = None
     features: list[np.ndarray | None] | None = None
 
     def __post_init__(self) -> None:
@@ -69,7 +71,7 @@ class Predictions:
         for name, values in (("predicted", self.predicted), ("true", self.true)):
             if values is not None and values.shape != shape:
                 raise ValueError(f"{name} has shape {values.shape}, but the ids and outputs make {shape}.")
-        for name in ("groups", "label_maps", "features"):
+        for name in ("groups", "label_maps", "probabilities", "features"):
             if (values := getattr(self, name)) is not None and len(values) != len(self.ids):
                 raise ValueError(f"There are {len(values)} {name} for {len(self.ids)} ids.")
         if self.task.gives_probabilities and self.true is not None and not _holds_only(self.true, 0, 1):
@@ -183,7 +185,7 @@ def join_predictions(parts: Sequence[Predictions]) -> Predictions:
         if getattr(model, "ndim", 1) == 2:
             factor = 1 if name == "uncalibrated" else np.nan
             return np.concatenate([part.predicted * factor if own is None else own for part, own in pairs])
-        blank = None if name in ("label_maps", "features") else ""
+        blank = None if name in ("label_maps", "probabilities", "features") else ""
         return [cell for part, own in pairs for cell in ([blank] * len(part.ids) if own is None else own)]
 
     task = parts[0].task

@@ -1,7 +1,6 @@
 """The one way from a bundle, its overlays and its overrides to a checked config."""
 
 import copy
-import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -236,12 +235,16 @@ def _check_names(items: Mapping[str, Any], base: Mapping[str, Any]) -> None:
 
 
 def _follow_length(items: dict[str, Any], base: Mapping[str, Any], overrides: Mapping[str, Any]) -> None:
-    """An interval that was meant for a longer run would leave no epochs to choose among."""
+    """`epochs` replaces a bundle's `steps`, and shortens an interval that was meant for a longer run."""
+    if "epochs" in overrides and overrides.get("steps"):
+        raise InputError("Give steps or epochs, not both.")
+    if "epochs" in overrides or (items["epochs"] != base["epochs"] and items["steps"] == base["steps"]):
+        items["steps"] = None
     epochs, interval = items["epochs"], items["val_interval"]
     # An overlay that sets both means them to go together.
     is_stale = "epochs" in overrides or (epochs != base["epochs"] and interval == base["val_interval"])
     if is_stale and "val_interval" not in overrides and type(epochs) is type(interval) is int:
-        items["val_interval"] = min(interval, math.ceil(epochs / FEWEST_VALIDATIONS))
+        items["val_interval"] = min(interval, max(epochs // FEWEST_VALIDATIONS, 1))
 
 
 def _with_trained_network(value: Any) -> Any:

@@ -33,6 +33,14 @@ _WIRING = (
     *("preprocessing", "dataloader", "postprocessing", "collector", "evaluator", "range_check", "reader"),
     *("scaling", "resolution", "dims", "segmentation", "training", "evaluation", "inference"),
 )
+# What a loss of None stood for.
+_SEGMENTATION_LOSS = {
+    "_target_": "DiceCELoss",
+    "include_background": False,
+    "to_onehot_y": True,
+    "softmax": True,
+    "batch": True,
+}
 # What a setting that an old config lacks must be, for it to compute what it did.
 _AS_BEFORE = {"colour": False, "slice_axis": None}
 _AS_IN_0_1_0 = {"intensity": "by_file", "window": [-160, 240], "calibration_temperature": 1}
@@ -113,6 +121,8 @@ def separate(config: Mapping[str, Any]) -> tuple[dict[str, Any], list[tuple[str,
     if isinstance(network := items["network_def"], dict) and network.get("_target_") == "AFPEViT":
         network.setdefault("in_channels", "@num_channels")
         items.setdefault("num_channels", 1)
+    if is_training and "ToStackd" in str(items["reading"]) and not items.get("loss"):
+        items["loss"] = dict(_SEGMENTATION_LOSS)
     if "grid_size" not in referred_to(items):
         items.pop("grid_size", None)
     for name in ("postprocessing_limits", "readout"):

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Annotated, Any, Literal, get_args, get_origin
+from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args, get_origin
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
@@ -85,10 +85,17 @@ Lengths = Annotated[Positive | Annotated[list[Positive], Field(min_length=1)], "
 Text = Annotated[str, "text"]
 Place = Annotated[Path, "a path"]
 Auto = Literal["auto"]
+if TYPE_CHECKING:  # `fit_config` puts in a number before any is used.
+    CountOrAuto = Any
+else:
+    CountOrAuto = Auto | Count
 Meaning = Literal["unknown", "negative", "positive"]
 Scaling = Literal["auto", "hu", "hu+1024", "percentile", "as_is", "unit", "by_file"]
 Range = Annotated[
     list[float], Field(min_length=2, max_length=2), AfterValidator(_rising), "two rising numbers"
+]
+Statistics = Annotated[
+    list[NotNegative], Field(min_length=2, max_length=2), "a mean and a standard deviation"
 ]
 TYPES = {"flag": Flag, "count": Count, "counts": Counts, "index": Index, "positive": Positive}
 
@@ -251,7 +258,9 @@ class Preprocessing(BaseModel):
     widest_mm: Positive | None = _part(
         "A volume without a mask that is wider is no single object, and gets no number"
     )
-    image_size: Counts = _part("Voxels along each spatial axis. In a segmentation, those of a training crop.")
+    image_size: Auto | Counts = _part(
+        "Voxels along each spatial axis. In a segmentation, those of a training crop."
+    )
     enlarge: Flag | list[Flag] = _part(
         "Stretch axes that are shorter than `image_size`: all, or those marked"
     )
@@ -259,7 +268,11 @@ class Preprocessing(BaseModel):
         "mm per pixel within a slice, as the network sees it. With None, slices get `image_size`.",
         weights="fix",
     )
-    slices: Count = _part("Slices in a training crop of a volume")
+    slices: CountOrAuto = _part("Slices in a training crop of a volume")
+    normalization: Auto | Literal["scan"] | Statistics = _part(
+        "The mean and standard deviation for a segmenter's values of 0 to 255, or `scan` for each scan's own",
+        weights="fix",
+    )
     anisotropy: Count = _part("Keep every n-th slice of the last axis, and widen the spacing to match")
     frame_rate: Positive | None = _part("Resample videos to this many frames a second")
     frames: Count = _part("Frames in a clip")
@@ -289,6 +302,12 @@ class Network(BaseModel):
         "Axes that share one learned or searched scale", stages="t", unless=_for_learned_scales
     )
     patch_size: Counts = _part("Voxels per patch, for all axes or for each", weights="fix")
+    features: Auto | Annotated[list[Count], Field(min_length=2), "a list of two or more whole numbers"] = (
+        _part("The segmenter's channels at each level", weights="fix")
+    )
+    slice_step: Auto | Positive = _part(
+        "The usual mm between training slices, which bounds the kernels' reach", weights="fix"
+    )
     backbone: Any = _part(
         "[The pretrained model](networks.md#the-pretrained-backbone): a hub name or a folder",
         stages="t",
@@ -320,7 +339,13 @@ class Training(BaseModel):
         stages="t",
         resume="may rise",
     )
-    batch_size: Count = _setting(32, "Cases in a step, in each process", stages="t")
+    steps: Count | None = _setting(
+        None,
+        "Optimiser steps, in place of `epochs`. They are rounded up to whole epochs.",
+        stages="t",
+        resume="may rise",
+    )
+    batch_size: CountOrAuto = _setting(32, "Cases or crops in a step, in each process", stages="t")
     samples_at_once: Count | None = _setting(
         None, "Split each batch into passes of at most this many, to save memory", stages="t"
     )
@@ -337,8 +362,10 @@ class Training(BaseModel):
     warmup: NotNegative = _setting(
         0.1, "For how many epochs the learning rate rises. Under 1, for which share of them.", stages="t"
     )
-    decay: Literal["cosine"] | Share = _setting(
-        "cosine", "How the learning rate then falls: to zero, or by this factor in each epoch", stages="t"
+    decay: Literal["cosine", "linear"] | Share = _setting(
+        "cosine",
+        "How the rate then falls: to zero (`linear` over the last 70%), or by this factor in each epoch",
+        stages="t",
     )
     weight_decay: NotNegative = _setting(0.05, "The optimiser's weight decay", stages="t")
     class_weights: Literal["balanced"] | list[Positive] | None = _setting(
@@ -360,9 +387,9 @@ class Training(BaseModel):
     average_epochs: NotNegative = _setting(
         0, "Score and keep an exponential moving average (EMA) over about this many epochs", stages="t"
     )
-    val_interval: Count = _setting(
+    val_interval: CountOrAuto = _setting(
         1,
-        "Epochs between validations. Unless you type it, a shortened run still gets five.",
+        "Epochs between validations. `auto` is a fifth of the run, as in a shortened one unless you type it.",
         stages="t",
         resume="with epochs",
     )
@@ -434,6 +461,12 @@ class Evaluation(BaseModel):
         "The folder for the label maps, or None for none. `auto` is `segmentations` in `output_dir`.",
         stages="ei",
         form="path",
+        unless=_for_label_maps,
+    )
+    probabilities: Flag = _setting(
+        False,
+        "Also give [each class's probabilities](predicting.md#probabilities) in each voxel",
+        stages="i",
         unless=_for_label_maps,
     )
     resamples: Count = _setting(1000, "Bootstrap resamples", stages="e")

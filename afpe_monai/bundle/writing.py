@@ -29,6 +29,11 @@ UNFITTED = {
     "slice_axis": None,
     "calibration_temperature": 1,
     "pixel_size": 1.0,
+    "image_size": 112,
+    "slices": 4,
+    "normalization": "scan",
+    "features": [16, 32, 64, 128, 128],
+    "slice_step": 1.0,
 }
 # What belongs to one call must not become the new bundle's default.
 _OF_THE_CALL = {"bundle_root": ".", "overwrite": False, "resume": False}
@@ -45,9 +50,14 @@ def derive_configs(config: Config) -> dict[str, dict[str, Any]]:
     return {"inference": inference_config(config), "evaluate": evaluate, "multi_gpu_train": parallel}
 
 
+def unfitted(config: Config) -> Config:
+    """`config` with values in place of "auto", so that its network can be built without any data."""
+    return config | {name: value for name, value in UNFITTED.items() if config.items.get(name) == "auto"}
+
+
 def inference_config(config: Config) -> dict[str, Any]:
     """The network, preprocessing and inferer of a training config. Its settings are literal values."""
-    config |= {name: value for name, value in UNFITTED.items() if config.items.get(name) == "auto"}
+    config = unfitted(config)
     items = config.items | {"inferer": config.items["validate"]["inferer"]}
     own = {
         "imports": items["imports"],
@@ -245,7 +255,9 @@ def describe_training(bundle: Bundle) -> str:
     scored = sum(f"val_{metric}" in row for row in bundle.history())
     among = f" among the {scored} that were validated" * (scored > 1)
     how = "was the only one that was validated" if scored == 1 else f"had the best validation {metric}{among}"
-    sentences += [f"Epoch {facts['best_epoch']} {how}, and was kept.", describe_decisions(bundle, True)]
+    kept = f"Epoch {facts['best_epoch']} {how}, and was kept."
+    unbeaten = f"No epoch had a better validation {metric} than the starting weights, which were kept."
+    sentences += [kept if facts["best_epoch"] else unbeaten, describe_decisions(bundle, True)]
     return " ".join(sentences).strip()
 
 

@@ -57,6 +57,9 @@ def predict(
     inputs: Annotated[list[Path] | None, argument("Files, and folders to search.")] = None,
     output: Annotated[Path, option("The CSV to write.")] = Path("predictions.csv"),
     segmentations: Annotated[Path | None, option("A folder for a segmenting bundle's label maps.")] = None,
+    probabilities: Annotated[
+        bool, option("Write each class's probabilities there too.", "--probabilities")
+    ] = False,
     heatmaps: Annotated[Path | None, option("A folder for pictures of the network's attention.")] = None,
     embeddings: Annotated[Path | None, option("An .npz file for what enters the last layer.")] = None,
     manifest: Annotated[Path | None, option("Instead of inputs, a table. It needs no labels.")] = None,
@@ -90,6 +93,7 @@ def predict(
         segmentations=segmentations,
         **given(spacing=spacing, axes=axes, anisotropy=anisotropy, intensity=intensity, window=window),
         **given(sensitivity=sensitivity, device=device, overwrite=overwrite or None),
+        **given(probabilities=probabilities or None),
     )
 
 

@@ -18,7 +18,6 @@ from afpe_monai.data.sources.columns import Manifest, open_manifest
 from afpe_monai.data.sources.decathlon import listed_modalities, listed_structures
 from afpe_monai.data.sources.labels import Meanings, read_unmarked
 from afpe_monai.data.sources.manifest import as_names, manifest_of, read_labelled, read_unlabelled
-from afpe_monai.data.sources.problems import Problems, caveat, refuse_unused, start_caveats
 from afpe_monai.data.sources.registry import (
     LISTS,
     find_list,
@@ -28,7 +27,7 @@ from afpe_monai.data.sources.registry import (
 )
 from afpe_monai.data.sources.targets import find_targets
 from afpe_monai.data.structures import measure_structures
-from afpe_monai.errors import InputError, unknown_name
+from afpe_monai.errors import InputError, Problems, caveat, refuse_unused, start_caveats, unknown_name
 from afpe_monai.tables import name_key
 from afpe_monai.tasks import Multilabel, Regression, Task, find_task
 

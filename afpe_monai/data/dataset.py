@@ -135,6 +135,15 @@ class CachedCases(Dataset):
         """A case's pixels as `reading` leaves them."""
         return self._entry(index)["image"]
 
+    def stack(self, index: int) -> tuple[Tensor, Tensor, np.ndarray]:
+        """A case's pixels, label map and spacing, as `ToStackd` leaves them."""
+        entry = self._entry(index)
+        return (
+            entry["image"],
+            entry["label"],
+            np.diagonal(entry["affines"]["affine"])[: entry["image"].dim() - 1],
+        )
+
     def find_problems(self) -> list[str]:
         """Fill the cache, and say what is wrong with each case that cannot be used."""
         return [describe_problem(*each) for each in self.find_errors()] + _odd_channel_counts([self])

@@ -1,19 +1,24 @@
-"""Fitting a model's preprocessing, once, to its training cases."""
+"""Fitting a model's preprocessing, and a segmenter's crops, once, to its training cases."""
 
 import logging
+import math
 import random
+import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from itertools import combinations
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from monai.data import MetaTensor
+from numpy.typing import ArrayLike
 from scipy import ndimage
 
 from afpe_monai.data.cases import Case, Cohort
+from afpe_monai.data.crops import POINTS, Stack, as_stack, structure_points
 from afpe_monai.data.dataset import Preprocessor
 from afpe_monai.data.geometry import Source, stack_order, thick_axis
 from afpe_monai.data.masks import bounding_box
@@ -35,6 +40,7 @@ from afpe_monai.data.transforms.scaling import (
 )
 from afpe_monai.data.transforms.stacks import read_class_indices
 from afpe_monai.errors import InputError
+from afpe_monai.networks.positions import per_axis
 from afpe_monai.tasks.segmentation import UNLABELLED, Segmentation
 
 logger = logging.getLogger(__name__)
@@ -94,13 +100,10 @@ def fit_preprocessing(kind: str, cohort: Cohort, settings: Mapping[str, Any]) ->
     return fitted
 
 
-def measure_stacks(
-    cases: Sequence[Case], spacing: float | Sequence[float] | LoadScand | None
-) -> list[Source]:
-    """The geometry of a sample of the cases, read with `spacing`, or by that loader."""
-    load = spacing if isinstance(spacing, LoadScand) else LoadScand("volume", spacing)
-    images = (sample["image"] for sample in _read_some(cases, replace(load, needs_spacing=True)))
-    return [Source.of(image, stack_order(image), in_mm=True) for image in images]
+def measure_stacks(cases: Sequence[Case], load: LoadScand, in_mm: bool = True) -> list[Source]:
+    """The geometry of a sample of the cases."""
+    images = (sample["image"] for sample in _read_some(cases, replace(load, needs_spacing=in_mm)))
+    return [Source.of(image, stack_order(image), in_mm) for image in images]
 
 
 def decide_pixel_size(sources: Sequence[Source]) -> tuple[float, str]:
@@ -251,3 +254,135 @@ def _fit_window(channels: Sequence[tuple[str, Sequence[_Channel]]], margin: floa
     low, high = np.min(ends), np.max(ends)
     room = max(margin * (high - low), (NARROWEST_WINDOW - (high - low)) / 2)
     return [int(np.floor(low - room)), int(np.ceil(high + room))]
+
+
+CROP_SETTINGS = ("image_size", "slices", "batch_size", "features", "slice_step", "normalization")
+WINDOW_STATISTICS = [128, 64]
+
+
+@dataclass(frozen=True)
+class Budget:
+    """How much work a step may be.
+
+    Attributes:
+        voxels: In a batch.
+        side: Of a crop, at most, in pixels.
+        width: Channels at the network's first level.
+        slices: In a batch, at most. Small cases gain more from further steps than from larger batches.
+    """
+
+    voxels: int
+    side: int
+    width: int
+    slices: int
+
+
+CPU_BUDGET = Budget(voxels=150_000, side=112, width=16, slices=64)
+GPU_BUDGET = Budget(voxels=2_500_000, side=192, width=32, slices=256)
+STRIDE = 16  # Sides are multiples of it, as most U-Nets need.
+FEWEST_CROPS = 3
+MOST_SLICES = 64
+MOST_LEVELS = 6
+SMALLEST_MAP = 5  # Pixels along a crop's side at the last level.
+# Two structures keep an order if it holds in this share of the cases, and their centres are on average this
+# part of the smaller one's spread apart. Both are low: a needless mirror costs more than a missed one.
+MAJORITY = 2 / 3
+LEAST_OFFSET = 0.25
+SIDES = frozenset({"left", "right", "l", "r", "lt", "rt", "lv", "rv", "la", "ra"})
+WORD = re.compile(r"[A-Z]?[a-z]+\d*|[A-Z]+(?![a-z])\d*")  # With its digits, since L1 is a vertebra.
+
+
+def fit_crops(cohort: Cohort, load: LoadScand, settings: Mapping[str, Any], budget: Budget) -> dict[str, Any]:
+    """A value for each of `CROP_SETTINGS`, from a sample of the training split. Stated ones are kept.
+
+    Args:
+        cohort: The labelled cases.
+        load: Reads one.
+        settings: With `pixel_size` and `intensity` fitted.
+        budget: `CPU_BUDGET` or `GPU_BUDGET`.
+    """
+    stated = {name: settings[name] for name in CROP_SETTINGS if settings[name] != "auto"}
+    dims, pixel_size = settings["spatial_dims"], settings["pixel_size"]
+    stacks = measure_stacks(cohort.splits["train"], load, cohort.task.options["unit"] != "px")
+    # Where none can be read, reading them all says why.
+    shapes = np.array([stack.shape for stack in stacks] or [[SMALLEST_MAP] * 3], float)
+    spacings = np.array([stack.spacing for stack in stacks] or [[1.0] * 3])
+    if pixel_size:
+        shapes[:, :2] *= spacings[:, :2] / pixel_size
+    else:  # Each slice is resized to the crop.
+        typical = np.median(shapes[:, :2], axis=0)
+        stated.setdefault("image_size", _in_strides(typical * min(WIDEST_SLICE / typical.max(), 1), STRIDE))
+    spacings[:, :2] = pixel_size or 1
+    # A window gives values a meaning, which each scan's own statistics would take away.
+    is_fixed = {*np.ravel(settings["intensity"])} & {*WINDOWED, "by_file"}
+    planned = plan_crops(shapes[:, :dims], spacings[:, :dims], budget, stated)
+    return {"normalization": WINDOW_STATISTICS if is_fixed else "scan"} | planned | stated
+
+
+def plan_crops(
+    shapes: ArrayLike, spacings: ArrayLike, budget: Budget, stated: Mapping[str, Any] | None = None
+) -> dict[str, Any]:
+    """Crops that cover the median case as far as `budget` allows, and a network to match.
+
+    Args:
+        shapes: Each case's rows and columns, and for volumes slices, as `ToStackd` leaves them.
+        spacings: Each case's mm per voxel along those axes.
+        budget: What a step may cost.
+        stated: An `image_size` or `slices` that the rest must follow.
+    """
+    shape, steps, stated = np.median(np.asarray(shapes), axis=0), np.asarray(spacings, float), stated or {}
+    is_volume, pixel_size = len(shape) == 3, float(np.median(steps[:, :2]))
+    slice_step = float(f"{np.percentile(steps[:, -1], 25):.3g}")
+    plane = np.minimum(shape[:2], budget.side)
+    if "image_size" in stated:
+        plane = np.array(per_axis("image_size", stated["image_size"], 2))
+    elif is_volume:
+        # Thin slices need many for their context: aim at a quarter of the crop's width in mm.
+        wanted = min(shape[2], plane.min() * pixel_size / slice_step / 4)
+        plane = plane * min(1, (budget.voxels / FEWEST_CROPS / plane.prod() / wanted) ** (1 / 3))
+    levels = int(np.clip(math.log2(math.sqrt(plane.prod()) / SMALLEST_MAP) + 1, 2, MOST_LEVELS))
+    size = plane.tolist() if "image_size" in stated else _in_strides(plane, max(2 ** (levels - 1), STRIDE))
+    affordable = min(round(budget.voxels / FEWEST_CROPS / math.prod(size)), math.ceil(shape[-1] / 2))
+    slices = stated.get("slices", int(np.clip(affordable, 1, MOST_SLICES))) if is_volume else 1
+    return {
+        "image_size": size,
+        "slices": slices,
+        "batch_size": max(min(budget.voxels // math.prod(size), budget.slices) // slices, FEWEST_CROPS),
+        "features": [budget.width * 2 ** min(level, 3) for level in range(levels)],
+        "slice_step": slice_step,
+    }
+
+
+def _in_strides(plane: np.ndarray, stride: int) -> list[int]:
+    return [max(round(side / stride), 2) * stride for side in plane]
+
+
+def find_mirror_axes(cases: Iterable[Stack], names: Sequence[str] = ()) -> tuple[int, ...]:
+    """The axes along which the labels have no side, so that a mirrored case is as good as a real one.
+
+    There are none if a structure's name says left or right. Otherwise an axis has a side if two structures
+    keep their order along it from case to case, as a pair of kidneys does, or if the only structure keeps to
+    one half of the scan.
+
+    Args:
+        cases: The training cases, as `CropSampler` takes them.
+        names: Of the structures.
+    """
+    words = {word.lower() for name in names for word in WORD.findall(name)}
+    if words & SIDES:
+        return ()
+    offsets, dims = defaultdict(list), 0
+    for case in cases:
+        dims, label = case[1].dim() - 1, as_stack(case)[1]
+        found = {
+            value: (at.mean(0), at.std(0) + 0.5) for value, at in structure_points(label, POINTS).items()
+        }
+        if len(found) == 1:
+            found[0] = ((np.array(label.shape) - 1) / 2, np.array(label.shape))
+        for (one, (centre, spread)), (other, (its_centre, its_spread)) in combinations(found.items(), 2):
+            offsets[one, other].append((centre - its_centre) / np.minimum(spread, its_spread))
+    has_side = np.zeros(3, bool)
+    for pair in offsets.values():
+        mean = np.mean(pair, axis=0)
+        has_side |= (np.abs(mean) > LEAST_OFFSET) & (np.mean(pair * mean > 0, axis=0) > MAJORITY)
+    return tuple(axis for axis in range(dims) if not has_side[axis])

@@ -21,9 +21,8 @@ from afpe_monai.data.readers.guards import name_a_few
 from afpe_monai.data.readers.tensors import is_2d_image, read_label_image
 from afpe_monai.data.scan import Scan
 from afpe_monai.data.scan_types import MASK
-from afpe_monai.data.sources.problems import Problems, caveat
 from afpe_monai.data.sources.splits import Listed
-from afpe_monai.errors import InputError, unknown_name
+from afpe_monai.errors import InputError, Problems, caveat, unknown_name
 from afpe_monai.files import cache_file, cache_root, digest_of, read_json, write_json
 from afpe_monai.tables import name_key
 from afpe_monai.tasks import Task

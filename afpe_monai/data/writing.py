@@ -6,6 +6,7 @@ import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import nibabel
 import numpy as np
@@ -66,8 +67,20 @@ def as_stored_labels(labels: np.ndarray, source: Source, task: Segmentation) -> 
         A video's is `(columns, rows, frames)`, as viewers show a stack.
     """
     values = np.array([0, *task.values], np.min_scalar_type(max(task.values)))
-    stored = np.stack([source.as_stored(values[stack]) for stack in labels], axis=-1)
-    stored = stored[..., 0] if len(labels) == 1 else stored
+    return _as_stored([values[stack] for stack in labels], source)
+
+
+def as_stored_probabilities(probabilities: np.ndarray, source: Source) -> np.ndarray:
+    """`(classes, times, *source.shape)`, with each class's on the grid of the scan's array."""
+    grid = source._replace(path="", timestamps=None)
+    stored = np.stack([_as_stored(each, grid) for each in probabilities])
+    stored[0][~stored.any(axis=0)] = 1  # What a reader cropped is background.
+    return stored
+
+
+def _as_stored(stacks: Any, source: Source) -> np.ndarray:
+    stored = np.stack([source.as_stored(stack) for stack in stacks], axis=-1)
+    stored = stored[..., 0] if len(stacks) == 1 else stored
     return stored.T if source.timestamps is not None or (stored.ndim == 2 and _is_nifti(source)) else stored
 
 

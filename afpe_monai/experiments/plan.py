@@ -16,7 +16,6 @@ from afpe_monai.bundle.settings import COLUMNS
 from afpe_monai.bundle.syntax import as_json, as_plain_text, is_computed
 from afpe_monai.data.cases import Case
 from afpe_monai.data.cohorts import read_cases
-from afpe_monai.data.preprocessing import measure_stacks
 from afpe_monai.data.readers.guards import warn_once
 from afpe_monai.data.scan import Scan
 from afpe_monai.data.scan_types import RADIOGRAPH, VIDEO, VOLUME, ScanType, scan_type
@@ -26,16 +25,15 @@ from afpe_monai.data.sources.registry import LISTS, sources_in
 from afpe_monai.data.transforms import Resized
 from afpe_monai.errors import InputError
 from afpe_monai.experiments.proposal import (
+    SHORT_RUN,
     Measurements,
     Proposal,
     add_time,
     estimate_seconds,
     measure,
-    propose_crops,
     propose_geometry,
-    propose_images,
-    propose_length,
     propose_schedule,
+    propose_segmenter,
 )
 from afpe_monai.files import read_json, write_json
 from afpe_monai.networks.backbone import describe_backbone
@@ -121,11 +119,7 @@ class Plan:
         config, cases = self.fitted(self.proposal.settings), self.cohort.splits["train"]
         self.scan = scan_type(config.settings.scan_kind)
         self.measured = measure(cases, Compose([loader(config)]), self.scan)
-        if self.scan.has_slices:
-            propose_crops(self.proposal, measure_stacks(cases, loader(config)))
-        else:
-            propose_images(self.proposal, self.measured.size)
-        propose_length(self.proposal, len(cases), config.settings.batch_size)
+        propose_segmenter(self.proposal, self.resolve(self.proposal.settings), config)
 
     def __str__(self) -> str:
         task, measured = self.cohort.task, self.measured
@@ -165,7 +159,7 @@ def plan(bundle: str | None, output: Path, **settings: Any) -> str:
         raise InputError(f"{output} already exists. Choose another --output.")
     found = make_plan(bundle, settings)
     with quietly():
-        seconds = estimate_seconds(found.fitted(), found.measured)
+        once, training = estimate_seconds(config := found.fitted(), found.measured)
     write_json(output, found.overlay)
     name = (
         found.source.name if found.source == shipped_bundles().get(found.source.name) else found.source.root
@@ -177,7 +171,9 @@ def plan(bundle: str | None, output: Path, **settings: Any) -> str:
         *(word for key, path in found.data.items() for word in (f"--{key}", path)),
     ]
     command = shlex.join(["afpe-monai", "train", *map(str, words), "--output", f"runs/{output.stem}"])
-    estimate = f"Training should take about {_duration(seconds)} here"
+    estimate = f"Training should take about {_duration(once + training)} here"
+    if (steps := config.settings.steps or 0) > SHORT_RUN:
+        estimate += f", or {_duration(once + training * SHORT_RUN / steps)} with --steps {SHORT_RUN}"
     return f"{found}\n\nWrote {output}. {estimate}. To start it:\n  {command}"
 
 

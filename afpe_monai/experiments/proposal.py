@@ -15,8 +15,7 @@ from afpe_monai.bundle.config import Config
 from afpe_monai.data.batches import collate, geometry_of, to_device
 from afpe_monai.data.cases import Case
 from afpe_monai.data.dataset import Preprocessor
-from afpe_monai.data.geometry import Source
-from afpe_monai.data.preprocessing import WIDEST_SLICE, decide_pixel_size
+from afpe_monai.data.preprocessing import WIDEST_SLICE
 from afpe_monai.data.scan_types import ScanType
 from afpe_monai.data.transforms.augmentation import augment
 from afpe_monai.encodings.scales import THICK_SLICE_BASE, correlation_length
@@ -24,8 +23,8 @@ from afpe_monai.errors import InputError
 from afpe_monai.networks.base import adapt
 from afpe_monai.networks.positions import patch_grid, per_axis
 from afpe_monai.terminal import format_table
-from afpe_monai.workflow.datasets import dataset
-from afpe_monai.workflow.optimization import Precision
+from afpe_monai.workflow.datasets import crop_sampler, dataset
+from afpe_monai.workflow.optimization import Precision, build_optimizer
 
 MAX_CASES = 200
 TIMED_CASES = 8
@@ -80,13 +79,13 @@ def measure(cases: Sequence[Case], load: Compose, scan: ScanType) -> Measurement
     return Measurements(sizes, spacings, bool(has_spacing.all()), int(np.median(channels)), seconds)
 
 
-def estimate_seconds(config: Config, measured: Measurements) -> float:
+def estimate_seconds(config: Config, measured: Measurements) -> tuple[float, float]:
     """For preparing each case once, and for all epochs. Scoring a sample costs half a step."""
     settings, splits = config.settings, config.objects["cohort"].splits
     extracting, step = _time_steps(config, splits["train"][:TIMED_CASES])
     scored = len(splits["val"]) * (settings.clips or 1) / settings.val_interval
     once = (measured.reading_seconds + extracting) * sum(map(len, splits.values()))
-    return once + step * (len(splits["train"]) + scored / 2) * settings.epochs
+    return once, step * (len(splits["train"]) + scored / 2) * settings.epochs
 
 
 def _time_steps(config: Config, cases: Sequence[Case]) -> tuple[float, float]:
@@ -97,11 +96,12 @@ def _time_steps(config: Config, cases: Sequence[Case]) -> tuple[float, float]:
         settings.samples_at_once or settings.batch_size,
     )
     precision, is_frozen, seconds = Precision(settings.amp, device, network), settings.train_blocks == 0, []
+    sampler = crop_sampler(config, data, network, count) if "sampler" in config.items["train"] else None
+    optimizer, task = build_optimizer(config, network), config.objects["cohort"].task
     for _ in range(2 if is_frozen else 1 + TIMED_STEPS):  # The first fills the cache.
         started = time.perf_counter()
-        batch = to_device(
-            collate([data[row % len(data)] for row in range(1 if is_frozen else count)]), device
-        )
+        rows = range(1 if is_frozen else count)
+        batch: Any = sampler() if sampler else to_device(collate([data[n % len(data)] for n in rows]), device)
         for transform in [] if is_frozen else config.build("train#augmentation"):
             batch = augment(batch, transform)
         image, geometry, extracted = batch["image"], geometry_of(batch), started
@@ -112,8 +112,10 @@ def _time_steps(config: Config, cases: Sequence[Case]) -> tuple[float, float]:
                 )  # waits for a GPU
             geometry, extracted = {name: value[0] for name, value in geometry.items()}, time.perf_counter()
         with precision.autocast(count):
-            loss = network(image, **geometry).float().sum()
+            output = network(image, **geometry).float()
+        loss = task.losses(output, batch["label"]).sum() if sampler else output.sum()
         loss.backward()
+        optimizer.step()
         loss.item()  # waits for a GPU
         seconds.append((extracted - started, (time.perf_counter() - extracted) / count))
     return tuple(np.mean(seconds[1:], axis=0))
@@ -253,46 +255,22 @@ def _shrink(size: np.ndarray, extent: np.ndarray, voxels: int) -> list[int]:
     return size.tolist()
 
 
-STRIDE = 16  # AFPEUNet's. UNETR takes only multiples of it.
-CROP_MM = 40
-CROP_SLICES = (3, 8)  # For the same time, more scans in a batch teach more than deeper crops do.
-CROP_VOXELS = 100_000
-WIDEST_CROP = 128
-SEGMENTER_STEPS = 7000
-SEGMENTER_VALIDATIONS = 15
+SHORT_RUN = 1000  # steps
+_FROM_THE_DATA = {
+    "pixel_size": f"the scans' median, or coarser until a slice is {WIDEST_SLICE} pixels wide",
+    "image_size": "as much of a typical slice as a step on this device affords",
+    "slices": "at most half of a typical scan's; none is resampled",
+    "batch_size": "three crops, or more where they are small",
+    "features": "a level for each halving of the crop",
+    "slice_step": "the lower quartile of the scans' own",
+}
 
 
-def propose_crops(proposal: Proposal, stacks: Sequence[Source]) -> None:
-    """Choose the resolution, the training crop and the scales for volumes."""
-    pixel = proposal.choose("pixel_size", *decide_pixel_size(stacks))
-    extent = np.median([np.multiply(stack.shape, stack.spacing) for stack in stacks], axis=0)
-    step = float(np.median([stack.spacing[2] for stack in stacks]))
-    depth = min(np.clip(round(CROP_MM / step), *CROP_SLICES), math.ceil(extent[2] / step))
-    why = f"{CROP_SLICES[0]} to {CROP_SLICES[1]} that span about {CROP_MM} mm; none is resampled"
-    depth = proposal.choose("slices", int(depth), why)
-    side = min(WIDEST_CROP, math.sqrt(CROP_VOXELS / depth), extent[:2].min() / (pixel or 1))
-    side = proposal.choose("image_size", _in_strides(side), f"a crop has at most {CROP_VOXELS:,} voxels")
-    within, across = np.mean(side) * (pixel or 1) / 4, depth * step / 2
-    why = "a quarter of a crop within the slices, and half of it across them"
-    proposal.choose("scales", f"{within:.3g} mm, {within:.3g} mm, {across:.3g} mm", why)
-
-
-def propose_images(proposal: Proposal, sizes: np.ndarray) -> None:
-    typical = np.median(sizes, axis=0)
-    size = [_in_strides(side) for side in typical * min(WIDEST_SLICE / typical.max(), 1)]
-    proposal.choose("image_size", size, f"as in the files, up to {WIDEST_SLICE}, in steps of {STRIDE}")
-
-
-def propose_length(proposal: Proposal, cases: int, batch_size: int) -> None:
-    steps = math.ceil(cases / batch_size)
-    epochs = max(round(SEGMENTER_STEPS / steps), 1)
-    epochs = proposal.choose(
-        "epochs", epochs, f"{epochs * steps:,} steps in all; the best validation is kept"
-    )
-    proposal.settings["val_interval"] = proposal.stated.get(
-        "val_interval", math.ceil(epochs / SEGMENTER_VALIDATIONS)
-    )
-
-
-def _in_strides(side: float) -> int:
-    return max(int(side // STRIDE), 2) * STRIDE
+def propose_segmenter(proposal: Proposal, config: Config, fitted: Config) -> None:
+    """What training would take from the data, with the reasons."""
+    for name, reason in _FROM_THE_DATA.items():
+        is_used = fitted.settings.spatial_dims == 3 or not name.startswith("slice")
+        if config.items.get(name) == "auto" and is_used and fitted.items[name] is not None:
+            proposal.choose(name, fitted.items[name], reason)
+    if fitted.settings.steps:
+        proposal.choose("steps", fitted.settings.steps, "a full run")

@@ -14,6 +14,7 @@ from afpe_monai.bundle.config import Config, Overlay, differences, find_overlay,
 from afpe_monai.bundle.folder import Bundle
 from afpe_monai.bundle.settings import INCIDENTAL, PATHS, Data, defaults
 from afpe_monai.bundle.syntax import as_json
+from afpe_monai.bundle.writing import unfitted
 from afpe_monai.data.cases import Case, Cohort
 from afpe_monai.encodings import AFPE
 from afpe_monai.errors import InputError
@@ -234,7 +235,7 @@ def _digest(config: Config, cohort: Cohort) -> str:
 
 def _build_network(config: Config) -> Any:
     try:
-        return (config | {"colour": config.settings.colour is True}).build("network_def")
+        return unfitted(config).build("network_def")
     except RuntimeError as error:
         if isinstance(error.__cause__, TypeError):
             raise InputError(f"Cannot build the network: {error.__cause__}.") from error

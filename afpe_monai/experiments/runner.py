@@ -310,7 +310,7 @@ def _train_and_score(recipe: Recipe, overrides: Mapping[str, Any], folder: Path,
         "validation": validation,
         "metrics": {name: scored["metrics"][name] for name in kept},
     }
-    best = trained.history()[best_epoch - 1]
+    best = [{}, *trained.history()][best_epoch]
     if scales := [value for name, value in best.items() if name.startswith("scale_")]:
         result["learned_scales"] = scales
     write_json(result_file(folder), result)

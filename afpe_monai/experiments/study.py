@@ -73,7 +73,7 @@ def list_variants(
     swept = {"spe": ("temperature", temperatures), "ifpe": ("scales", ifpe_scales)}
     asked = [*encodings, *(encoding for encoding, (_, values) in swept.items() if values)]
     config = recipe.resolve({}).items
-    name = str(config["encoding"])
+    name = str(config.get("encoding"))
     if "encoding" not in reachable(config, ["network_def"]):
         name = str(config["network_def"].get("_target_", "network")).rpartition(".")[2]
         if asked:

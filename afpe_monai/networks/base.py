@@ -13,7 +13,7 @@ from afpe_monai.errors import InputError, is_out_of_memory
 from afpe_monai.networks.backbone import find_backbone
 from afpe_monai.networks.positions import Positions
 
-GEOMETRY = ("spacing", "size", "origin")
+GEOMETRY = ("spacing", "size", "origin", "positions")
 HEAD_NAMES = ("head", "classifier", "fc")
 _NUMBERING_HOOKS = threading.Lock()  # torch counts its hooks without one
 
@@ -24,7 +24,7 @@ class Output(NamedTuple):
     Attributes:
         logits: What `forward` returns.
         features: What enters the last linear layer, `(batch, width)`; in an ensemble, the first member's.
-            `None` for a network without such a layer.
+            For a segmenter, its encoder's pooled maps. `None` for a network with neither.
         members: Each member's logits over its temperature, along a further last axis. `None` for one network.
     """
 

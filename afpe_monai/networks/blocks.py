@@ -1,8 +1,6 @@
-"""The transformer block, with faster attention and linear layers for CPUs.
+"""The layers that our networks are built of: a transformer's block, and AFPE as a kernel across slices."""
 
-docs/speed.md says where each one pays.
-"""
-
+import math
 from collections.abc import Iterator
 from functools import cache
 from itertools import product
@@ -11,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+
+from afpe_monai.errors import InputError
 
 LEAST_WIDTH = 256
 SCORES_AT_ONCE = 2**22
@@ -195,3 +195,122 @@ def _blocks(heads: int, tokens: int) -> Iterator[tuple[slice, slice]]:
     group = max(1, SCORES_AT_ONCE // (rows * tokens))
     for head, row in product(range(0, heads, group), range(0, tokens, rows)):
         yield slice(head, head + group), slice(row, row + rows)
+
+
+# Slices that lie this many mm apart belong to different stacks, so one row of a batch can hold several.
+APART = 2000.0
+
+
+class AFPEConv(nn.Module):
+    """A convolution across slices, whose kernel is made of Fourier features of the offset in mm.
+
+    With `u = π (z − z_i) / radius` and the Hann window `g = (1 + cos u) / 2` on `|u| < π`, slice `i` gets
+
+        ∫ g(u) · [sin(u) · A + (1 − cos u) · B] · x(z) dz,
+
+    where `A` and `B` are 1 × 1 convolutions. Each slice stands for all that is nearer to it than to another,
+    so the end slices continue outwards. The integral is exact: thin, thick and uneven slices all meet the
+    same kernel. That is zero at the centre, so add the result to that of a convolution within the slice.
+
+    Args:
+        in_channels: Channels of the input.
+        out_channels: Channels of the result.
+        radius: Where the window ends, in mm. It is AFPE's scale for this axis.
+
+    Example:
+        >>> layer = AFPEConv(8, 16, radius=6.0)
+        >>> layer(torch.randn(1, 8, 32, 32, 4), torch.tensor([[0.0, 2, 4, 9]])).shape
+        torch.Size([1, 16, 32, 32, 4])
+    """
+
+    def __init__(self, in_channels: int, out_channels: int, radius: float) -> None:
+        super().__init__()
+        if not 0 < radius <= APART / 2:
+            raise InputError(f"The radius must be above 0 and at most {APART / 2:g} mm, not {radius}.")
+        self.radius = float(radius)
+        self.block = 64  # Up to this many slices, one dense product is faster than a band.
+        self.odd = nn.Conv2d(in_channels, out_channels, 1, bias=False)
+        self.even = nn.Conv2d(in_channels, out_channels, 1, bias=False)
+
+    def forward(self, image: Tensor, positions: Tensor) -> Tensor:
+        """Return `(batch, out_channels, rows, columns, slices)` for an `image` of those axes.
+
+        Args:
+            positions: Of the slices in mm, ascending, `(batch, slices)`.
+        """
+        return to_stacks(self.mix(to_maps(image), positions), image.shape[0])
+
+    def mix(self, maps: Tensor, positions: Tensor) -> Tensor:
+        """`forward` for maps as `to_maps` leaves them, at a cost in line with the number of slices."""
+        batch, slices = positions.shape
+        # An exported graph cannot choose its band from the positions' values.
+        if torch.compiler.is_compiling() or slices <= self.block:
+            return self.mix_part(maps, positions, 0, slices)
+        stacks, parts = maps.unflatten(0, (batch, slices)), []
+        for start in range(0, slices, self.block):
+            stop = min(start + self.block, slices)
+            first, last = self.needs(positions, start, stop)
+            near = stacks[:, first:last].flatten(0, 1)
+            part = self.mix_part(near, positions[:, first:last], start - first, stop - first)
+            parts.append(part.unflatten(0, (batch, stop - start)).permute(0, 1, 3, 4, 2))
+        return torch.cat(parts, 1).flatten(0, 1).permute(0, 3, 1, 2)
+
+    def mix_part(self, maps: Tensor, positions: Tensor, start: int, stop: int) -> Tensor:
+        """The result for the slices from `start` up to `stop` alone."""
+        channels, rows, columns = maps.shape[1:]
+        flat = maps.permute(0, 2, 3, 1).reshape(positions.shape[0], positions.shape[1], -1)
+        sums = [
+            torch.bmm(weights.to(flat.dtype), flat).reshape(-1, rows, columns, channels).permute(0, 3, 1, 2)
+            for weights in self.weights(positions, start, stop)
+        ]
+        return self.odd(sums[0]).add_(self.even(sums[1]))
+
+    def weights(self, positions: Tensor, start: int, stop: int) -> list[Tensor]:
+        """The share of each slice in the odd and the even term, each `(batch, stop - start, slices)`."""
+        offsets = _borders(positions)[:, None] - positions[:, start:stop, None]
+        inner = (offsets / self.radius).clamp(-1, 1)
+        end = torch.ones_like(positions[:, start:stop, None])
+        u = math.pi * torch.cat([-end, inner, end], 2)
+        # Scaled so that the odd term sums to 1 on each side, and the even term in all.
+        integrals = [-((1 + u.cos()) ** 2) / 4, (u - (2 * u).sin() / 2) / (2 * math.pi)]
+        return [integral[..., 1:] - integral[..., :-1] for integral in integrals]
+
+    def needs(self, positions: Tensor, start: int, stop: int) -> tuple[int, int]:
+        """The range of the slices on which those from `start` up to `stop` depend."""
+        borders = _borders(positions)
+        first = (borders - positions[:, start, None] <= -self.radius).sum(1).min()
+        last = (borders - positions[:, stop - 1, None] < self.radius).sum(1).max()
+        return int(first), int(last) + 1
+
+
+class IndexConv(AFPEConv):
+    """The usual kernel, as a control: it takes the slice before and the slice after, however far they are."""
+
+    def __init__(self, in_channels: int, out_channels: int) -> None:
+        super().__init__(in_channels, out_channels, APART / 2)
+
+    def weights(self, positions: Tensor, start: int, stop: int) -> list[Tensor]:
+        indices = torch.arange(positions.shape[1], device=positions.device)
+        steps = indices - indices[start:stop, None]
+        same_stack = (positions[:, None] - positions[:, start:stop, None]).abs() < self.radius
+        return [((steps == step) & same_stack).float() for step in (-1, 1)]
+
+    def needs(self, positions: Tensor, start: int, stop: int) -> tuple[int, int]:
+        return max(start - 1, 0), min(stop + 1, positions.shape[1])
+
+
+def to_maps(stacks: Tensor) -> Tensor:
+    """`(batch, channels, rows, columns, slices)` as `(batch × slices, channels, rows, columns)`.
+
+    The channels are last in memory, where convolutions are fastest. What is already so is not copied.
+    """
+    return stacks.permute(0, 4, 2, 3, 1).flatten(0, 1).contiguous().permute(0, 3, 1, 2)
+
+
+def to_stacks(maps: Tensor, batch: int) -> Tensor:
+    """The inverse of `to_maps`, as a view."""
+    return maps.unflatten(0, (batch, -1)).permute(0, 2, 3, 4, 1)
+
+
+def _borders(positions: Tensor) -> Tensor:
+    return (positions[:, 1:] + positions[:, :-1]) / 2

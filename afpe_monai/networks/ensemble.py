@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from afpe_monai.networks.base import Network, Output, adapt
 from afpe_monai.networks.feret import FeretMLP
+from afpe_monai.networks.segnet import AFPESegNet
 from afpe_monai.networks.slices import AFPESliceViT
 from afpe_monai.networks.unet import AFPEUNet
 from afpe_monai.networks.vit import Encoder
@@ -21,7 +22,9 @@ def ensemble(member: nn.Module, count: int) -> "Ensemble":
     members = [copy.deepcopy(member) for _ in range(count)]
     if isinstance(member, FeretMLP):
         return _FeretEnsemble(members)
-    return Ensemble(members) if isinstance(member, Encoder | AFPEUNet) else PlainEnsemble(members)
+    return (
+        Ensemble(members) if isinstance(member, Encoder | AFPEUNet | AFPESegNet) else PlainEnsemble(members)
+    )
 
 
 class Ensemble(Network):

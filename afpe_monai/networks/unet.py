@@ -11,7 +11,7 @@ from afpe_monai.encodings import DistanceAFPE, RotaryAFPE
 from afpe_monai.encodings.base import centred_origin, grid_indices
 from afpe_monai.encodings.scales import Scales, check_scales, scales_from_lengths, states_lengths
 from afpe_monai.errors import InputError
-from afpe_monai.networks.base import Network
+from afpe_monai.networks.base import Network, Output
 from afpe_monai.networks.positions import TIME_AXIS, check_spacing, name_axes
 
 ENCODINGS = ("none", "afpe")
@@ -73,7 +73,7 @@ class AFPEUNet(Network):
             for layer in range(num_layers)
         )
         self.up = nn.ModuleList(UpBlock(*widths) for widths in pairwise(reversed(features)))
-        self.output = _output_layer(features[0], out_channels)
+        self.output = output_layer(features[0], out_channels)
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def get_classifier(self) -> None:
@@ -88,7 +88,7 @@ class AFPEUNet(Network):
         return groups | {"attention": list(self.attention.parameters())}
 
     def reset_classifier(self, num_classes: int) -> None:
-        self.output = _output_layer(self.output.in_channels, num_classes)
+        self.output = output_layer(self.output.in_channels, num_classes)
 
     def example_inputs(self, shape: list[int], variant: int) -> dict[str, Tensor]:
         sizes = [(3 + variant) * self.stride + 3, (5 + variant) * self.stride, 5 + variant]
@@ -115,16 +115,27 @@ class AFPEUNet(Network):
 
     def forward_features(self, image: Tensor, spacing: Tensor | None = None) -> Tensor:
         """The decoder's last feature maps, `(batch, features[0], *axes)`."""
+        return self._decode(self._encode(image), image.shape[0], spacing)
+
+    def predict(self, image: Tensor, **geometry: Tensor) -> Output:
+        levels = self._encode(image)
+        features = pool_levels(levels, len(image))
+        return Output(self.forward_head(self._decode(levels, len(image), geometry.get("spacing"))), features)
+
+    def _encode(self, image: Tensor) -> list[Tensor]:
         if image.dim() != self.spatial_dims + 2:
             raise InputError(f"This AFPEUNet takes images with {self.spatial_dims} spatial axes.")
         stack = image if self.spatial_dims == 3 else image.unsqueeze(-1)
-        batch, slices = stack.shape[0], stack.shape[-1]
         # As a view of (slices, rows, columns, channels), the layout in which CPUs convolve fastest.
         maps = stack.permute(0, 4, 2, 3, 1).flatten(0, 1).contiguous().permute(0, 3, 1, 2)
         skips: list[Tensor] = []
         for level in self.down:
             maps = level(maps)
             skips.append(maps)
+        return skips
+
+    def _decode(self, skips: list[Tensor], batch: int, spacing: Tensor | None) -> Tensor:
+        slices = skips[0].shape[0] // batch
         maps = self._attend(skips.pop(), batch, slices, spacing)
         for block in self.up:
             maps = block(maps, skips.pop())
@@ -224,7 +235,12 @@ def _convolution(in_channels: int, out_channels: int, stride: int = 1) -> list[n
     return [convolution, nn.BatchNorm2d(out_channels), nn.ReLU(inplace=True)]
 
 
-def _output_layer(in_channels: int, out_channels: int) -> nn.Conv2d:
+def pool_levels(levels: Sequence[Tensor], batch: int) -> Tensor:
+    """Each encoder channel's mean over a case, for telling unfamiliar scans (after González et al. 2021)."""
+    return torch.cat([maps.mean((2, 3)).unflatten(0, (batch, -1)).mean(1) for maps in levels], dim=1)
+
+
+def output_layer(in_channels: int, out_channels: int) -> nn.Conv2d:
     layer = nn.Conv2d(in_channels, out_channels, 1)
     assert layer.bias is not None
     nn.init.zeros_(layer.bias)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
 import numpy as np
-from monai.losses import DiceCELoss
+import torch
 from torch import Tensor
 
 from afpe_monai.tasks.base import Direction, Scorer, Task, mean_scorer
@@ -80,9 +80,7 @@ class Segmentation(Task):
         return np.logical_or.reduce(targets > 0, axis=0)
 
     def losses(self, output: Tensor, target: Tensor) -> Tensor:
-        return DiceCELoss(include_background=False, to_onehot_y=True, softmax=True, batch=True)(
-            output, target
-        )
+        return dice_cross_entropy(output, target)
 
     def describe(self, values: np.ndarray) -> str:
         sizes = zip(self.outputs, values, strict=True)
@@ -107,3 +105,22 @@ def without_unlabelled(output: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
     certain = output.new_zeros(output.shape[1], *[1] * (output.dim() - 2))
     certain[0] = _CERTAIN
     return certain.where(unlabelled, output), target.masked_fill(unlabelled, 0).long()
+
+
+def dice_cross_entropy(logits: Tensor, label: Tensor) -> Tensor:
+    """Cross-entropy plus the structures' soft Dice loss over the whole batch, as in nnU-Net.
+
+    It reads nothing back to the host.
+
+    Args:
+        logits: `(batch, classes, *axes)`, with the background first.
+        label: Class indices, `(batch, 1, *axes)`. Voxels that are `UNLABELLED` count in neither term.
+    """
+    # Slices come first in memory, so this order needs the least copying.
+    log_probabilities = logits.movedim(-1, 2).flatten(2).float().log_softmax(1)
+    label = label.movedim(-1, 2).flatten(2)
+    truth = (label == torch.arange(logits.shape[1], device=label.device)[:, None]).float()
+    probabilities = log_probabilities.exp() * (label != UNLABELLED)
+    sizes = truth.sum((0, 2))
+    dice = (2 * (probabilities * truth).sum((0, 2)) + 1) / (probabilities.sum((0, 2)) + sizes + 1)
+    return 1 - dice[1:].mean() - (log_probabilities * truth).sum() / sizes.sum().clamp(min=1)

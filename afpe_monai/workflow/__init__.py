@@ -10,12 +10,14 @@ from afpe_monai.workflow.datasets import dataset
 from afpe_monai.workflow.distributed import join_processes, leave_processes
 from afpe_monai.workflow.evaluation import evaluate
 from afpe_monai.workflow.inference import Inference, find_inputs
+from afpe_monai.workflow.optimization import Muon
 from afpe_monai.workflow.segmenting import SegmentWindows
 
 __all__ = [
     "BeatEjection",
     "Bundle",
     "Inference",
+    "Muon",
     "SegmentWindows",
     "StackEjection",
     "apply_scale_rule",

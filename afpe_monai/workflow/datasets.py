@@ -1,31 +1,49 @@
 """From a config to its cohort, its fitted preprocessing, and its data sets."""
 
+import inspect
+import logging
+import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
-from afpe_monai.bundle.config import Config
+from afpe_monai.bundle.config import FEWEST_VALIDATIONS, Config
 from afpe_monai.bundle.folder import Bundle
 from afpe_monai.bundle.migration import convert
 from afpe_monai.bundle.settings import FIELDS, RULES, settings_with
 from afpe_monai.bundle.syntax import as_json
 from afpe_monai.data.cases import Case, Cohort
 from afpe_monai.data.cohorts import load_cohort
+from afpe_monai.data.crops import MEMORY_BUDGET, Augmentation, CropSampler
 from afpe_monai.data.dataset import CachedCases, Preprocessor
-from afpe_monai.data.preprocessing import fit_preprocessing
+from afpe_monai.data.preprocessing import (
+    CPU_BUDGET,
+    CROP_SETTINGS,
+    GPU_BUDGET,
+    find_mirror_axes,
+    fit_crops,
+    fit_preprocessing,
+)
 from afpe_monai.data.transforms import LoadScand, WindowVolumed
-from afpe_monai.errors import InputError
+from afpe_monai.data.transforms.scaling import WINDOWED
+from afpe_monai.errors import InputError, unknown_name
 from afpe_monai.files import file_sha256, read_json
 from afpe_monai.networks.backbone import same_backbone
+from afpe_monai.networks.base import Network
 from afpe_monai.tasks import Segmentation
+from afpe_monai.workflow.distributed import world_size
+
+logger = logging.getLogger(__name__)
 
 # These change what a network computes without changing the shape of any weight.
 SILENT_ARGUMENTS = ("num_heads", "post_norm", "final_norm_eps", "rescale", "extent")
 # What training reads off its cases, where a config leaves them open.
-FITTED = ("intensity", "window", "value_range", "axes", "colour", "slice_axis", "pixel_size")
+FITTED = ("intensity", "window", "value_range", "axes", "colour", "slice_axis", "pixel_size", *CROP_SETTINGS)
 _DATA_SETTINGS = (
     *(
         "dataset_dir",
@@ -108,7 +126,31 @@ def fit_config(config: Config, cohort: Cohort, run: Bundle | None = None) -> Con
         )
         if "backbone_config" in config.items:
             config |= {"backbone_config": config.build("backbone_config")}
-    return config | {"num_channels": _count_channels(config, cohort.splits["train"])}
+        config |= _fit_crops(config, cohort)
+    cases = cohort.splits["train"]
+    return config | _fit_length(config, len(cases)) | {"num_channels": _count_channels(config, cases)}
+
+
+def _fit_crops(config: Config, cohort: Cohort) -> dict[str, Any]:
+    if not (wanted := [name for name in CROP_SETTINGS if config.items.get(name) == "auto"]):
+        return {}
+    if "sampler" not in config.items["train"]:
+        raise InputError(f"Only segment_afpe takes {wanted[0]} from the data. Give a number.")
+    budget = CPU_BUDGET if config.device.type == "cpu" else GPU_BUDGET
+    fitted = fit_crops(cohort, loader(config, counts_channels=False), dict(config.settings), budget)
+    logger.info(
+        "Chosen for this data and device: %s.", ", ".join(f"{name} {fitted[name]}" for name in wanted)
+    )
+    return {name: fitted[name] for name in wanted}
+
+
+def _fit_length(config: Config, cases: int) -> dict[str, int]:
+    settings = config.settings
+    per_epoch = math.ceil(cases / world_size() / settings.batch_size) or 1
+    fitted = {"epochs": math.ceil(settings.steps / per_epoch)} if settings.steps else {}
+    if settings.val_interval == "auto":
+        fitted["val_interval"] = math.ceil(fitted.get("epochs", settings.epochs) / FEWEST_VALIDATIONS)
+    return fitted
 
 
 def stored_items(run: Bundle) -> dict[str, Any]:
@@ -140,6 +182,9 @@ def _inherited(config: Config, parent: Bundle) -> dict[str, Any]:
     values = {
         name: as_json(theirs.build(name)) for name in items if name not in ("scan_kind", "spatial_dims")
     }
+    is_windowed = {*np.ravel(theirs.settings.intensity)} & WINDOWED.keys()
+    if config.settings.segments and is_windowed and config.items["window"] == "auto":
+        values["window"] = theirs.settings.window  # Another would change what the known structures look like.
     own, network = config.items["network_def"], theirs.items["network_def"]
     if isinstance(own, dict) and isinstance(network, dict) and own["_target_"] == network["_target_"]:
         values |= {f"network_def#{name}": network[name] for name in SILENT_ARGUMENTS if name in network}
@@ -147,6 +192,10 @@ def _inherited(config: Config, parent: Bundle) -> dict[str, Any]:
             raise InputError(
                 f"{parent.root.name} was trained without network_def#{name}. Use its own train.json."
             )
+    elif isinstance(own, dict) and (own["_target_"], network["_target_"]) == ("AFPESegNet", "AFPEUNet"):
+        # The heart models, and the segmenters of release 0.2.0.
+        values["network_def"] = network | {"out_channels": "@num_outputs", "spatial_dims": "@spatial_dims"}
+        values.setdefault("normalization", [0, 255])
     for name, value in values.items():
         if name in config.typed and as_json(config.build(name)) != value:
             raise InputError(
@@ -212,7 +261,44 @@ def dataset(config: Config, split: str, data: Sequence[Case] | None = None) -> C
     is_random = split == "train" and config.stage == "training" and config.settings.train_blocks != 0
     cohort: Cohort = config.objects["cohort"]
     cases = (cohort.every_case() if split == "all" else cohort.splits[split]) if data is None else data
-    return CachedCases(cases, reading(config), config.build("train#sampling" if is_random else "sampling"))
+    sampling = config.build("train#sampling") if is_random else None
+    return CachedCases(cases, reading(config), config.build("sampling") if sampling is None else sampling)
+
+
+class _Stacks(Sequence):
+    """A data set's cases for `CropSampler`, read when they are asked for."""
+
+    def __init__(self, data: CachedCases) -> None:
+        self.data = data
+
+    def __len__(self) -> int:
+        return len(self.data)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.data.stack(range(len(self))[index])
+
+
+def crop_sampler(config: Config, data: CachedCases, network: Network, batch_size: int) -> CropSampler:
+    """The batches that `train#sampler` describes. Its items are `Augmentation`'s, and `mirror_axes`."""
+    options, cases, device = dict(config.build("train#sampler")), _Stacks(data), config.device
+    if (mirror_axes := options.pop("mirror_axes", "auto")) == "auto":
+        mirror_axes = find_mirror_axes(cases, config.objects["cohort"].task.outputs)
+    for name in options.keys() - asdict(Augmentation()).keys():
+        raise unknown_name("item of train#sampler", name, ["mirror_axes", *asdict(Augmentation())])
+    takes = getattr(network, "geometry", inspect.signature(network.forward).parameters)
+    if not {"spacing", "positions"} & {*takes}:  # It could not tell a simulated thickness from the real one.
+        options = {"thicker": 0, "thinner": 0} | options
+    return CropSampler(
+        cases,
+        config.build("crop_size"),
+        batch_size,
+        device,
+        normalization=config.settings.normalization,
+        mirror_axes=mirror_axes,
+        augmentation=Augmentation(**options),
+        pack="positions" in takes,
+        memory_budget=torch.cuda.mem_get_info(device)[1] // 4 if device.type == "cuda" else MEMORY_BUDGET,
+    )
 
 
 def label_map_folder(config: Config) -> Path | None:

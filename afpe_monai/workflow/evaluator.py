@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 import monai.engines
+import numpy as np
 import torch
 from ignite.engine import Events
 from monai.data import DataLoader
@@ -21,6 +22,7 @@ from afpe_monai.data.dataset import CachedCases, Preprocessor
 from afpe_monai.data.transforms import UnfitInput
 from afpe_monai.data.writing import as_stored_labels, output_names, stem_of, write_label_map
 from afpe_monai.errors import InputError, is_out_of_memory
+from afpe_monai.files import atomic_path
 from afpe_monai.workflow.distributed import gather, shard
 from afpe_monai.workflow.outcomes import Outcome, Segmented, gather_outcomes
 from afpe_monai.workflow.segmenting import choose_components, class_indices, for_report, keep_largest, scored
@@ -57,6 +59,8 @@ class Evaluator(monai.engines.Evaluator):
     ) -> None:
         if segmentations is not None and not predictor.task.is_dense:
             raise InputError(f"{predictor.bundle.root.name} does not segment. Leave out --segmentations.")
+        if predictor.config.settings.probabilities and not (segmentations or keeps_label_maps):
+            raise InputError("Probabilities are written beside the label maps. Give --segmentations too.")
         super().__init__(predictor.device, data, decollate=False)
         self.logger.setLevel(logging.CRITICAL)  # It would log each exception before raising it again.
         self.predictor, self.network = predictor, predictor.network
@@ -140,6 +144,10 @@ class Evaluator(monai.engines.Evaluator):
                 found.labels, found.source, task, Path(self.segmentations), name, overwrite
             )
             outcome.facts = {"segmentation": file.name, **outcome.facts}
+            if outcome.probabilities is not None:
+                with atomic_path(file.with_name(f"{stem_of(file)}.probabilities.npz")) as scratch:
+                    np.savez_compressed(scratch, probabilities=outcome.probabilities, names=task.channels)
+                outcome.probabilities = None
             if found.write:
                 found.write(file.with_name(stem_of(file)))
         if self.keeps_label_maps:

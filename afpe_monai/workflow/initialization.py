@@ -5,6 +5,7 @@ import math
 from typing import Any
 
 import torch
+from monai.transforms import SpatialPad
 from torch import Tensor, nn
 
 from afpe_monai.bundle.config import Config
@@ -24,6 +25,7 @@ from afpe_monai.tasks import Task
 logger = logging.getLogger(__name__)
 
 STANDARDIZED_CASES = 128
+NEW_STRUCTURE_LOGIT = -3.0
 
 
 def initialize(network: Network, config: Config, task: Task, dataset: CachedCases) -> None:
@@ -81,6 +83,7 @@ def _try_out(network: PlainNetwork, task: Task, dataset: CachedCases, crop: list
     name, batch = type(network.module).__name__, collate([dataset[0]])
     region: Any = (..., *map(slice, crop))
     image, geometry = batch["image"][region], geometry_of(batch)
+    image = SpatialPad([-1, *crop])(image) if crop else image
     with torch.no_grad():
         output = network.eval()(image, **geometry)
     if output.shape[1:] != (len(task.channels), *(image.shape[2:] if task.is_dense else ())):
@@ -92,6 +95,12 @@ def _try_out(network: PlainNetwork, task: Task, dataset: CachedCases, crop: list
         logger.info("%s takes no spacing, so it sees voxels and not their size in mm.", name)
 
 
+def knows_an_output(source: Bundle | None, task: Task) -> bool:
+    """Whether fine-tuning keeps the head of `source`: for all outputs, or for some structures."""
+    known = set(map(class_key, source.task.outputs)) if source and source.task.kind == task.kind else set()
+    return (any if task.is_dense else all)(class_key(name) in known for name in task.outputs)
+
+
 def _take_over(network: Network, task: Task, source: Bundle) -> None:
     if "members" in source.facts:
         raise InputError(f"{source.root} is an ensemble. Fine-tune from the bundle of one of its folds.")
@@ -99,12 +108,16 @@ def _take_over(network: Network, task: Task, source: Bundle) -> None:
     head = (_last_convolution(network, task) if task.is_dense else network.get_classifier()) or nn.Identity()
     head_keys = [key for key, value in own.items() if any(value is part for part in head.parameters())]
     known = [class_key(name) for name in source.task.channels] if source.task.kind == task.kind else []
-    if new := [name for name in task.channels if class_key(name) not in known]:
+    new = [name for name in task.channels if class_key(name) not in known]
+    if not knows_an_output(source, task):
         logger.info("%s has no %s output %r, so the head starts afresh.", source.root.name, task.kind, new[0])
         weights.update({key: own[key].detach() for key in head_keys})
     else:
-        rows = [known.index(class_key(name)) for name in task.channels]
-        weights.update({key: weights[key][rows] for key in head_keys if key in weights})
+        # A new structure starts as a less likely background, so that no voxel changes its label yet.
+        rows = [0 if name in new else known.index(class_key(name)) for name in task.channels]
+        handicap = NEW_STRUCTURE_LOGIT * torch.tensor([name in new for name in task.channels])
+        for key in weights.keys() & head_keys:
+            weights[key] = weights[key][rows] + (handicap if weights[key].dim() == 1 else 0)
     load_strictly(network, _with_own_scales(weights, network), source.weights)
 
 

@@ -3,6 +3,7 @@
 import copy
 import logging
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.optim.optimizer import Optimizer, ParamsT
 from torch.utils.flop_counter import FlopCounterMode
 
 from afpe_monai.bundle.config import Config
@@ -23,6 +25,7 @@ logger = logging.getLogger(__name__)
 DIVERGED = "The loss is no longer finite, so training stops. Lower --learning_rate."
 # Floating-point operations for one case. Below about this, converting to bfloat16 costs what it saves.
 LEAST_FLOPS = 2 * 10**8
+FALLING_SHARE = 0.7  # Of a run whose decay is linear.
 
 
 class TaskLoss(nn.Module):
@@ -60,7 +63,10 @@ class TaskLoss(nn.Module):
 
     def forward(self, output: Tensor, target: Tensor) -> Tensor:
         if self.task.is_dense:
-            loss = (self.loss or self.task.losses)(*without_unlabelled(output, target)).mean()
+            own = self.loss is None
+            loss = (
+                self.task.losses(output, target) if own else self.loss(*without_unlabelled(output, target))
+            ).mean()
         else:
             loss = self._mean_of_known(output, target)
         if loss.is_cpu and not loss.isfinite():  # A GPU's is checked after the epoch, so that no step waits.
@@ -112,6 +118,8 @@ def schedule(epochs_done: float, epochs: int, warmup: float, decay: float | str)
     warmup = warmup * epochs if warmup < 1 else warmup
     if epochs_done < warmup:
         return epochs_done / warmup
+    if decay == "linear":
+        return min(1, (1 - epochs_done / epochs) / FALLING_SHARE)
     if decay == "cosine":
         return (1 + math.cos(math.pi * (epochs_done - warmup) / (epochs - warmup))) / 2
     return float(decay) ** math.floor(epochs_done - warmup)
@@ -202,3 +210,135 @@ def has_bfloat16(device: torch.device) -> bool:
     if hasattr(torch.cpu, "get_capabilities"):
         return any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16"))
     return torch.cpu._is_avx512_bf16_supported()  # before torch 2.11
+
+
+# Jordan's quintic, which brings singular values near 1 in few steps and never converges to it.
+NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)
+ITERATIONS = 5
+# A weight with no more inputs or outputs than this is a first or last layer, which does better with AdamW.
+NARROW = 8
+
+
+class Muon(Optimizer):
+    """Nesterov momentum, orthogonalised for each weight matrix (Jordan et al. 2024), and AdamW for the rest.
+
+    A convolution counts as a matrix with a row for each entry of its first axis. A step reads nothing back to
+    the host, so a CUDA graph can capture it. For that, make "lr" a tensor on the device and fill it in place.
+
+    Args:
+        params: Parameters or groups of them. A group may set any of the arguments below.
+        lr: The rate of the orthogonalised updates.
+        weight_decay: Decoupled, as in AdamW. Biases and the gains of normalisations have none.
+        momentum: Of the orthogonalised updates.
+        adamw_ratio: AdamW's rate over `lr`, so that one schedule serves both.
+        betas: AdamW's.
+        eps: AdamW's.
+        orthogonalize: With `False`, every parameter gets AdamW.
+
+    Example:
+        >>> optimizer = Muon(torch.nn.Conv2d(16, 16, 3).parameters(), lr=0.02)
+    """
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 0.02,
+        weight_decay: float = 0.03,
+        momentum: float = 0.9,
+        adamw_ratio: float = 0.15,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        orthogonalize: bool = True,
+    ) -> None:
+        defaults = {
+            "lr": lr,
+            "weight_decay": weight_decay,
+            "momentum": momentum,
+            "adamw_ratio": adamw_ratio,
+            "betas": betas,
+            "eps": eps,
+            "orthogonalize": orthogonalize,
+        }
+        super().__init__(params, defaults)
+
+    @torch.no_grad()
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update the parameters that have a gradient, and return what `closure` does."""
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        for group in self.param_groups:
+            matrices, others = defaultdict(list), defaultdict(list)
+            for parameter in group["params"]:
+                if parameter.grad is None:
+                    continue
+                if group["orthogonalize"] and parameter.dim() > 1 and min(parameter.shape[:2]) > NARROW:
+                    matrices[parameter.shape].append(parameter)
+                else:
+                    others[group["weight_decay"] if parameter.dim() > 1 else 0.0].append(parameter)
+            for alike in matrices.values():
+                self._muon(alike, group)
+            for decay, alike in others.items():
+                self._adamw(alike, group, decay)
+        return loss
+
+    def _muon(self, parameters: list[Any], group: dict[str, Any]) -> None:
+        """Parameters of one shape share their matrix multiplications."""
+        gradients = [parameter.grad for parameter in parameters]
+        momenta = self._buffers(parameters, "momentum_buffer")
+        torch._foreach_lerp_(momenta, gradients, 1 - group["momentum"])
+        ahead = torch.stack(
+            [each.flatten(1) for each in torch._foreach_lerp(gradients, momenta, group["momentum"])]
+        )
+        updates = orthogonalize(ahead) * group["lr"]
+        kept = 1 - group["lr"] * group["weight_decay"]
+        for parameter, update in zip(parameters, updates, strict=True):
+            parameter.mul_(kept).sub_(update.reshape(parameter.shape))
+
+    def _adamw(self, parameters: list[Any], group: dict[str, Any], weight_decay: float) -> None:
+        """By hand, since torch's takes a rate in a tensor on some devices only."""
+        rate, (first, second) = group["lr"] * group["adamw_ratio"], group["betas"]
+        gradients = [parameter.grad for parameter in parameters]
+        means, squares = self._buffers(parameters, "exp_avg"), self._buffers(parameters, "exp_avg_sq")
+        steps = self._buffers(parameters, "steps", like=parameters[0].new_empty(()))
+        torch._foreach_add_(steps, 1)
+        torch._foreach_lerp_(means, gradients, 1 - first)
+        torch._foreach_lerp_(squares, torch._foreach_mul(gradients, gradients), 1 - second)
+        counts = torch.stack(steps)
+        spreads = torch._foreach_sqrt(torch._foreach_div(squares, (1 - second**counts).unbind()))
+        torch._foreach_add_(spreads, group["eps"])
+        updates = torch._foreach_mul(means, (rate / (1 - first**counts)).unbind())
+        torch._foreach_mul_(parameters, 1 - rate * weight_decay)
+        torch._foreach_addcdiv_(parameters, updates, spreads, -1)
+
+    def _buffers(self, parameters: list[Tensor], name: str, like: Tensor | None = None) -> list[Tensor]:
+        for parameter in parameters:
+            if name not in self.state[parameter]:
+                self.state[parameter][name] = torch.zeros_like(parameter if like is None else like)
+        return [self.state[parameter][name] for parameter in parameters]
+
+
+def orthogonalize(matrices: Tensor) -> Tensor:
+    """Bring the singular values of each of `(count, rows, columns)` near 1, by Newton-Schulz iteration."""
+    if matrices.shape[1] > matrices.shape[2]:
+        return orthogonalize(matrices.mT).mT
+    result = matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp(min=1e-12)
+    if result.is_cuda:
+        result = result.bfloat16()
+        for _ in range(ITERATIONS):
+            result = _polynomial(result @ result.mT) @ result
+        return result.to(matrices.dtype)
+    # The same iteration on the small Gram matrix is twice as fast, but needs all of float32's precision.
+    gram = result @ result.mT
+    product = factor = _polynomial(gram)
+    for _ in range(ITERATIONS - 1):
+        gram = factor @ gram @ factor
+        factor = _polynomial(gram)
+        product = factor @ product
+    return product @ result
+
+
+def _polynomial(gram: Tensor) -> Tensor:
+    linear, cubic, quintic = NEWTON_SCHULZ
+    result = torch.baddbmm(gram, gram, gram, beta=cubic, alpha=quintic)
+    result.diagonal(dim1=1, dim2=2).add_(linear)
+    return result

@@ -56,6 +56,7 @@ class Outcome:
     statistics: CaseStatistics | None = None
     segmented: Segmented | None = None
     label_map: np.ndarray | None = None
+    probabilities: np.ndarray | None = None
     scores: dict[str, np.ndarray] = field(default_factory=dict)
     cleaned: "Outcome | None" = None
     summaries: tuple[float, float] = (np.nan, np.nan)
@@ -110,6 +111,9 @@ def gather_outcomes(
         measures={name: np.array([each.scores.get(name, unknown) for each in outcomes]) for name in measures},
         label_maps=[each.label_map for each in outcomes]
         if any(e.label_map is not None for e in outcomes)
+        else None,
+        probabilities=[each.probabilities for each in outcomes]
+        if any(each.probabilities is not None for each in outcomes)
         else None,
         features=features if any(each is not None for each in features) else None,
     )

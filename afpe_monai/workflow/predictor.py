@@ -31,6 +31,7 @@ from afpe_monai.data.readers.search import Paths
 from afpe_monai.data.scan import Scan
 from afpe_monai.data.scan_types import scan_type
 from afpe_monai.data.transforms import CheckShapeRanged
+from afpe_monai.data.writing import as_stored_probabilities
 from afpe_monai.errors import InputError
 from afpe_monai.networks.base import Network, PlainNetwork
 from afpe_monai.workflow.datasets import reading
@@ -140,7 +141,8 @@ class Predictor:
             each scan's own grid, in the axis order of its `Scan`. A scan that does not fit the model has
             NaN, and the reason in `notes`.
         """
-        cases = self._as_cases([inputs] if isinstance(inputs, Input | np.ndarray) else list(inputs))
+        listed: Any = [inputs] if isinstance(inputs, Input | np.ndarray) else list(inputs)
+        cases = self._as_cases(listed)
         evaluator = Evaluator(
             self, cases, segmentations=segmentations, keeps_label_maps=segmentations is None
         )
@@ -191,9 +193,16 @@ class Predictor:
         source, outcome = Source(**batch["source"][0]), Outcome(batch["id"][0], batch["group"][0])
         is_scored = self.config.stage != "inference"
         tally = Tally(self.network, self.readout.needs_certainty and not is_scored)
+        asked: dict[str, list] = {"probabilities": []} if self.config.settings.probabilities else {}
         stacks = self.inferer(
-            inputs["image"], tally, spacing=inputs["spacing"], plane=source.shape[:2]
+            inputs["image"], tally, spacing=inputs["spacing"], plane=source.shape[:2], **asked
         ).numpy()
+        if tally.features:
+            features = torch.cat(tally.features).mean(dim=0, keepdim=True).cpu().numpy()
+            outcome.statistics = CaseStatistics.of(batch, features, [0])
+        if asked:
+            slices = torch.stack(asked.pop("probabilities"), dim=-1).unflatten(-1, (len(stacks), -1))
+            outcome.probabilities = as_stored_probabilities(slices.movedim(-2, 1).numpy(), source)
         labels = np.stack([keep_largest(stack, source, self._cleaned) for stack in stacks])
         outcome.segmented = Segmented(labels, source, np.atleast_3d(batch["image"][0, 0].numpy()))
         if not is_scored:

@@ -49,6 +49,7 @@ from afpe_monai.workflow.segmenting import single_component_structures
 logger = logging.getLogger(__name__)
 
 MOST_DESCRIBED_CASES = 2000  # of each split, for the out-of-distribution statistics
+MOST_DESCRIBED_SCANS = 40  # The same where each must be segmented.
 MOST_LOGGED_STRUCTURES = 12
 
 
@@ -57,6 +58,7 @@ class Run(Description):
 
     Attributes:
         metric: The validation score that selects the best epoch.
+        start: For a fine-tuned network, the scores that it came with, as a row of epoch 0.
         weights: Those of the best epoch, once this process has seen it.
         validation: Their predictions for the validation split.
         single_components: The structures that have one connected component in every label map.
@@ -69,6 +71,7 @@ class Run(Description):
         self.parent = Bundle.find_parent(config.settings.finetune_from)
         self.metric = self.cohort.task.choose_metric(config.settings.key_metric)
         self.history: list[dict[str, Any]] = []
+        self.start: dict[str, Any] = {}
         self.weights: Mapping[str, Tensor] | None = None
         self.validation: Predictions | None = None
         self.detector: OODDetector | None = None
@@ -79,7 +82,7 @@ class Run(Description):
 
     @property
     def best(self) -> Mapping[str, float] | None:
-        return best_epoch(self.history, self.metric)
+        return best_epoch([self.start, *self.history], self.metric)
 
     def select(self, scores: Mapping[str, float]) -> dict[str, float]:
         """The validation scores that the history keeps."""
@@ -92,7 +95,7 @@ class Run(Description):
         """Take the last epoch's weights as the best, with what its validation chose."""
         self.weights = {name: tensor.to("cpu", copy=True) for name, tensor in network.state_dict().items()}
         chosen, self.validation = evaluator.calibrate()
-        row = self.history[-1]
+        row = [self.start, *self.history][-1]
         scores = row | {
             name: value for name, value in self.select(score(self.validation)).items() if name in row
         }
@@ -106,14 +109,15 @@ class Run(Description):
         if (best := self.best) is None:
             raise InputError(f"No epoch had a finite validation {self.metric}, so no model was kept.")
         # A resumed run that found no better weights has its statistics already.
-        if not self.task.is_dense and not (output and read_detector(output)):
+        if not (output and read_detector(output)):
             network = copy.deepcopy(network)
             load_strictly(network, self.weights or read_weights(output), "The best epoch")  # type: ignore[arg-type]
             self.detector = fit_detector(Predictor.of(self.config, self, network), val, self.train.cases)
             if self.detector and output:
                 self.detector.write(output)
         score_ = f"{self.metric} {best[f'val_{self.metric}']:.4f}" + " on SYNTHETIC data" * self.synthetic
-        logger.info("Kept epoch %d, with validation %s.", best["epoch"], score_)
+        kept = f"epoch {best['epoch']}" if best["epoch"] else "the starting weights, which no epoch beat"
+        logger.info("Kept %s, with validation %s.", kept, score_)
 
     def predictor(self, network: Network) -> Predictor:
         """The best model, as it would be loaded from a saved bundle. `network` is given its weights."""
@@ -229,8 +233,10 @@ def best_epoch(history: Sequence[Mapping[str, float]], metric: str) -> Mapping[s
 def fit_detector(predictor: Predictor, val: CachedCases, train: Sequence[Case]) -> OODDetector | None:
     """The out-of-distribution statistics of a network, if it has features. Nothing is augmented."""
 
+    most = MOST_DESCRIBED_SCANS if predictor.task.is_dense else MOST_DESCRIBED_CASES
+
     def describe(cases: Sequence[Case]) -> CaseStatistics | None:
-        chosen = np.random.default_rng(0).permutation(len(cases))[:MOST_DESCRIBED_CASES]
+        chosen = np.random.default_rng(0).permutation(len(cases))[:most]
         dataset = val.with_cases([cases[index] for index in sorted(chosen)], quiet=True)
         indices = tqdm(range(len(dataset)), "Describing the data", leave=False, delay=2, disable=None)
         found = [each.statistics for index in indices for each in predictor.step(collate([dataset[index]]))]

@@ -1,6 +1,7 @@
 """Segmenting a scan of any size in bounded memory, and cleaning and scoring its label map."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import compress, pairwise
@@ -27,13 +28,17 @@ from afpe_monai.workflow.outcomes import Outcome, Segmented
 WIDEST_WINDOW = 320
 CROPS_DEEP = 3
 FRAMES_AT_ONCE = 8
+# A network that streams holds some dozens of whole slices, so wider ones are cut into windows.
+LARGEST_STREAMED_PLANE = 400**2
+VOXELS_AT_ONCE = 2**17
 
 
 @dataclass
 class SegmentWindows(Inferer):
     """Gives each voxel of the file's grid its most likely channel: `(batch, rows, columns, slices)`.
 
-    MONAI's sliding windows cover one slab of slices at a time, so only that slab's logits ever exist.
+    Only one slab's logits ever exist. A network with a method `stream` gives exactly those of the whole scan;
+    for any other, MONAI's sliding windows cover the slab.
     A network for images takes the frames of a video one by one.
 
     Args:
@@ -44,27 +49,46 @@ class SegmentWindows(Inferer):
     crop: Sequence[int]
     overlap: float = 0.5
 
-    def __call__(self, inputs: Tensor, network: Callable, *, spacing: Tensor, plane: Sequence[int]) -> Tensor:
+    def __call__(
+        self,
+        inputs: Tensor,
+        network: Callable,
+        *,
+        spacing: Tensor,
+        plane: Sequence[int],
+        probabilities: list[Tensor] | None = None,
+    ) -> Tensor:
+        """If `probabilities` is a list, it gets those of each slice, `(classes, *plane)`."""
         stacks = inputs if inputs.dim() == 5 else inputs.unsqueeze(-1)
-        size, is_flat = list(self.crop), len(self.crop) == 2
         # Frames are read one by one, so each lies together in memory.
-        layout = (0, 3, 1, 2) if is_flat else (0, 1, 2, 3)
+        layout = (0, 3, 1, 2) if len(self.crop) == 2 else (0, 1, 2, 3)
         labels = torch.empty_permuted((len(stacks), *plane, stacks.shape[-1]), layout, dtype=torch.uint8)
+        for stack, steps, result in zip(stacks, spacing, labels, strict=True):
+            for index, logits in enumerate(self._slices(stack, network, steps)):
+                result[..., index] = _most_likely(logits, plane)
+                if probabilities is not None:
+                    resized = functional.interpolate(logits[None].float(), list(plane), mode="bilinear")
+                    probabilities.append(resized[0].softmax(dim=0).half().cpu())
+        return labels
+
+    def _slices(self, stack: Tensor, network: Callable, spacing: Tensor) -> Iterator[Tensor]:
+        """The logits of each slice in turn."""
+        size, is_flat, area = list(self.crop), len(self.crop) == 2, math.prod(stack.shape[1:3])
+        if not is_flat and area <= LARGEST_STREAMED_PLANE and (stream := getattr(network, "stream", None)):
+            for logits in stream(stack, spacing, depth=max(VOXELS_AT_ONCE // area, 1)):
+                yield from _finite(logits).unbind(-1)
+            return
         if getattr(network, "takes_any_size", False):
             largest = [max(WIDEST_WINDOW, side) for side in size[:2]] + [CROPS_DEEP * n for n in size[2:]]
-            size = list(map(min, largest, stacks.shape[2:]))
-        for stack, steps, result in zip(stacks, spacing, labels, strict=True):
-            predict = partial(self._predict, network=network, size=size, spacing=steps[None, : len(size)])
-            for slab, kept in _slabs(
-                stack.shape[-1], *((FRAMES_AT_ONCE, 0) if is_flat else (size[2], self.overlap))
-            ):
-                if is_flat:
-                    logits = predict(stack[..., slab].movedim(-1, 0))
-                else:
-                    logits = predict(stack[None, ..., slab])[0].movedim(-1, 0)
-                for index in kept:
-                    result[..., index] = _most_likely(logits[index - slab.start], plane)
-        return labels
+            size = list(map(min, largest, stack.shape[1:]))
+        predict = partial(self._predict, network=network, size=size, spacing=spacing[None, : len(size)])
+        depth, overlap = (FRAMES_AT_ONCE, 0) if is_flat else (size[2], self.overlap)
+        for slab, kept in _slabs(stack.shape[-1], depth, overlap):
+            if is_flat:
+                logits = predict(stack[..., slab].movedim(-1, 0))
+            else:
+                logits = predict(stack[None, ..., slab])[0].movedim(-1, 0)
+            yield from (logits[index - slab.start] for index in kept)
 
     def _predict(self, images: Tensor, network: Callable, size: list[int], spacing: Tensor) -> Tensor:
         if list(images.shape[2:]) == size:
@@ -73,9 +97,13 @@ class SegmentWindows(Inferer):
             logits = sliding_window_inference(
                 images, size, 2, network, self.overlap, "gaussian", spacing=spacing
             )
-        if not logits.sum().isfinite():
-            raise InputError("The network gave outputs that are not finite.")
-        return logits
+        return _finite(logits)
+
+
+def _finite(logits: Tensor) -> Tensor:
+    if not logits.sum().isfinite():
+        raise InputError("The network gave outputs that are not finite.")
+    return logits
 
 
 def _slabs(slices: int, depth: int, overlap: float) -> list[tuple[slice, range]]:
@@ -122,18 +150,35 @@ class Tally:
 
     Attributes:
         certainty: The foreground voxels with a probability over `SURE`, and all of them.
+        features: What tells an unfamiliar scan, for each window or streamed scan.
         votes: For an ensemble, each structure's voxels by all members, and by any.
     """
 
     def __init__(self, network: Network, counts_certainty: bool) -> None:
         self.network, self.counts_certainty = network, counts_certainty
         self.certainty, self.votes = np.zeros(2), np.zeros((2, 1))
+        self.features: list[Tensor] = []
+        self._members: Any = getattr(network, "members", [network])
+        self.stream = self._stream if hasattr(self._members[0], "stream") else None
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.network, name)
 
     def __call__(self, image: Tensor, **geometry: Tensor) -> Tensor:
-        logits, _, members = self.network.predict(image, **geometry)
+        logits, features, members = self.network.predict(image, **geometry)
+        self.features += [] if features is None else [features]
+        return self._count(logits, members)
+
+    def _stream(self, image: Tensor, spacing: Tensor, depth: int) -> Iterator[Tensor]:
+        pooled: list[list[Tensor]] = []
+        first, *others = self._members
+        streams = [each.stream(image, spacing, depth=depth) for each in others]
+        for slabs in zip(first.stream(image, spacing, depth=depth, pooled=pooled), *streams, strict=True):
+            members = torch.stack(slabs, dim=-1)[None] if len(slabs) > 1 else None
+            yield self._count(slabs[0][None] if members is None else members.mean(dim=-1), members)[0]
+        self.features.append(torch.cat([torch.cat(level).mean(dim=0) for level in pooled])[None])
+
+    def _count(self, logits: Tensor, members: Tensor | None) -> Tensor:
         if self.counts_certainty:
             probability, labels = logits.softmax(dim=1).max(dim=1)
             self.certainty += [int((probability[labels > 0] > SURE).sum()), int(labels.count_nonzero())]

@@ -17,6 +17,7 @@ from torch.utils.data import DistributedSampler
 from afpe_monai.bundle.config import Config
 from afpe_monai.bundle.weights import load_strictly
 from afpe_monai.data.batches import Batch, collate, geometry_of, to_device
+from afpe_monai.data.crops import CropSampler
 from afpe_monai.data.features import with_cached_features
 from afpe_monai.data.transforms.augmentation import augment
 from afpe_monai.encodings import AFPE
@@ -25,11 +26,11 @@ from afpe_monai.files import check_format, stamp
 from afpe_monai.networks.backbone import find_backbone
 from afpe_monai.networks.base import adapt
 from afpe_monai.tensor_files import load_tensors, save_tensors
-from afpe_monai.workflow.datasets import prepare
+from afpe_monai.workflow.datasets import crop_sampler, prepare
 from afpe_monai.workflow.distributed import parallel, rank, wait_for_all, world_size
 from afpe_monai.workflow.evaluator import Validator
 from afpe_monai.workflow.folder import RunFolder
-from afpe_monai.workflow.initialization import initialize, standardize_features
+from afpe_monai.workflow.initialization import initialize, knows_an_output, standardize_features
 from afpe_monai.workflow.optimization import (
     DIVERGED,
     MovingAverage,
@@ -43,6 +44,8 @@ from afpe_monai.workflow.progress import Progress
 from afpe_monai.workflow.run import Run
 
 logger = logging.getLogger(__name__)
+
+STEPS_PER_SUBSET = 500  # Of cases that do not all fit on the device.
 
 
 class Trainer(SupervisedTrainer):
@@ -75,6 +78,8 @@ class Trainer(SupervisedTrainer):
         decollate: bool = False,
         **options: Any,
     ) -> None:
+        if max_epochs not in (None, config.settings.epochs):
+            config |= {"epochs": max_epochs, "steps": None}
         self.folder = RunFolder(config) if config.settings.output_dir else None
         self.config = config = prepare(config)
         settings, device, cohort = config.settings, config.device, config.objects["cohort"]
@@ -91,13 +96,15 @@ class Trainer(SupervisedTrainer):
         config.bind({"network": self.model, "train#trainer": self})
         passes = math.ceil(settings.batch_size / (settings.samples_at_once or settings.batch_size))
         loss = TaskLoss(cohort.task, config.build("loss"), settings.class_weights, self.record.train.labels())
+        size = math.ceil(settings.batch_size / passes)
         super().__init__(
             device,
-            max_epochs or settings.epochs,
-            self._loader(math.ceil(settings.batch_size / passes)),
+            settings.epochs,
+            self._loader(size),
             parallel(self.model),
             build_optimizer(config, self.model),
             loss.to(device),
+            epoch_length=math.ceil(len(self.dataset) / world_size() / size),
             inferer=config.build("train#inferer"),
             decollate=decollate,
             accumulation_steps=passes,
@@ -154,6 +161,8 @@ class Trainer(SupervisedTrainer):
     def run(self) -> None:  # type: ignore[override]
         """Train, or with `resume` go on, and leave the best epoch's weights in `record` and `output_dir`."""
         with self._in_folder(), Progress(self, self.folder) as self.progress:
+            if self.record.parent and not self.state.epoch:
+                self._score_start()
             if self.state.epoch < self.state.max_epochs:
                 super().run()
             if rank() == 0:
@@ -167,8 +176,10 @@ class Trainer(SupervisedTrainer):
             return Predictor(self.folder.destination.root, device=self.config.settings.device)
         return self.record.predictor(self.average.network)
 
-    def _loader(self, batch_size: int) -> DataLoader:
+    def _loader(self, batch_size: int) -> Any:
         settings = self.config.settings
+        if "sampler" in self.config.items["train"]:
+            return crop_sampler(self.config, self.dataset, self.model, batch_size)
         order: dict[str, Any] = {"shuffle": True}
         if world_size() > 1:
             order = {"sampler": DistributedSampler(self.dataset, seed=settings.seed)}
@@ -190,11 +201,24 @@ class Trainer(SupervisedTrainer):
                 logger.info("Resuming after epoch %d of %d.", self.state.epoch, self.state.max_epochs)
             yield
 
+    def _score_start(self) -> None:
+        """Make weights that have learned these outputs compete with each epoch's, so that none ends worse."""
+        if not knows_an_output(self.record.parent, self.record.task):
+            return
+        self.evaluator.run(0)
+        self.record.start = {"epoch": 0} | self.record.select(self.evaluator.state.metrics)
+        if self.record.best:
+            self.record.keep(self.average.network, self.evaluator)
+            metric = self.record.metric
+            logger.info("Before training, validation %s is %.4f.", metric, self.record.start[f"val_{metric}"])
+
     def _start_epoch(self) -> None:
         entropy = [self.config.settings.seed, self.state.epoch, rank()]
         seeds = np.random.SeedSequence(entropy).generate_state(2).tolist()
         torch.manual_seed(seeds[0])
         self.dataset.transform.set_random_state(seeds[1])
+        if isinstance(self.data_loader, CropSampler):
+            self.data_loader.rotate(self.state.iteration // STEPS_PER_SUBSET * world_size() + rank())
         self._losses = []
 
     def _end_epoch(self) -> None:
@@ -215,9 +239,9 @@ class Trainer(SupervisedTrainer):
         self.progress.end_epoch(self.record.history)
         if self.record.best is self.record.history[-1]:
             self.record.keep(self.average.network, self.evaluator)
-            if self.folder:
-                self.folder.keep(self.record)
         if self.folder:
+            if self.record.best and state.epoch == max(self.record.best["epoch"], 1):
+                self.folder.keep(self.record)
             save_tensors(self.state_dict(), self.folder.current.checkpoint)
 
     def state_dict(self) -> dict[str, Any]:  # type: ignore[override]
@@ -230,6 +254,7 @@ class Trainer(SupervisedTrainer):
             "frozen": digest,
             "optimizer": self.optimizer.state_dict(),
             "history": self.record.history,
+            "start": self.record.start,
             **self.precision.state_dict(),
         }
 
@@ -242,6 +267,7 @@ class Trainer(SupervisedTrainer):
         self.optimizer.load_state_dict(state_dict["optimizer"])
         self.precision.load_state_dict(dict(state_dict))
         self.record.history = list(state_dict["history"])
+        self.record.start = dict(state_dict.get("start", {}))
         self.state.epoch = len(self.record.history)
         self.state.iteration = self.state.epoch * self.state.epoch_length
 

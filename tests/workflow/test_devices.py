@@ -41,7 +41,8 @@ class OnDevice(TorchDispatchMode):
 
 def step_on_meta(name, spoil=None, **settings):
     """The meta device holds no values, so any read back to the host fails."""
-    settings = tiny(name, amp=False, output_dir=None, **{"optimizer#fused": False}, **settings)
+    unfused = {} if name == "segment_afpe" else {"optimizer#fused": False}
+    settings = tiny(name, amp=False, output_dir=None, **unfused, **settings)
     trainer = Trainer(resolve(Bundle.find(name), overrides=settings))
     names = {weight: name for name, weight in trainer.model.named_parameters()}
     for module in (trainer.model, trainer.average.network, trainer.loss_function):

@@ -59,7 +59,9 @@ def test_the_window_of_inference_is_the_fitted_one(segmenter, balls):
     assert -1100 < low < -850
     assert -550 < high < -300
     image = Predictor(segmenter.root).prepare(balls.replace("list.csv", "0.nii"))["image"]
-    assert image[0, 0, 12, 12, 3] - image[0, 0, 1, 1, 3] == pytest.approx(300 / (high - low), abs=0.1)
+    assert image[0, 0, 12, 12, 3] - image[0, 0, 1, 1, 3] == pytest.approx(
+        300 / (high - low) * 255 / 64, abs=0.4
+    )
 
 
 def test_unstated_terms_are_not_apache(segmenter, tmp_path):

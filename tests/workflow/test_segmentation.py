@@ -24,12 +24,11 @@ from afpe_monai.workflow.optimization import TaskLoss
 from tests.bundle_maker import make_segmenter
 from tests.data.readers.builders import write_cine, write_nifti, write_series
 from tests.data.readers.test_segments import square, write_contours
-from tests.runs import assert_same_weights, configs, evaluate, flags, infer, tiny, train
+from tests.runs import SMALL_UNET, assert_same_weights, configs, evaluate, flags, infer, tiny, train
 from tests.zoo.commands import refusal, run, snapshot
 
 SPACING = (1.0, 1.2, 6.0)
 NAMES = {"shell": 3, "core": 20}
-SMALL_UNET = {"network_def#features": [6, 8, 8], "network_def#num_layers": 1, "network_def#num_heads": 2}
 STOCK = {"spatial_dims": 3, "in_channels": "@num_channels", "out_channels": "@num_outputs"}
 STOCK_NETWORKS = {
     "SegResNet": STOCK | {"blocks_down": [1, 1], "blocks_up": [1]},
@@ -198,7 +197,6 @@ def test_label_maps_say_whose_they_are_and_replace_nothing(trained, tmp_path):
 @pytest.mark.parametrize("intensity", ["as_is", "hu+1024", None], ids=["bytes", "shifted", "z-scores"])
 def test_a_ct_on_another_scale_gets_no_number_until_that_is_stated(trained, manifest, tmp_path, intensity):
     values, (low, high) = ball(8)[0], trained.fitted["window"]
-    values[0, 0, 0], values[-1, -1, -1] = -1000, 1000  # air and bone
     changed = {
         "as_is": ((values - low) * (255 / (high - low))).clip(0, 255).round().astype(np.uint8),
         "hu+1024": values + 1024,
@@ -382,9 +380,72 @@ def test_a_stock_network_trains_and_predicts(name, manifest, tmp_path):
     settings = {"manifest": str(manifest), "structures": NAMES, "image_size": 32}
     if name in STOCK_NETWORKS:
         settings |= {"network_def": {"_target_": name, **STOCK_NETWORKS[name]}, "slices": 16}
-    bundle = train_heart("heart_mr_afpe", tmp_path / "run", *["baseline"] * (name == "DynUNet"), **settings)
+    bundle = train_heart("segment_afpe", tmp_path / "run", *["baseline"] * (name == "DynUNet"), **settings)
     segment(bundle, tmp_path, manifest.parent / "scan8.nii.gz")
     assert values_of(tmp_path / "scan8.nii.gz").shape == (40, 34, 5)
+
+
+def test_probabilities_lie_on_the_label_maps_grid(trained, manifest, tmp_path):
+    turned = nibabel.load(manifest.parent / "scan8.nii.gz").as_reoriented([[2, -1], [0, 1], [1, -1]])
+    turned.to_filename(scan := tmp_path / "turned.nii.gz")
+    segment(trained, tmp_path / "out", scan, "--probabilities")
+    stored = np.load(tmp_path / "out/turned.probabilities.npz")
+    assert stored["names"].tolist() == ["background", *NAMES]
+    np.testing.assert_allclose(stored["probabilities"].sum(axis=0), 1, atol=2e-3)
+    result = Predictor(trained.root, probabilities=True, largest_piece=False).predict(scan)
+    np.testing.assert_array_equal(result.probabilities[0], stored["probabilities"])
+    assert (
+        np.mean(np.array([0, 3, 20])[result.probabilities[0].argmax(axis=0)] == result.label_maps[0]) > 0.999
+    )
+    assert "Give --segmentations" in refusal("predict", trained.root, scan, "--probabilities")
+
+
+def test_a_scan_unlike_those_of_training_is_flagged(trained, manifest):
+    noise = np.random.default_rng(0).uniform(-150, 350, (40, 34, 5)).astype(np.int16)
+    scans = [manifest.parent / "scan4.nii.gz", Scan.from_array(noise, spacing=SPACING)]
+    known, odd = Predictor(trained.root).predict(scans).unfamiliar
+    assert not known
+    assert "features lie" in odd
+
+
+def test_slabs_give_the_labels_of_the_whole_scan(trained, monkeypatch):
+    network = Predictor(trained.root).network
+    image, spacing = torch.randn(1, 1, 24, 20, 30), torch.tensor([[1.0, 1.0, 2.0]])
+    monkeypatch.setattr("afpe_monai.workflow.segmenting.VOXELS_AT_ONCE", 1)
+    with torch.no_grad():
+        found = []
+        SegmentWindows((8, 8, 2))(image, network, spacing=spacing, plane=(24, 20), probabilities=found)
+        whole = network(image, spacing)[0].softmax(dim=0)
+    torch.testing.assert_close(torch.stack(found, dim=-1).float(), whole, atol=1e-3, rtol=0)
+
+
+def test_a_ruinous_fine_tuning_keeps_the_known_structures_when_one_is_added(trained, results, tmp_path):
+    manifest = write_cases(tmp_path)
+    for seed in range(9):
+        labels = ball(seed)[1]
+        labels[-4:, :4] = 7
+        write_nifti(tmp_path / f"labels{seed}.nii.gz", labels, SPACING)
+    settings = {"manifest": str(manifest), "finetune_from": str(trained.root), "learning_rate": 3.0}
+    settings["structures"] = {"corner": 7, **NAMES}
+    train("segment_afpe", tmp_path / "run", epochs=1, **settings)
+    tuned = train("segment_afpe", tmp_path / "run", epochs=2, resume=True, **settings)
+    assert tuned.facts["best_epoch"] == 0
+    before, after = (
+        Predictor(each.root, largest_piece=False).predict(tmp_path / "scan8.nii.gz")
+        for each in (trained, tuned)
+    )
+    np.testing.assert_array_equal(after.label_maps[0], before.label_maps[0])
+    assert "starting weights" in evaluate(tuned, tmp_path / "scores")["methods"]
+
+
+def test_steps_are_rounded_up_to_whole_epochs(manifest, tmp_path):
+    settings = tiny("segment_afpe", manifest=str(manifest), steps=19)
+    with pytest.raises(InputError, match="steps or epochs"):
+        train("segment_afpe", tmp_path, **settings)
+    del settings["epochs"], settings["val_interval"]
+    run_bundle("training", config_file=configs("segment_afpe", "train"), output_dir=str(tmp_path), **settings)
+    history = Bundle(tmp_path).history()  # Four cases make two batches.
+    assert [row["epoch"] for row in history if "val_dice_3" in row] == [2, 4, 6, 8, 10]
 
 
 def test_a_resumed_run_ends_with_the_same_weights(manifest, tmp_path):
@@ -409,20 +470,23 @@ def test_export(trained, tmp_path, suffix):
 
 def test_plan_picks_the_bundle_and_its_recipe_trains(manifest, tmp_path, capsys):
     run("plan", "--manifest", manifest, "--output", tmp_path / "plan.json")
-    assert "segment_afpe" in capsys.readouterr().out
+    assert re.search(
+        r"(?s)segment_afpe.*about \d+ \w+ here, or \d+ \w+ with --steps", capsys.readouterr().out
+    )
     planned = read_json(tmp_path / "plan.json")
-    assert (planned["pixel_size"], planned["slices"], planned["image_size"]) == (1, 5, 32)
+    assert (planned["pixel_size"], planned["slices"], planned["image_size"]) == (1, 3, [32, 48])
     bundle = train("segment_afpe", tmp_path / "run", tmp_path / "plan.json", manifest=str(manifest))
     assert bundle.task.values == (3, 20)
 
 
 def test_study_and_compare_go_by_dice(manifest, results, tmp_path):
     settings = flags(tiny("segment_afpe", epochs=1, manifest=manifest, structures=NAMES))
+    (tmp_path / "variants.json").write_text('{"2D": {"network_def#mixing": "none"}}')
     run(
         "study",
         "segment_afpe",
-        "--encodings",
-        "none",
+        "--variants",
+        tmp_path / "variants.json",
         "--seeds",
         0,
         "--output",
@@ -494,7 +558,7 @@ def test_missing_heart_weights_are_explained_by_their_licence(manifest, tmp_path
 @pytest.mark.parametrize("parent", ["heart_mr_afpe", "heart_echo_afpe"])
 def test_fine_tuning_a_heart_to_other_labels_keeps_its_weights_and_licence(parent, manifest, tmp_path):
     settings = {"manifest": str(manifest), "finetune_from": parent, "learning_rate": 1e-9, "epochs": 1}
-    tuned = train_heart("heart_mr_afpe", tmp_path / "run", structures=NAMES, **settings)
+    tuned = train_heart("segment_afpe", tmp_path / "run", structures=NAMES, **settings)
     ours, theirs = torch.load(tuned.weights), torch.load(Bundle.find(parent).weights)
     torch.testing.assert_close(ours["down.1.0.weight"], theirs["down.1.0.weight"])
     assert len(ours["output.weight"]) == 3

@@ -37,7 +37,7 @@ def test_regressions_are_clipped_to_what_is_possible(tmp_path):
 
 @pytest.mark.parametrize(
     ("decay", "done", "factor"),
-    [(0.97, 5, 0.5), (0.97, 12.5, 0.97**2), ("cosine", 20, 0.5), ("cosine", 30, 0)],
+    [(0.97, 5, 0.5), (0.97, 12.5, 0.97**2), ("cosine", 20, 0.5), ("cosine", 30, 0), ("linear", 19.5, 0.5)],
 )
 def test_the_schedule_warms_up_and_decays(decay, done, factor):
     assert schedule(done, 30, 10, decay) == pytest.approx(factor)

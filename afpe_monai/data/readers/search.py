@@ -17,7 +17,8 @@ from afpe_monai.errors import InputError, unknown_name
 logger = logging.getLogger(__name__)
 
 SOFTWARE = "afpe-monai"
-COMPANIONS = (".beats.csv", ".volume.png", ".contours.mp4")  # What may be written beside a label map.
+# What may be written beside a label map.
+COMPANIONS = (".beats.csv", ".volume.png", ".contours.mp4", ".probabilities.npz")
 
 _DETACHED_HEADERS = (".hdr", ".hdr.gz", ".mhd", ".nhdr")
 _UNSUPPORTED = re.compile(
@@ -150,7 +151,9 @@ def _kind_of_file(file: Path, by_name: formats.Kind, wanted: set[str]) -> str:
     if is_own_label_map(file):
         return "mask" if by_name == "volume" else _OUTPUT
     stem = file.name.rsplit(".", 2)[0]
-    if name.endswith(COMPANIONS) and is_own_label_map(file.with_name(f"{stem}.nii.gz")):
+    if name.endswith(COMPANIONS) and any(
+        is_own_label_map(file.with_name(stem + suffix)) for suffix in (".nii.gz", ".png")
+    ):
         return _OUTPUT
     if name.endswith((".nii", ".nii.gz")):
         with suppress(InputError), reading(file):

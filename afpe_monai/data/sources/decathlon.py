@@ -8,9 +8,8 @@ from typing import Any
 
 from afpe_monai.data.readers.formats import list_folder, portable, split_suffix
 from afpe_monai.data.sources.labels import NO_FINDING, is_mark
-from afpe_monai.data.sources.problems import Problems, caveat
 from afpe_monai.data.sources.splits import SPLIT_NAMES
-from afpe_monai.errors import InputError
+from afpe_monai.errors import InputError, Problems, caveat
 from afpe_monai.files import read_json
 from afpe_monai.tables import Row, Table, is_missing, name_key, parse_number
 

@@ -8,8 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
-from afpe_monai.data.sources.problems import caveat
-from afpe_monai.errors import InputError, unknown_name
+from afpe_monai.errors import InputError, caveat, unknown_name
 from afpe_monai.tables import Row, Table, class_key, is_missing, parse_number
 
 logger = logging.getLogger(__name__)

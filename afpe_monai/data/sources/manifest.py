@@ -17,9 +17,8 @@ from afpe_monai.data.readers.formats import is_scan_name, portable
 from afpe_monai.data.scan import Scan
 from afpe_monai.data.sources.columns import Files, Manifest, find_roles, open_manifest
 from afpe_monai.data.sources.labels import TargetReader
-from afpe_monai.data.sources.problems import Problems
 from afpe_monai.data.sources.splits import Listed, read_split_name
-from afpe_monai.errors import InputError
+from afpe_monai.errors import InputError, Problems
 from afpe_monai.tables import Row, Table, is_missing
 
 logger = logging.getLogger(__name__)

@@ -14,8 +14,7 @@ import pydicom
 from afpe_monai.data.cases import Case
 from afpe_monai.data.readers.formats import looks_like_dicom, walk
 from afpe_monai.data.readers.guards import reading
-from afpe_monai.data.sources.problems import caveat
-from afpe_monai.errors import InputError
+from afpe_monai.errors import InputError, caveat
 from afpe_monai.tables import is_missing, name_key
 from afpe_monai.tasks import Task
 
@@ -112,7 +111,7 @@ def _infer(cases: Sequence[Case], task: Task) -> tuple[Keys, str]:
         if _are_small_groups(folders := _by_folders(distinct, task)):
             signs["folder"] = folders
         elif _repeat(folders) and not signs:
-            raise _doubt(f"The scans lie in {_count(folders)} folders, such as {folders[0]}")
+            raise _doubt(f"The scans lie in {_count(folders)} folders, such as {next(filter(None, folders))}")
         starts: Keys = [match and match[0] for match in (_FIRST_NUMBER.match(c.scan.name) for c in distinct)]
         if not signs and all(starts) and _are_small_groups(starts):
             signs["the start of the file name"] = starts

@@ -11,9 +11,8 @@ from monai.apps import download_url
 
 from afpe_monai.data.cases import SPLITS, Case, Cohort
 from afpe_monai.data.sources.labels import read_flag
-from afpe_monai.data.sources.problems import Problems, caveat
 from afpe_monai.data.sources.splits import Listed, make_cohort, read_split_name
-from afpe_monai.errors import InputError, list_problems, unknown_name
+from afpe_monai.errors import InputError, Problems, caveat, list_problems, unknown_name
 from afpe_monai.tables import Row, Table, name_key, read_table, read_text
 from afpe_monai.tasks import Multiclass, Multilabel, Regression, Task
 

@@ -18,8 +18,7 @@ from afpe_monai.data.cases import SPLITS, Case, Cohort
 from afpe_monai.data.identity import case_digest, location_digest, scan_digest
 from afpe_monai.data.scan import Scan
 from afpe_monai.data.sources.patients import BY_CASE, assign_patients, patient_key
-from afpe_monai.data.sources.problems import Problems, caveat
-from afpe_monai.errors import InputError, list_problems, unknown_name
+from afpe_monai.errors import InputError, Problems, caveat, list_problems, unknown_name
 from afpe_monai.tables import Row, Table, is_missing, name_key, parse_number, read_table, write_table
 from afpe_monai.tasks import Task
 
@@ -267,8 +266,8 @@ def _match_contents(
             f"The files of {changed} cases have changed since training. They keep their split.",
             "If they are new patients, score them with --split all.",
         )
-    if new := [case.id for case in listed if case.id not in matched]:
-        alike = sum(name in names for name in new)
+    new = [case.id for case in listed if case.id not in matched]
+    if (alike := sum(name in names for name in new)) or (new and matched):  # All new is an external test.
         remark = f" {alike} of them have the name of a case there, but lie elsewhere with other contents."
         logger.warning(
             "%d of %d cases are not in %s, and count as test.%s",

@@ -17,8 +17,7 @@ from afpe_monai.data.sources.labels import (
     is_uncertain,
     known_cells,
 )
-from afpe_monai.data.sources.problems import caveat, refuse_unused
-from afpe_monai.errors import InputError
+from afpe_monai.errors import InputError, caveat, refuse_unused
 from afpe_monai.tables import Row, Table, class_key, is_missing, name_key, parse_number
 from afpe_monai.tasks import Multiclass, Multilabel, Task, find_task
 

@@ -23,5 +23,6 @@ from .shapes import RandMirrorPointsd as RandMirrorPointsd
 from .shapes import SelectShaped as SelectShaped
 from .shapes import VoxelPointsd as VoxelPointsd
 from .stacks import CropToMotiond as CropToMotiond
+from .stacks import NormalizeStackd as NormalizeStackd
 from .stacks import SplitPhasesd as SplitPhasesd
 from .stacks import ToStackd as ToStackd

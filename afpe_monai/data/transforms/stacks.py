@@ -13,6 +13,7 @@ from scipy import ndimage
 from torch import Tensor
 from torch.nn import functional
 
+from afpe_monai.data.crops import Normalization, normalize
 from afpe_monai.data.geometry import Source, stack_order
 from afpe_monai.data.masks import LabelMap, bounding_box
 from afpe_monai.data.readers.guards import MAX_VOXELS, format_shape
@@ -81,6 +82,16 @@ class ToStackd(Transform):
                 f"{self.pixel_size:g} mm. Check the spacing in its header."
             )
         return plane.astype(int).tolist()
+
+
+@dataclass
+class NormalizeStackd(ImageTransform):
+    """Normalise a scan as `CropSampler` does its crops."""
+
+    normalization: Normalization
+
+    def apply(self, image: MetaTensor, sample: Sample) -> MetaTensor:
+        return with_pixels(image, normalize(image.as_tensor(), self.normalization))
 
 
 @dataclass
