@@ -19,6 +19,7 @@ from afpe_monai.analysis.predictions import Predictions
 from afpe_monai.analysis.report import SYNTHETIC_WARNING, Section, TableSection, TextSection, write_report
 from afpe_monai.files import stamp, write_json
 from afpe_monai.tables import write_table
+from afpe_monai.tasks.segmentation import LESION_COUNTS
 from afpe_monai.version import __version__
 
 SMALL_SUBGROUP = 30
@@ -41,6 +42,7 @@ def write_evaluation(
     subgroups: Mapping[str, Mapping[str, Sequence[int]]] | None = None,
     methods: str = "",
     snapshots: Mapping[str, Snapshot] | None = None,
+    worst_slices: Mapping[tuple[str, int], Snapshot] | None = None,
 ) -> str:
     """Write predictions.csv, metrics.json and the report into `folder`, and return a summary to print.
 
@@ -56,6 +58,7 @@ def write_evaluation(
         subgroups: For some columns of the manifest, the rows of each subgroup.
         methods: How the model was trained, in sentences.
         snapshots: For a segmentation, a slice of each case by its id. The report shows three.
+        worst_slices: Further ones, by id and structure.
     """
     predictions.write(folder / "predictions.csv")
     cases, metric = predictions.answered(), predictions.task.choose_metric(metric)
@@ -105,6 +108,8 @@ def write_evaluation(
             *(table.to_section() for table in [output_table(cases, estimates), *tables] if table.rows),
             *(plots.evaluation_plots(cases) if cases.has_scores else ()),
             *contour_sections(predictions, snapshots or {}),
+            *plots.worst_slice_sections(predictions, worst_slices or {}),
+            *_case_tables(predictions),
             *sections,
             *plots.learning_curves(history),
             TextSection("Methods", methods, "From what the run recorded. Add how the data were collected."),
@@ -131,6 +136,26 @@ def estimate_table(name: str, title: str, key: str, estimates: Mapping[str, Esti
 def describe_cases(cases: Predictions, seed: int, resamples: int) -> dict[str, Any]:
     sizes = {"cases": len(cases.ids), "groups": count_patients(cases) if cases.groups else None}
     return {"task": cases.task.kind, **sizes, "seed": int(seed), "resamples": resamples}
+
+
+def _case_tables(predictions: Predictions) -> Iterator[TableSection]:
+    """For a segmentation, its lesions and each case's Dice."""
+    measures, names = predictions.measures, predictions.task.outputs
+    if measures.keys() >= set(LESION_COUNTS):
+        totals = np.nansum([measures[name] for name in LESION_COUNTS], axis=1).astype(int).T.tolist()
+        is_labelled = np.isfinite(measures["found"]).any(axis=0)
+        rows = [[names[index], *totals[index]] for index in np.flatnonzero(is_labelled)]
+        note = "Connected components. A true one is found if any of its voxels is; a false one touches none."
+        yield TableSection("lesions", "Lesions", ["structure", *LESION_COUNTS], rows, note)
+    if "dice" in measures:
+        dice = np.ma.masked_invalid(measures["dice"])
+        means = dice.mean(axis=1).filled(np.nan)
+        rows = [
+            [row + 1, means[row].item(), *measures["dice"][row].tolist()] for row in means.argsort().tolist()
+        ]
+        yield TableSection(
+            "cases", "Cases", ["case", "mean", *names], rows, "Dice. Click a heading to sort by it."
+        )
 
 
 def _summary(cases: Predictions, estimates: Mapping[str, Estimate]) -> Iterator[str]:

@@ -14,7 +14,7 @@ from afpe_monai.analysis.predictions import Predictions
 from afpe_monai.data.geometry import Source
 from afpe_monai.data.masks import Box, bounding_box, union
 from afpe_monai.tasks import Segmentation
-from afpe_monai.tasks.segmentation import CASE_METRICS, UNLABELLED
+from afpe_monai.tasks.segmentation import CASE_METRICS, LESION_COUNTS, UNLABELLED
 
 ROUNDING = 1e-6  # Relative. A header holds its spacing in float32.
 
@@ -48,6 +48,28 @@ def compare_labels(
         for name, values in scores.items():
             values[index - 1] = found.get(name, np.nan)
     return scores
+
+
+def count_lesions(predicted: np.ndarray, true: np.ndarray, structures: int) -> dict[str, np.ndarray]:
+    """Each structure's connected components: true ones that are touched or not, and predicted ones apart."""
+    counts = np.zeros((len(LESION_COUNTS), structures))
+    for index, box in _joint_boxes(predicted, true, structures):
+        masks = (predicted[box] == index) & (true[box] != UNLABELLED), true[box] == index
+        (ours, claimed), (theirs, present) = (ndimage.label(each, np.ones([3] * true.ndim)) for each in masks)
+        right, found = (len(np.unique(each[masks[0] & masks[1]])) for each in (ours, theirs))
+        counts[:, index - 1] = found, present - found, claimed - right
+    return dict(zip(LESION_COUNTS, counts, strict=True))
+
+
+def worst_slices(predicted: np.ndarray, true: np.ndarray, structures: int) -> np.ndarray:
+    """For each structure, the slice in which most of its pixels are missed or false."""
+    wrong = np.zeros((true.shape[-1], UNLABELLED + 1), int)
+    for counts, ours, theirs in zip(
+        wrong, np.moveaxis(predicted, -1, 0), np.moveaxis(true, -1, 0), strict=True
+    ):
+        differs = (ours != theirs) & (theirs != UNLABELLED)
+        counts[:] = np.bincount(np.append(ours[differs], theirs[differs]), minlength=len(counts))
+    return wrong.argmax(axis=0)[1 : structures + 1]
 
 
 def _compare_borders(

@@ -17,6 +17,7 @@ from torch.nn import functional
 from afpe_monai.analysis.clinical import BINS, NORMAL_95, calibration_stages, claims
 from afpe_monai.analysis.predictions import Predictions
 from afpe_monai.analysis.report import BLUE, GREY, ORANGE, PAGE_WIDTH, PlotSection, Section, new_panels, plain
+from afpe_monai.data.geometry import Source
 from afpe_monai.encodings import PositionEncoding, build_encoding
 from afpe_monai.errors import InputError
 from afpe_monai.tasks import Multiclass
@@ -26,6 +27,8 @@ MOST_PANELS = 15  # The time to lay out one figure grows with the square of its 
 POINTS: dict[str, Any] = {"s": 12, "color": BLUE, "alpha": 0.45, "linewidths": 0, "rasterized": True}
 GUIDE: dict[str, Any] = {"color": GREY, "linestyle": "--", "linewidth": 1}
 MOST_IN_LEGEND = 12
+MOST_WORST_SLICES = 24
+OVERLAY_SLICES = 6
 WIDEST = 256
 
 
@@ -242,19 +245,18 @@ class Snapshot(NamedTuple):
     extent: tuple[float, float]
 
     @classmethod
-    def of(
-        cls, image: np.ndarray, predicted: np.ndarray, true: np.ndarray, spacing: Sequence[float]
-    ) -> "Snapshot":
-        """The slice of these stacks in which the two label maps cover most."""
-        index = int(((predicted > 0) | ((true > 0) & (true != UNLABELLED))).sum(axis=(0, 1)).argmax())
-        planes = [stack[..., index] for stack in (image, predicted, true)]
+    def of(cls, stacks: Sequence[np.ndarray], source: Source, index: int | None = None) -> "Snapshot":
+        """From the stacks of those three arrays. By default the slice in which the label maps cover most."""
+        _, predicted, true = stacks
+        if index is None:
+            index = int(((predicted > 0) | ((true > 0) & (true != UNLABELLED))).sum(axis=(0, 1)).argmax())
+        turn = slice(None, None, -1 if source.is_volume else 1)  # A volume's first axis runs across.
+        planes = [stack[..., index].transpose(*[0, 1][turn]) for stack in stacks]
         small = [
             plane[:: len(plane) // WIDEST + 1, :: plane.shape[1] // WIDEST + 1].copy() for plane in planes
         ]
-        return cls(small[0], small[1], small[2], (true.shape[0] * spacing[0], true.shape[1] * spacing[1]))
-
-    def transposed(self) -> "Snapshot":
-        return Snapshot(self.image.T, self.predicted.T, self.true.T, self.extent[::-1])
+        height, width = np.multiply(true.shape[:2], source.spacing[:2])[turn]
+        return cls(small[0], small[1], small[2], (height, width))
 
 
 def colour_of(index: int) -> tuple[float, float, float]:
@@ -278,6 +280,33 @@ def contour_sections(predictions: Predictions, snapshots: Mapping[str, Snapshot]
     ]
     note = "Solid lines are predicted, and dotted ones true. Each is the slice in which they cover most."
     return [PlotSection("Contours", contour_panels(titled, predictions.task.outputs), note)]
+
+
+def worst_slice_sections(
+    predictions: Predictions, slices: Mapping[tuple[str, int], Snapshot]
+) -> list[Section]:
+    """For each structure its worst case, from `slices` by id and structure."""
+    rows = {name: row for row, name in enumerate(predictions.ids)}
+    worst: dict[int, tuple[str, Snapshot]] = {}
+    scored = [(predictions.measures["dice"][rows[name], index], rows[name], index) for name, index in slices]
+    for dice, row, index in sorted(each for each in scored if np.isfinite(each[0])):
+        title = f"{predictions.task.outputs[index][:16]}, Dice {dice:.3f}: case {row + 1}"
+        worst.setdefault(index, (title, slices[predictions.ids[row], index]))
+    if not worst:
+        return []
+    figure = contour_panels([*worst.values()][:MOST_WORST_SLICES], predictions.task.outputs)
+    note = f"For up to {MOST_WORST_SLICES} structures, the slice with most errors in the case of lowest Dice."
+    return [PlotSection("Worst slices", figure, note)]
+
+
+def overlay_sheet(image: np.ndarray, labels: np.ndarray, source: Source, names: Sequence[str]) -> Figure:
+    """The predicted contours on slices that are spread over all that have any."""
+    found = np.flatnonzero(labels.any(axis=(0, 1))) if labels.any() else np.array([labels.shape[-1] // 2])
+    shown = np.unique(found[np.linspace(0, len(found) - 1, OVERLAY_SLICES).round().astype(int)]).tolist()
+    stacks = image, labels, np.broadcast_to(np.uint8(0), labels.shape)
+    return contour_panels(
+        [(f"{index + 1} of {labels.shape[-1]}", Snapshot.of(stacks, source, index)) for index in shown], names
+    )
 
 
 def contour_panels(titled: Sequence[tuple[str, Snapshot]], names: Sequence[str]) -> Figure:

@@ -13,14 +13,16 @@ from afpe_monai.errors import InputError
 from afpe_monai.tables import Row, Table, is_missing, name_key, read_table, write_table
 from afpe_monai.tasks import Task, build_task
 from afpe_monai.tasks.base import Scorer
-from afpe_monai.tasks.segmentation import CASE_METRICS, UNITS, Segmentation
+from afpe_monai.tasks.segmentation import CASE_METRICS, LESION_COUNTS, UNITS, Segmentation
 
 logger = logging.getLogger(__name__)
 
 MASK_COLUMNS = ("image", "mask_label", "label_name")
 OWN_COLUMNS = ("group", "unfamiliar", "synthetic", "not_learned", "fold", "segmentation", "note")
 EXTRAS = ("uncalibrated", "positive", "low", "high")
-OWN_PREFIXES = tuple(f"{name}_" for name in ("pred", "true", "disagreement", *CASE_METRICS, *EXTRAS))
+OWN_PREFIXES = tuple(
+    f"{name}_" for name in ("pred", "true", "disagreement", *CASE_METRICS, *LESION_COUNTS, *EXTRAS)
+)
 
 ROUNDING = 0.05  # How far from 1 the class probabilities of a case may sum, once rounded for a file.
 # The ids of rows that people add in a spreadsheet, and that would pass for cases.
@@ -43,7 +45,7 @@ class Predictions:
         unlearned: The outputs that training could not learn, which get no score.
         facts: Further columns of the file, such as each case's label in its mask.
         unfamiliar: Why each case is unlike those of training, or "". `None` where the bundle cannot tell.
-        measures: For a segmentation, each of `CASE_METRICS` for each case and structure.
+        measures: For a segmentation, each of `CASE_METRICS` and `LESION_COUNTS` for each case and structure.
         extras: Some of `EXTRAS` for each case and output: the probability before the temperature, whether
             it reaches the threshold, and the ends of the prediction interval.
         label_maps: Each case's label map on its scan's own grid, or `None`. Never written to the file.
@@ -261,7 +263,7 @@ def _arrays(table: Table, kinds: Sequence[str], names: Sequence[str]) -> dict[st
 def _segmentation_in(table: Table, columns: Sequence[str]) -> tuple[Task, dict[str, np.ndarray]] | None:
     """The task and each case's scores, if the table has sizes such as pred_liver_ml beside dice_liver."""
     names, units = zip(*(column.rpartition("_")[::2] for column in columns), strict=True)
-    measures = _arrays(table, CASE_METRICS, names)
+    measures = _arrays(table, (*CASE_METRICS, *LESION_COUNTS), names)
     if "dice" not in measures or len(set(units)) > 1 or units[0] not in UNITS:
         return None
     return Segmentation(names, unit=units[0]), measures

@@ -1,6 +1,7 @@
 """Blank figures, and one self-contained HTML page from plots and tables, each also as CSV and Markdown."""
 
 import base64
+import hashlib
 import io
 import math
 import re
@@ -26,6 +27,14 @@ from afpe_monai.version import __version__
 
 BLUE, ORANGE, GREY = "#0072b2", "#d55e00", "#8a94a0"
 PAGE_WIDTH = 10.0  # Inches; the width of a report.
+_MISSING_GLYPH = "Glyph .* missing|Matplotlib currently does not support"
+# The page's only script, which its policy admits by this text's hash.
+SORTING = """for (const head of document.querySelectorAll("th")) head.onclick = () => {
+  const body = head.closest("table").tBodies[0], sign = head.sign = -(head.sign || -1);
+  const text = row => row.cells[head.cellIndex].textContent, lacks = row => isNaN(text(row));
+  const order = (a, b) => lacks(a) ? text(a).localeCompare(text(b)) : text(a) - text(b);
+  body.append(...[...body.rows].sort((a, b) => lacks(a) - lacks(b) || sign * order(a, b)));
+};"""
 Cell = str | int | float | None
 
 
@@ -41,6 +50,12 @@ def new_panels(count: int, *, columns: int, size: tuple[float, float]) -> tuple[
         panel.spines[["left", "bottom"]].set_color(GREY)
         panel.tick_params(labelsize=9, color=GREY)
     return figure, panels
+
+
+def save_png(figure: Figure, path: Path) -> None:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", _MISSING_GLYPH)
+        figure.savefig(path, format="png", dpi=100)
 
 
 def plain(text: str, width: int = 30) -> str:
@@ -88,7 +103,7 @@ class PlotSection:
         svg = io.BytesIO()
         settings: Any = {"svg.fonttype": "none", "svg.hashsalt": "afpe_monai", "svg.image_inline": True}
         with matplotlib.rc_context(settings), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
+            warnings.filterwarnings("ignore", _MISSING_GLYPH)
             self.figure.savefig(svg, format="svg", dpi=160, metadata={"Date": None})
         return "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()
 
@@ -142,6 +157,8 @@ def write_report(
         cautions=cautions,
         banner=SYNTHETIC_WARNING if synthetic else "",
         version=__version__,
+        script=SORTING,
+        script_hash=base64.b64encode(hashlib.sha256(SORTING.encode()).digest()).decode(),
     )
     write_text(folder / "report.html", page)
     return folder / "report.html"

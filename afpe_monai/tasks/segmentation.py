@@ -16,6 +16,7 @@ MAX_STRUCTURES = UNLABELLED - 1
 BACKGROUND = "background"
 UNITS = ("ml", "mm2", "px")
 CASE_METRICS = ("dice", "surfacedice", "hd95")
+LESION_COUNTS = ("found", "missed", "false")
 _CERTAIN = 30.0  # A logit that leaves the others no probability in float32.
 
 

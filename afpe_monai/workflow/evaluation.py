@@ -129,7 +129,8 @@ def evaluate_label_maps(folder: Path, output: Path, settings: Mapping[str, Any])
     subgroups_of(cases, config.settings.subgroups)
     _check_values(files := _match(cases, folder), task)
     load = LoadScand("volume" if task.unit == "ml" else "image", config.settings.spacing, task.unit != "px")
-    preprocess, outcomes = Preprocessor(Compose([load, _to_grey, ToStackd(None, SNAPSHOT_SIZE, task)])), []
+    preprocess = Preprocessor(Compose([load, _to_grey, ToStackd(None, SNAPSHOT_SIZE, task)]))
+    outcomes: list[Outcome] = []
     with recorded_warnings() as warnings:
         for case, file in zip(tqdm(cases, "Scoring", leave=False, disable=None), files, strict=True):
             true, predicted = preprocess(case), preprocess(replace(case, segmentation=file))
@@ -140,7 +141,9 @@ def evaluate_label_maps(folder: Path, output: Path, settings: Mapping[str, Any])
                 np.atleast_3d(true["image"][0].numpy()),
             )
             outcome = Outcome(case.id, case.patient, facts={"segmentation": file.name})
-            outcomes.append(for_report(outcome, task, found, Readout(), config.settings.surface_tolerance))
+            outcomes.append(
+                for_report(outcome, task, found, Readout(), config.settings.surface_tolerance, outcomes)
+            )
     predictions = gather_outcomes(Description({METADATA_KEY: {}}), task, outcomes)
     context = {"label_maps": folder.resolve().name}
     summary = _write(
@@ -202,6 +205,9 @@ def _write(
         derived[name] = {metric: finite_or_none(value) for metric, value in score(own).items()}
     details["subgroups"] = subgroups_of(cases, settings.subgroups)
     details["snapshots"] = {each.id: each.snapshot for each in outcomes if each.snapshot}
+    details["worst_slices"] = {
+        (each.id, index): own for each in outcomes for index, own in each.worst_slices.items()
+    }
     return "\n".join(
         [*summaries, write_evaluation(predictions, output, context | derived, **options, **details)]
     )

@@ -14,7 +14,9 @@ from monai.data import DataLoader
 from tqdm import tqdm
 
 from afpe_monai.analysis.calibration import Calibration, fit_temperature
+from afpe_monai.analysis.plots import overlay_sheet
 from afpe_monai.analysis.predictions import Predictions, score
+from afpe_monai.analysis.report import save_png
 from afpe_monai.bundle.syntax import as_plain_text
 from afpe_monai.data.batches import Batch, collate
 from afpe_monai.data.cases import Case
@@ -46,6 +48,7 @@ class Evaluator(monai.engines.Evaluator):
     Attributes:
         outcomes: Of the last pass.
         problems: If it is a list, what is wrong with an unreadable case goes there, and the pass goes on.
+        draws_overlays: Whether each written label map gets a picture beside it.
         samples: Of the last case that was given as a `Case`, as preprocessing left them.
     """
 
@@ -71,6 +74,7 @@ class Evaluator(monai.engines.Evaluator):
         self.outcomes: list[Outcome] = []
         self.problems: list[str] | None = None
         self.samples: Any = None
+        self.draws_overlays = False
         self._preprocess = Preprocessor(predictor.preprocessing)
         if isinstance(data, DataLoader):
             self.add_event_handler(Events.EPOCH_COMPLETED, self._score_all)
@@ -148,6 +152,10 @@ class Evaluator(monai.engines.Evaluator):
                 with atomic_path(file.with_name(f"{stem_of(file)}.probabilities.npz")) as scratch:
                     np.savez_compressed(scratch, probabilities=outcome.probabilities, names=task.channels)
                 outcome.probabilities = None
+            if self.draws_overlays:
+                sheet = overlay_sheet(found.image, found.labels[0], found.source, task.outputs)
+                with atomic_path(file.with_name(f"{stem_of(file)}.overlay.png")) as scratch:
+                    save_png(sheet, scratch)
             if found.write:
                 found.write(file.with_name(stem_of(file)))
         if self.keeps_label_maps:
@@ -159,7 +167,12 @@ class Evaluator(monai.engines.Evaluator):
     def _score(self, outcome: Outcome, found: Segmented) -> Outcome:
         predictor = self.predictor
         return for_report(
-            outcome, predictor.task, found, predictor.readout, predictor.config.settings.surface_tolerance
+            outcome,
+            predictor.task,
+            found,
+            predictor.readout,
+            predictor.config.settings.surface_tolerance,
+            self.outcomes,
         )
 
     def _score_all(self) -> None:

@@ -106,7 +106,7 @@ def warnings_of(predictions: Predictions) -> list[str]:
 
 
 def _write(evaluator: Evaluator, cases: Sequence[Case], output: Path, embeddings: Path | None = None) -> None:
-    evaluator.problems = []
+    evaluator.problems, evaluator.draws_overlays = [], True
     evaluator.run()
     if (found := evaluator.predictions()).ids:
         print_rows(("id", "prediction"), [(name, found.describe(row)) for row, name in enumerate(found.ids)])

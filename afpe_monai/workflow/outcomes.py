@@ -61,6 +61,7 @@ class Outcome:
     cleaned: "Outcome | None" = None
     summaries: tuple[float, float] = (np.nan, np.nan)
     snapshot: Snapshot | None = None
+    worst_slices: dict[int, Snapshot] = field(default_factory=dict)
 
 
 def decode(

@@ -13,7 +13,14 @@ from monai.inferers import Inferer, sliding_window_inference
 from torch import Tensor
 from torch.nn import functional
 
-from afpe_monai.analysis.label_maps import Readout, compare_labels, keep_largest_components, measure_sizes
+from afpe_monai.analysis.label_maps import (
+    Readout,
+    compare_labels,
+    count_lesions,
+    keep_largest_components,
+    measure_sizes,
+    worst_slices,
+)
 from afpe_monai.analysis.plots import Snapshot
 from afpe_monai.data.batches import collate
 from afpe_monai.data.dataset import CachedCases
@@ -234,15 +241,31 @@ def scored(
 
 
 def for_report(
-    outcome: Outcome, task: Segmentation, found: Segmented, readout: Readout, tolerance: float
+    outcome: Outcome,
+    task: Segmentation,
+    found: Segmented,
+    readout: Readout,
+    tolerance: float,
+    earlier: Sequence[Outcome],
 ) -> Outcome:
-    """`outcome` with all its scores, a slice to show, and what `readout` derives further scores from."""
+    """`outcome` with all its scores, slices to show, and what `readout` derives further scores from.
+
+    It gets a structure's worst slice only if no `earlier` outcome with one has a lower Dice.
+    """
     stack, source, true = found.labels[0], found.source, found.source.read_reference()
     predicted, known = (readout.summarize(task, each, source) for each in (stack, true))
-    snapshot = Snapshot.of(found.image, stack, true, source.spacing)
-    snapshot = snapshot.transposed() if source.is_volume else snapshot
-    return scored(
-        replace(outcome, summaries=(predicted, known), snapshot=snapshot), task, stack, source, tolerance
+    outcome, stacks = scored(outcome, task, stack, source, tolerance), (found.image, stack, true)
+    lowest = {index: each.scores["dice"][index] for each in earlier for index in each.worst_slices}
+    return replace(
+        outcome,
+        scores=outcome.scores | count_lesions(stack, true, len(task.outputs)),
+        summaries=(predicted, known),
+        snapshot=Snapshot.of(stacks, source),
+        worst_slices={
+            index: Snapshot.of(stacks, source, worst)
+            for index, worst in enumerate(worst_slices(stack, true, len(task.outputs)))
+            if outcome.scores["dice"][index] < lowest.get(index, 1)
+        },
     )
 
 

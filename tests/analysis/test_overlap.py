@@ -5,7 +5,12 @@ import pytest
 import surface_distance
 from scipy import ndimage
 
-from afpe_monai.analysis.label_maps import compare_labels, keep_largest_components
+from afpe_monai.analysis.label_maps import (
+    compare_labels,
+    count_lesions,
+    keep_largest_components,
+    worst_slices,
+)
 from afpe_monai.tasks.segmentation import UNLABELLED
 
 
@@ -88,3 +93,16 @@ def test_only_the_named_structures_lose_their_smaller_pieces():
     labels[0, 0, 0], labels[19, 19, 11], labels[19, 0, 0] = 1, 2, 2
     kept = keep_largest_components(labels, [1])
     assert np.argwhere(kept != labels).tolist() == [[0, 0, 0]]
+
+
+def test_lesions_are_found_missed_or_false():
+    true = np.array([[1, 1, 1, 0, 1, 0, 0, 0, 1, 0, 255, 0, 2]], np.uint8)
+    ours = np.array([[1, 0, 1, 0, 0, 0, 1, 0, 2, 0, 1, 0, 2]], np.uint8)
+    counts = {name: values.tolist() for name, values in count_lesions(ours, true, 3).items()}
+    assert counts == {"found": [1, 1, 0], "missed": [2, 0, 0], "false": [1, 1, 0]}
+
+
+def test_a_structures_worst_slice_has_most_of_its_errors():
+    true = np.array([[[1, 1, 255], [1, 1, 255], [2, 0, 255]]], np.uint8)
+    ours = np.array([[[1, 0, 1], [0, 0, 1], [0, 0, 1]]], np.uint8)
+    assert worst_slices(ours, true, 2).tolist() == [1, 0]

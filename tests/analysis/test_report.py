@@ -1,4 +1,6 @@
 import base64
+import hashlib
+import html
 import re
 from xml.etree import ElementTree
 
@@ -49,3 +51,10 @@ def test_users_text_stays_text_and_the_page_needs_no_other_file(tmp_path):
     markdown = (tmp_path / "tables" / "names.md").read_text(encoding="utf-8")
     assert r"| \_a\|b\* |" in markdown
     assert r"\<i\>" in markdown
+
+
+def test_the_page_admits_its_own_script_alone(tmp_path):
+    page = write_report(tmp_path, "Title", []).read_text()
+    [script] = re.findall(r"(?s)<script>(.*?)</script>", page)
+    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    assert re.search(r"script-src ([^;\"]*)", html.unescape(page))[1] == f"'sha256-{digest}'"

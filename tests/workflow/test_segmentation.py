@@ -103,7 +103,13 @@ def test_scores_are_those_of_the_written_label_maps(results, manifest):
 
 def test_the_report_shows_contours_and_names_no_file(results, manifest):
     page = re.sub(r"base64,[^\"')]+", "", (results / "report.html").read_text())
-    assert "Contours" in page
+    assert all(f"<h2>{title}</h2>" in page for title in ("Contours", "Worst slices", "Lesions", "Cases"))
+    predicted, cases = (read_table(results / name).rows for name in ("predictions.csv", "tables/cases.csv"))
+    means = [np.mean([float(row[f"dice_{name}"]) for name in NAMES]) for row in predicted]
+    assert [int(row["case"]) - 1 for row in cases] == np.argsort(means).tolist()
+    for row, value in zip(read_table(results / "tables/lesions.csv").rows, NAMES.values(), strict=True):
+        components = sum(ndimage.label(ball(seed)[1] == value, np.ones((3, 3, 3)))[1] for seed in (6, 7, 8))
+        assert int(row["found"]) + int(row["missed"]) == components
     assert not re.search(rf"scan\d|labels\d|\.nii|{re.escape(str(manifest.parent))}", page)
     assert read_table(results / "report_key.csv").rows[0]["id"] == "scan6.nii.gz"
 
@@ -398,6 +404,14 @@ def test_probabilities_lie_on_the_label_maps_grid(trained, manifest, tmp_path):
         np.mean(np.array([0, 3, 20])[result.probabilities[0].argmax(axis=0)] == result.label_maps[0]) > 0.999
     )
     assert "Give --segmentations" in refusal("predict", trained.root, scan, "--probabilities")
+
+
+def test_predict_draws_an_overlay_that_is_not_taken_for_a_scan(trained, manifest, tmp_path):
+    shutil.copy(manifest.parent / "scan8.nii.gz", tmp_path)
+    segment(trained, tmp_path / "labels", tmp_path, "--probabilities")
+    pixels = np.asarray(Image.open(tmp_path / "labels/scan8.overlay.png").convert("RGB"))
+    assert all(np.all(pixels == colour, axis=-1).any() for colour in ([55, 126, 184], [77, 175, 74]))  # Set1
+    assert len(segment(trained, tmp_path / "labels", tmp_path)) == 1
 
 
 def test_a_scan_unlike_those_of_training_is_flagged(trained, manifest):

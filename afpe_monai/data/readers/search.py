@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 
 SOFTWARE = "afpe-monai"
 # What may be written beside a label map.
-COMPANIONS = (".beats.csv", ".volume.png", ".contours.mp4", ".probabilities.npz")
+COMPANIONS = (".beats.csv", ".volume.png", ".contours.mp4", ".probabilities.npz", ".overlay.png")
 
 _DETACHED_HEADERS = (".hdr", ".hdr.gz", ".mhd", ".nhdr")
 _UNSUPPORTED = re.compile(
