@@ -49,6 +49,8 @@ from afpe_monai.workflow.datasets import FITTED, fit_config
 
 logger = logging.getLogger(__name__)
 
+# One fold's few cases would raise these doubts, which the pooled scores raise or settle themselves.
+SETTLED_BY_POOLING = ("is not shown to beat", "Too few patients", "unfamiliar to the model")
 RECORD = "crossval.json"
 ENSEMBLE = (
     "The folds' models were averaged. Any thresholds or intervals of that ensemble were set out of fold."
@@ -225,7 +227,7 @@ def _fold_warnings(folders: Mapping[str, Path], cohort: Cohort) -> list[str]:
     for name, folder in folders.items():
         texts = read_json(folder / "test" / "metrics.json").get("warnings", ())
         for text in dict.fromkeys(each.removeprefix("In training: ") for each in texts):
-            if text not in cohort.caveats:
+            if text not in cohort.caveats and not any(phrase in text for phrase in SETTLED_BY_POOLING):
                 warned[text].append(name)
     return [f"In fold {', '.join(names)}: {text}" for text, names in warned.items()]
 
