@@ -206,7 +206,7 @@ def test_synthetic_weights_and_warnings_are_in_the_report(deploy, source, tmp_pa
     write_ct(source, "A", ImagePositionPatient=lambda index: [0, 0, 2 * max(index, 2 * index - 5)])
     report = deploy(bundle)["A"]
     assert report.SeriesDescription.startswith("SYNTHETIC")
-    assert "trained on phantoms" in text(report)
+    assert "rests on generated phantoms" in text(report)
     assert "so it is resampled" in text(report)
     assert str(tmp_path) not in text(report)
 

@@ -39,8 +39,13 @@ def test_predict_gives_the_logits_what_enters_the_head_and_each_members_logits(n
         torch.testing.assert_close(torch.jit.script(network)(image, **geometry), output.logits)
     if head := network.get_classifier():
         head.register_forward_pre_hook(lambda _, inputs: entered.append(inputs[0]))
+    pooled = []
+    for level in (network.members[0] if count > 1 else network).down if name == "unet" else ():
+        level.register_forward_hook(
+            lambda *call: pooled.append(call[-1].unflatten(0, (2, 3)).mean((1, 3, 4)))
+        )
     torch.testing.assert_close(output.logits, network(image, **geometry))
-    torch.testing.assert_close(output.features, torch.cat(entered) if head else None)
+    torch.testing.assert_close(output.features, torch.cat(entered) if head else torch.cat(pooled, dim=1))
     if count > 1:
         first, second = (adapt(member)(image, **geometry) for member in network.members)
         torch.testing.assert_close(output.members, torch.stack([first, second / 2], dim=-1))
