@@ -48,7 +48,7 @@ class Evaluator(monai.engines.Evaluator):
     Attributes:
         outcomes: Of the last pass.
         problems: If it is a list, what is wrong with an unreadable case goes there, and the pass goes on.
-        draws_overlays: Whether each written label map gets a picture beside it.
+        draws_overlays: Whether each written label map gets a picture, unless its readout draws its own.
         samples: Of the last case that was given as a `Case`, as preprocessing left them.
     """
 
@@ -152,7 +152,7 @@ class Evaluator(monai.engines.Evaluator):
                 with atomic_path(file.with_name(f"{stem_of(file)}.probabilities.npz")) as scratch:
                     np.savez_compressed(scratch, probabilities=outcome.probabilities, names=task.channels)
                 outcome.probabilities = None
-            if self.draws_overlays:
+            if self.draws_overlays and not found.write:
                 sheet = overlay_sheet(found.image, found.labels[0], found.source, task.outputs)
                 with atomic_path(file.with_name(f"{stem_of(file)}.overlay.png")) as scratch:
                     save_png(sheet, scratch)

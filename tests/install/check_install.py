@@ -29,6 +29,8 @@ from tests.zoo.commands import run
 ROOT = Path(__file__).resolve().parents[2]
 HEARTS = ("heart_mr_afpe", "heart_echo_afpe")
 TRAINED = ("organ3d_afpe", "feret_mlp")
+# Without symmetry: among a box's equal diagonals, rounding picks the one that its points are turned to.
+WEDGE = np.pad(np.tensordot([1 / 31, 1 / 19, 1 / 11], np.indices((30, 20, 9)), 1) < 1, 2).astype(np.uint8)
 
 
 class Environment:
@@ -113,7 +115,7 @@ def test_the_release_holds_the_bundles_their_weights_and_the_template(release, w
     [
         ("chestx_afpe", "chest.dcm", write_dicom, picture()),
         ("echonet_afpe", "echo.mp4", write_video, movie(frames=20)),
-        ("feret_mlp", "mask.nii.gz", write_nifti, np.pad(np.ones((30, 20, 9), np.uint8), 2)),
+        ("feret_mlp", "mask.nii.gz", write_nifti, WEDGE),
     ],
     ids=["radiograph", "video", "mask"],
 )

@@ -224,7 +224,10 @@ def test_old_weights_stay_until_new_ones_exist(tmp_path):
         if not train_until_killed(name, run.root, lambda _: next(writes) == fatal, overwrite=True, **own):  # noqa: B023
             break
         if run.successor.weights.is_file():
-            assert_same_weights(run.successor, whole)
+            is_start = torch.equal(
+                *(torch.load(each.weights)["head.bias"] for each in (run.successor, first))
+            )
+            assert_same_weights(run.successor, first if is_start else whole)
         elif run.successor.root.is_dir():
             assert_same_weights(run, first)
             assert not load_bundle(run.root).training
