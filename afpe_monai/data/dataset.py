@@ -60,7 +60,10 @@ class Preprocessor:
         sample.update(image=case.scan, path=case.scan if isinstance(case.scan, Path) else None)
         sample.update(mask_label=case.label, group=case.patient, opened=self._opened, warnings=[])
         try:
-            return self.transform(sample)
+            result = self.transform(sample)
+            if case.label is None:  # It is the scan's only case, and a CT's voxels take a gigabyte.
+                self._opened.clear()
+            return result
         except (MemoryError, RuntimeError) as error:
             if (cause := find_input_error(error)) is not None:  # `Compose` wraps it.
                 raise type(cause)(str(cause)) from error
