@@ -8,6 +8,7 @@ import subprocess
 import sys
 import warnings
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
 from types import TracebackType
@@ -107,9 +108,9 @@ def format_table(columns: Sequence[str], rows: Iterable[Sequence[str]], right: S
 
 def print_rows(columns: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
     """Print the start of a table that is also written to a file."""
-    print(format_table(columns, rows[:PRINTED_ROWS]))
-    if len(rows) > PRINTED_ROWS:
-        print(f"and {len(rows) - PRINTED_ROWS} more")
+    more = f"\nand {len(rows) - PRINTED_ROWS} more" * (len(rows) > PRINTED_ROWS)
+    with suppress(BrokenPipeError):  # As after `| head`. The file must still be written.
+        print(format_table(columns, rows[:PRINTED_ROWS]) + more)
 
 
 def shorten_errors() -> None:

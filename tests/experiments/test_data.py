@@ -1,6 +1,7 @@
 """Experiments refuse data that has changed, and their reports carry its caveats but none of its names."""
 
 import html
+import re
 import shutil
 from pathlib import Path
 
@@ -147,8 +148,10 @@ def test_reports_have_the_caveats_but_no_names_and_claim_no_patients(done):
     assert "No patient was known" in record["methods"]
     assert "by patient" not in record["methods"]
     assert any(text.startswith("In fold") and "NaN in 1 of 384 voxels" in text for text in record["warnings"])
+    flagged = pd.read_csv(done / "crossval/predictions.csv")["unfamiliar"].sum()
     for fold, name in enumerate("xy"):
-        for text in read_json(done / f"crossval/folds/{fold}/test/metrics.json")["warnings"]:
+        for own in read_json(done / f"crossval/folds/{fold}/test/metrics.json")["warnings"]:
+            text = re.sub(r"^\d+ (of the cases are unfamiliar)", rf"{flagged} \1", own)
             assert text in record["warnings"] or any(
                 name in each.partition(":")[0] and each.endswith(text.removeprefix("In training: "))
                 for each in record["warnings"]
