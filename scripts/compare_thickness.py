@@ -141,11 +141,11 @@ def main(manifest: Path, output: Path, seconds: float, factors: list[str]) -> No
             sys.exit(f"{job.log}: {failure}")
     rows = {}
     for run, row in record["runs"].items():
-        rows[run] = row | {"dataset": "as trained"}
+        rows[run] = row | {"dataset": "1× the thickness"}
         for factor in factors:
             scores = read_json(output / "runs" / run / factor / "metrics.json")["metrics"]
             kept = {"metrics": {metric: scores[metric] for metric in row["metrics"]}, "same_as": run}
-            rows[f"{run}_{factor}"] = row | {"dataset": f"{factor} times as thick"} | kept
+            rows[f"{run}_{factor}"] = row | {"dataset": f"{factor}× the thickness"} | kept
     write_json(output / "thickness.json", record | {"runs": rows})
 
 
