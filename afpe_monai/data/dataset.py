@@ -35,7 +35,7 @@ MEMORY_BUDGET = 2 * 2**30
 _CASE_FIELDS = ("id", "mask", "channels", "spacing", "acquisition", "segmentation", "label_map")
 
 Sample = dict[str, Any]
-CACHE_FORMAT = 4  # Raise it whenever a reader or a transform changes its result.
+CACHE_FORMAT = 5  # Raise it whenever a reader or a transform changes its result.
 KEPT = ("label", "label_indices", "source")  # What `reading` may leave beside the image.
 AFFINES = ("affine", "original_affine")
 

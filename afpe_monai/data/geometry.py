@@ -19,6 +19,7 @@ LATTICE = (np.arange(24) + 0.5) / 24
 MOST_TILT = np.radians(35)
 # Slices that are this much thicker than the pixels are wide are what the scanner acquired.
 THICK = 1.2
+_STATED = ("trigger_times", "differs_in", "body_size")
 
 
 class Grid(NamedTuple):
@@ -131,6 +132,7 @@ class Source(NamedTuple):
         affine: That of the file's array.
         timestamps: A video's, in seconds.
         reference: The stack of true labels, compressed.
+        trigger_times, differs_in, body_size, has_spacing: As in the image's `meta`.
     """
 
     path: str
@@ -141,6 +143,10 @@ class Source(NamedTuple):
     affine: list[list[float]]
     timestamps: list[float] | None = None
     reference: Tensor | None = None
+    trigger_times: tuple[float, ...] = ()
+    differs_in: str = ""
+    body_size: tuple[float, float] = (np.nan, np.nan)
+    has_spacing: bool = False
 
     @classmethod
     def of(cls, image: MetaTensor, order: list[int], in_mm: bool) -> "Source":
@@ -155,6 +161,8 @@ class Source(NamedTuple):
             list(map(int, image.meta["spatial_shape"])),
             np.asarray(image.meta["original_affine"]).tolist(),
             None if timestamps is None else timestamps.tolist(),
+            has_spacing=bool(image.meta.get("has_spacing")),
+            **{key: image.meta[key] for key in _STATED if key in image.meta},
         )
 
     @property

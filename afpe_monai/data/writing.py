@@ -14,7 +14,9 @@ from nibabel.affines import from_matvec, voxel_sizes
 from PIL import Image, PngImagePlugin
 
 from afpe_monai.data.geometry import Source
+from afpe_monai.data.readers.dicom.stack import read_series
 from afpe_monai.data.readers.formats import detect_format
+from afpe_monai.data.readers.guards import reading, reading_again
 from afpe_monai.data.readers.nifti import read_header
 from afpe_monai.data.readers.search import COMPANIONS, SOFTWARE, is_own_label_map
 from afpe_monai.errors import InputError
@@ -123,6 +125,17 @@ def write_label_map(
     return path
 
 
+def write_dicom_as_nifti(source: Source, stem: Path) -> None:
+    """Write a DICOM series as `STEM.scan.nii.gz`, on the grid of its label map. Other formats need none."""
+    scan = Path(source.path)
+    if source.path and (scan.is_dir() or (scan.is_file() and detect_format(scan) == "dicom")):
+        with reading_again(), reading(scan):
+            voxels = np.moveaxis(read_series(scan, holds_labels=False).channels, 0, -1)
+        content = _as_nifti(voxels if voxels.shape[-1] > 1 else voxels[..., 0], source, "DICOM series")
+        with atomic_path(Path(f"{stem}.scan.nii.gz")) as scratch:
+            scratch.write_bytes(content)
+
+
 def stem_of(path: Path) -> str:
     """Dots within a folder's name, or one without a known suffix, are part of it, as in a DICOM UID."""
     name = path.name.removesuffix(".gz")
@@ -155,7 +168,7 @@ def _as_png(stored: np.ndarray) -> bytes:
     return stream.getvalue()
 
 
-def _as_nifti(stored: np.ndarray, source: Source) -> bytes:
+def _as_nifti(stored: np.ndarray, source: Source, description: str = f"{SOFTWARE} label map") -> bytes:
     volume = nibabel.Nifti1Image(stored, None)
     if _is_nifti(source):
         # Even a header that contradicts itself, since each viewer then treats both files alike.
@@ -169,7 +182,10 @@ def _as_nifti(stored: np.ndarray, source: Source) -> bytes:
         volume.header.set_sform(affine, "scanner")
         volume.header.set_qform(_without_shear(affine), "scanner")
         volume.header.set_xyzt_units("mm")
-    volume.header["descrip"] = f"{SOFTWARE} label map".encode()
+        if len(times := source.trigger_times) > 1 and times[-1] > times[0] and stored.ndim == 4:
+            volume.header["pixdim"][4] = (times[-1] - times[0]) / (len(times) - 1)
+            volume.header.set_xyzt_units("mm", "sec")
+    volume.header["descrip"] = description.encode()
     return gzip.compress(volume.to_bytes(), compresslevel=3, mtime=0)
 
 

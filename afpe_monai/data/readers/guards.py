@@ -68,6 +68,21 @@ def reading(name: Path | str) -> Iterator[None]:
         raise InputError(f"{name}: {' '.join(_cause(error).split())}") from error
 
 
+@contextmanager
+def reading_again() -> Iterator[None]:
+    """Keep back the readers' warnings in this thread, which the first reading of a file has given."""
+    thread, names = threading.get_ident(), list(logging.root.manager.loggerDict)
+
+    def is_of_another_thread(record: logging.LogRecord) -> bool:
+        return record.thread != thread
+
+    with ExitStack() as undo:
+        for own in (logging.getLogger(name) for name in names if name.startswith(str(__package__))):
+            own.addFilter(is_of_another_thread)
+            undo.callback(own.removeFilter, is_of_another_thread)
+        yield
+
+
 def _cause(error: Exception) -> str:
     if isinstance(error, InputError):
         return str(error)

@@ -74,7 +74,8 @@ def as_volume(stored: StoredVolume, name: Path | str) -> Oriented:
     intensities = values.astype(np.float32, order="C")
     if values.dtype.kind == "f" and not np.isfinite(intensities).all():
         _fill_nan(intensities, name)
-    return _oriented(intensities, stored, source, acquisitions=stored.acquisitions)
+    stated = ("acquisitions", "trigger_times", "differs_in", "body_size")
+    return _oriented(intensities, stored, source, **{key: getattr(stored, key) for key in stated})
 
 
 def as_mask(stored: StoredVolume) -> Oriented:

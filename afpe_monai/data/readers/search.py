@@ -6,11 +6,12 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from afpe_monai.data.readers import dicom, formats, nifti
-from afpe_monai.data.readers.dicom.series import Member, SeriesKey, is_derived_still, member_of, series_keys
+from afpe_monai.data.readers.dicom.series import Member, SeriesKey, member_of, series_keys
 from afpe_monai.data.readers.guards import name_a_few, reading
 from afpe_monai.errors import InputError, unknown_name
 
@@ -18,7 +19,10 @@ logger = logging.getLogger(__name__)
 
 SOFTWARE = "afpe-monai"
 # What may be written beside a label map.
-COMPANIONS = (".beats.csv", ".volume.png", ".contours.mp4", ".probabilities.npz", ".overlay.png")
+COMPANIONS = (
+    *(".beats.csv", ".volumes.csv", ".volume.png", ".contours.mp4"),
+    *(".probabilities.npz", ".overlay.png", ".scan.nii.gz"),
+)
 
 _DETACHED_HEADERS = (".hdr", ".hdr.gz", ".mhd", ".nhdr")
 _UNSUPPORTED = re.compile(
@@ -50,7 +54,6 @@ class _Finding(NamedTuple):
 
     kind: str
     series: SeriesKey | None = None
-    is_derived_still: bool = False
     member: Member | None = None
 
 
@@ -66,21 +69,20 @@ def find_inputs(paths: Paths, kind: formats.Kind | Literal["mask", "image"]) -> 
     wanted = {kind, "damaged", *{"mask": ["volume"], "image": ["radiograph", "video"]}.get(kind, ())}
     inputs: dict[SeriesKey | Path, Path] = {}
     skipped: dict[Path, str] = {}
-    beside: dict[Path, dict[Path, _Finding]] = {}
-    for path in as_paths(paths):
-        if os.path.isdir(path):  # noqa: PTH112 - `Path.is_dir` raises below a folder that is closed to us.
-            for files in formats.walk(path):
-                findings = _inspect_folder(files, wanted)
-                skipped |= {file: found.kind for file, found in findings.items() if found.kind not in wanted}
-                for identity, found in _inputs_among(findings, wanted):
-                    inputs.setdefault(identity, found)
-        else:
-            series = None
-            if "volume" in wanted and formats.looks_like_dicom(path):
-                if path.parent not in beside:
-                    beside[path.parent] = _inspect_folder(next(formats.walk(path.parent), []), wanted)
-                series = beside[path.parent].get(path, _Finding("")).series
+    named = {path: os.path.isdir(path) for path in as_paths(paths)}  # noqa: PTH112 - `Path.is_dir` may raise.
+    walks = {path: list(formats.walk(path)) for path, is_folder in named.items() if is_folder}
+    slices = [p for p in named if p not in walks and "volume" in wanted and formats.looks_like_dicom(p)]
+    beside = [next(formats.walk(folder), []) for folder in dict.fromkeys(path.parent for path in slices)]
+    findings = _inspect_folders([*chain(*walks.values()), *beside], wanted)
+    for path in named:
+        if path not in walks:
+            series = findings.get(path, _Finding("")).series if "volume" in wanted else None
             inputs.setdefault(series or formats.header_for(path).absolute(), path)
+        for files in walks.get(path, ()):
+            own = {file: findings[file] for file in files if file in findings}
+            skipped |= {file: found.kind for file, found in own.items() if found.kind not in wanted}
+            for identity, found in _inputs_among(own, wanted):
+                inputs.setdefault(identity, found)
     _warn_of_split_series(inputs)
     _warn_of_skipped({file: reason for file, reason in skipped.items() if file.absolute() not in inputs})
     return list(inputs.values())
@@ -111,7 +113,7 @@ def _inspect(file: Path) -> _Finding:
         with reading(file):
             header = dicom.read_header(file)
             if (kind := dicom.kind_of(header)) == "volume":
-                return _Finding(kind, None, is_derived_still(header), member_of(file, header))
+                return _Finding(kind, None, member_of(file, header))
             if dicom.is_segmentation(header):
                 return _Finding("mask")
             if dicom.is_localizer_or_screenshot(header):
@@ -119,6 +121,21 @@ def _inspect(file: Path) -> _Finding:
             return _Finding(kind or f"of other DICOM, modality {dicom.modality(header) or 'not stated'}")
     except InputError:
         return _Finding("damaged")
+
+
+def _inspect_folders(folders: list[list[Path]], wanted: set[str]) -> dict[Path, _Finding]:
+    """All at once, since a cine may have a folder for each slice."""
+    findings = {file: found for files in folders for file, found in _inspect_folder(files, wanted).items()}
+    members = {file.absolute(): found.member for file, found in findings.items() if found.member}
+    keys = series_keys(members)
+    sizes = Counter(keys.values())
+    for file, found in findings.items():
+        if found.member:
+            is_screenshot = found.member.is_derived_still and sizes[keys[file.absolute()]] == 1
+            findings[file] = (
+                _Finding(_LOCALIZER) if is_screenshot else found._replace(series=keys[file.absolute()])
+            )
+    return findings
 
 
 def _inspect_folder(files: list[Path], wanted: set[str]) -> dict[Path, _Finding]:
@@ -135,13 +152,7 @@ def _inspect_folder(files: list[Path], wanted: set[str]) -> dict[Path, _Finding]
             findings[file] = _Finding(_kind_of_file(file, kind, wanted))
         elif _UNSUPPORTED.search(name):
             findings[file] = _Finding(_NOT_READ)
-    members = {file: found.member for file, found in findings.items() if found.member}
-    findings |= {file: findings[file]._replace(series=key) for file, key in series_keys(members).items()}
-    sizes = Counter(found.series for found in findings.values())
-    return {
-        file: _Finding(_LOCALIZER) if found.is_derived_still and sizes[found.series] == 1 else found
-        for file, found in findings.items()
-    }
+    return findings
 
 
 def _kind_of_file(file: Path, by_name: formats.Kind, wanted: set[str]) -> str:
@@ -150,7 +161,7 @@ def _kind_of_file(file: Path, by_name: formats.Kind, wanted: set[str]) -> str:
         return "mask"
     if is_own_label_map(file):
         return "mask" if by_name == "volume" else _OUTPUT
-    stem = file.name.rsplit(".", 2)[0]
+    stem = file.name.removesuffix(".gz").rsplit(".", 2)[0]
     if name.endswith(COMPANIONS) and any(
         is_own_label_map(file.with_name(stem + suffix)) for suffix in (".nii.gz", ".png")
     ):
@@ -188,5 +199,10 @@ def _inputs_among(
     all_series = {found.series for found in findings.values() if found.series}
     for file, found in findings.items():
         if found.kind in wanted:
-            is_whole_folder = found.series and len(all_series) == 1
+            # A series from several folders has the one above them for its location.
+            is_whole_folder = (
+                found.series
+                and len(all_series) == 1
+                and found.series.location != file.absolute().parent.parent
+            )
             yield found.series or file.absolute(), file.parent if is_whole_folder else file

@@ -23,6 +23,7 @@ class StoredVolume:
     """`channels` is (channels, i, j, k) in stored order, and `affine` maps (i, j, k) to RAS millimetres.
 
     `label_names` is `None` unless the file is a segmentation by its format. Its channels are then layers.
+    The last three are what a DICOM header says of the channels and the patient, as in a volume's `meta`.
     """
 
     channels: np.ndarray
@@ -32,6 +33,9 @@ class StoredVolume:
     label_names: dict[int, str] | None = None
     from_array: bool = False
     acquisitions: int = 1
+    trigger_times: tuple[float, ...] = ()
+    differs_in: str = ""
+    body_size: tuple[float, float] = (math.nan, math.nan)
 
 
 def is_identity(affine: np.ndarray) -> bool:

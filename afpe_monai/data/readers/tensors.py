@@ -73,9 +73,9 @@ def read_video(path: Path) -> MetaTensor:
     """Read an upright (1, frames, rows, columns) uint8 video, with seconds in `meta["timestamps"]`."""
     path = Path(path)
     with reading(path):
-        file_format, has_timing = detect_format(path), True
+        file_format, has_timing, body_size = detect_format(path), True, (np.nan, np.nan)
         if file_format == "dicom":
-            (frames, timestamps, source), spacing = read_cine(path)
+            (frames, timestamps, source), spacing, body_size = read_cine(path)
         elif file_format in CONTAINERS:
             (frames, timestamps, source), spacing = read_container(path, file_format), None
         elif file_format == "nifti":
@@ -101,6 +101,7 @@ def read_video(path: Path) -> MetaTensor:
             has_spacing=spacing is not None,
             timestamps=timestamps,
             has_timing=has_timing,
+            body_size=body_size,
         )
 
 

@@ -1,6 +1,7 @@
 """Writers of small synthetic files in each supported format. Each returns the path that it wrote."""
 
 import io
+from collections import defaultdict
 from fractions import Fraction
 
 import av
@@ -139,6 +140,56 @@ def write_series(folder, volume, spacing=(0.5, 0.8, 2.5), axes=None, origin=(0, 
             "modality": "CT",
         } | {keyword: value(index) if callable(value) else value for keyword, value in tags.items()}
         write_dicom(folder / (names[index] if names else f"{index:03}.dcm"), volume[..., index].T, **header)
+    return folder
+
+
+CINE_FORMS = ("one series", "series by slice", "series by time", "file by slice", "file by time", "one file")
+
+
+def write_mr_cine(
+    folder,
+    cine,
+    form="one series",
+    in_folders=False,
+    spacing=(1.5, 1.5, 10),
+    axes=None,
+    origin=(0, 0, 0),
+    shifts=(),
+    first_number=1,
+    step_ms=100,
+    **tags,
+):
+    """Write `cine[time, column, row, slice]` in one of `CINE_FORMS`. `shifts` move slices, by their index."""
+    axes, parts = np.eye(3) if axes is None else np.asarray(axes, float), defaultdict(list)
+    for index, time in np.ndindex(cine.shape[-1], len(cine)):
+        position = origin + index * spacing[2] * axes[2] + dict(shifts).get(index, 0)
+        place = {"ImagePositionPatient": position.round(4).tolist()}
+        part = {"slice": index, "time": time}.get(form.split()[-1], 0)
+        parts[first_number + part].append((cine[time, ..., index].T, place, step_ms * time))
+    orientation = {"ImageOrientationPatient": axes[:2].ravel().round(6).tolist()}
+    measures = {"PixelSpacing": [spacing[1], spacing[0]], "SliceThickness": spacing[2]}
+    study = uid.generate_uid(entropy_srcs=[str(folder)])
+    for number, images in parts.items():
+        own = folder / f"series{number}" if in_folders else folder
+        header = {"StudyInstanceUID": study, "SeriesInstanceUID": f"{study[:50]}.{number}"}
+        header |= {"SeriesNumber": number, "SeriesDescription": f"cine {number} sax"} | tags
+        if "file" not in form:
+            for instance, (pixels, place, time) in enumerate(images, 1):
+                stated = place | orientation | measures | {"TriggerTime": time, "InstanceNumber": instance}
+                write_dicom(own / f"{number}-{instance}.dcm", pixels, "MR", **stated | header)
+            continue
+        header["SharedFunctionalGroupsSequence"] = [
+            item(PlaneOrientationSequence=[item(**orientation)], PixelMeasuresSequence=[item(**measures)])
+        ]
+        header["PerFrameFunctionalGroupsSequence"] = [
+            item(
+                PlanePositionSequence=[item(**place)],
+                CardiacSynchronizationSequence=[item(NominalCardiacTriggerDelayTime=time)],
+            )
+            for _, place, time in images
+        ]
+        frames = np.stack([pixels for pixels, *_ in images])
+        write_dicom(own / f"{number}.dcm", frames, "MR", SOPClassUID=uid.EnhancedMRImageStorage, **header)
     return folder
 
 

@@ -216,6 +216,29 @@ def test_spacing_comes_from_the_region_that_measures_length(tmp_path):
     assert_allclose(video.affine, np.diag([0.02, 0.5, 0.3, 1]))
 
 
+@pytest.mark.parametrize(
+    ("tags", "seconds"),
+    [
+        ({"FrameIncrementPointer": 0x00181063, "FrameTimeVector": [0] + [50] * 11}, 0.02),
+        ({"FrameIncrementPointer": 0x00181065, "FrameTimeVector": [0] + [50] * 11}, 0.05),
+        ({"FrameIncrementPointer": [0x00181065, 0x00181063], "FrameTimeVector": [0, 50]}, 0.02),
+        ({"FrameTime": None, "ActualFrameDuration": 16, "RecommendedDisplayFrameRate": 25}, 0.016),
+    ],
+)
+def test_timing_is_that_of_the_acquisition_as_the_pointer_names_it(tmp_path, tags, seconds):
+    video = read_video(write_cine(tmp_path / "a", MOVIE, **tags))
+    assert_allclose(video.meta["timestamps"], np.arange(12) * seconds)
+
+
+def test_regions_side_by_side_are_not_one_video(tmp_path, caplog):
+    small, large, colour = region(right=15), region(), region(right=40)
+    large.RegionLocationMinX0, large.PhysicalDeltaX, colour.RegionLocationMinX0 = 16, 0.07, 30
+    video = read_video(write_cine(tmp_path / "a", MOVIE, SequenceOfUltrasoundRegions=[small, large, colour]))
+    assert_array_equal(video[0], MOVIE[..., 16:])
+    assert_allclose(video.affine, np.diag([0.02, 0.5, 0.7, 1]))
+    assert "several ultrasound images" in caplog.text
+
+
 def test_region_of_a_resized_cine_is_not_believed(tmp_path, caplog):
     video = read_video(write_cine(tmp_path / "a", MOVIE, SequenceOfUltrasoundRegions=[region(right=95)]))
     assert video.meta["has_spacing"] is False

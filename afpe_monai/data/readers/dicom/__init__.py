@@ -148,6 +148,26 @@ def items(dataset: Dataset, keyword: str) -> Sequence[Dataset]:
     return dataset.get(keyword) or ()
 
 
+def section(header: Dataset, frame: int, keyword: str) -> Dataset:
+    """Where a frame's attributes stand: in a functional group of an enhanced file, else in the header."""
+    for name, index in (("PerFrameFunctionalGroupsSequence", frame), ("SharedFunctionalGroupsSequence", 0)):
+        if index < len(groups := items(header, name)) and (found := items(groups[index], keyword)):
+            return found[0]
+    return header
+
+
+def trigger_time(header: Dataset, frame: int) -> float | None:
+    """The seconds from the ECG's R wave to a frame of an MR image."""
+    cardiac = section(header, frame, "CardiacSynchronizationSequence")
+    stated = (number(cardiac, keyword) for keyword in ("TriggerTime", "NominalCardiacTriggerDelayTime"))
+    return next((ms / 1000 for ms in stated if ms is not None), None) if modality(header) == "MR" else None
+
+
+def body_size(header: Dataset) -> tuple[float, float]:
+    """The patient's height and weight as they were typed, which should be in m and kg. NaN if unstated."""
+    return number(header, "PatientSize") or np.nan, number(header, "PatientWeight") or np.nan
+
+
 def pixel_spacing(dataset: Dataset) -> tuple[float, float] | None:
     """Millimetres between rows and between columns."""
     for keyword in ("PixelSpacing", "ImagerPixelSpacing"):

@@ -2,11 +2,13 @@
 
 import io
 import logging
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
 from nibabel.orientations import apply_orientation
 from pydicom import Dataset, uid
+from pydicom.datadict import keyword_for_tag
 
 from afpe_monai.data.readers import dicom
 from afpe_monai.data.readers.container import CONTAINERS, Video, read_stream
@@ -21,13 +23,16 @@ logger = logging.getLogger(__name__)
 
 _TWO_DIMENSIONAL = 1  # PS3.3 C.8.5.5.1.1
 _CENTIMETRES = 3  # PS3.3 C.8.5.5.1.15
+_SAME_SIZE = 0.95
+# The times of acquisition before the rates of display (PS3.3 C.7.6.5).
+_TIMING = ("FrameTimeVector", "FrameTime", "ActualFrameDuration", "CineRate", "RecommendedDisplayFrameRate")
 _ROTATIONS = [EXIF_ORIENTATIONS[code] for code in (1, 3, 6, 8)]
 _OPPOSITE = dict(zip("LRAPHF", "RLPAFH", strict=True))
 _OWN_CONVENTIONS = ("MG", "IO", "PX")  # Mammograms and dental images are not hung like a standing patient.
 
 
-def read_cine(path: Path) -> tuple[Video, tuple[float, float] | None]:
-    """The frames, cropped to the ultrasound image if the header marks it, and their spacing in mm."""
+def read_cine(path: Path) -> tuple[Video, tuple[float, float] | None, tuple[float, float]]:
+    """The frames, cropped to the ultrasound image if that is marked, their spacing, and the body's size."""
     header = dicom.read_header(path)
     dicom.require_kind(header, "video")
     check_video_size(dicom.frame_count(header), header.Rows, header.Columns)
@@ -41,7 +46,8 @@ def read_cine(path: Path) -> tuple[Video, tuple[float, float] | None]:
             "it states no timing (FrameTime, FrameTimeVector or a frame rate). Export it again as a cine."
         )
     (top, left, bottom, right), spacing = _calibration(header, path)
-    return Video(frames[:, top:bottom, left:right], timestamps, source.cropped((0, top, left))), spacing
+    video = Video(frames[:, top:bottom, left:right], timestamps, source.cropped((0, top, left)))
+    return video, spacing, dicom.body_size(header)
 
 
 def _calibration(header: Dataset, path: Path) -> tuple[list[int], tuple[float, float] | None]:
@@ -56,9 +62,24 @@ def _calibration(header: Dataset, path: Path) -> tuple[list[int], tuple[float, f
             path,
         )
         return edges, None
-    if len(boxes := boxes[((boxes[:, 0] >= 0) & (boxes[:, 0] < boxes[:, 1])).all(axis=1)]):
-        edges = [*boxes[:, 0].min(axis=0), *boxes[:, 1].max(axis=0) + 1]
+    is_box = np.asarray(((boxes[:, 0] >= 0) & (boxes[:, 0] < boxes[:, 1])).all(axis=1))
+    if is_box.any():
+        is_own = is_box & _overlaps_the_largest(boxes, is_box)
+        if dicom.frame_count(header) == 1:  # A still is read whole.
+            is_own = is_box
+        elif (is_own != is_box).any():
+            logger.warning("%s: it shows several ultrasound images, and the largest or first is read.", path)
+        regions = list(compress(regions, is_own | ~is_box))
+        edges = [*boxes[is_own, 0].min(axis=0), *boxes[is_own, 1].max(axis=0) + 1]
     return edges, next(filter(None, map(_spacing, regions)), None) or dicom.pixel_spacing(header)
+
+
+def _overlaps_the_largest(boxes: np.ndarray, is_box: np.ndarray) -> np.ndarray:
+    """A colour box lies on its image. A region beside it is another view, with a calibration of its own."""
+    areas = np.prod(boxes[:, 1] - boxes[:, 0], axis=1) * is_box
+    largest = boxes[np.argmax(areas >= _SAME_SIZE * areas.max())]
+    shared = np.minimum(boxes[:, 1], largest[1]) - np.maximum(boxes[:, 0], largest[0])
+    return np.prod(shared.clip(0), axis=1) > areas / 2
 
 
 def _read_mpeg(path: Path, header: Dataset) -> Video:
@@ -74,13 +95,15 @@ def _read_mpeg(path: Path, header: Dataset) -> Video:
 
 
 def _timestamps(header: Dataset, count: int) -> np.ndarray | None:
-    """From the times of acquisition where they are stated, else from a rate."""
-    intervals_ms = dicom.numbers(header, "FrameTimeVector")
-    if len(intervals_ms) == count and (intervals_ms[1:] > 0).all():
-        return np.cumsum([0, *intervals_ms[1:]]) / 1000
-    for keyword in ("FrameTime", "CineRate", "RecommendedDisplayFrameRate"):
-        if (stated := dicom.number(header, keyword) or 0) > 0:
-            return np.arange(count) * (stated / 1000 if keyword == "FrameTime" else 1 / stated)
+    """From the element that FrameIncrementPointer names, or else from the first that is usable."""
+    named = {keyword_for_tag(int(tag)) for tag in dicom.numbers(header, "FrameIncrementPointer")}
+    for keyword in sorted(_TIMING, key=lambda keyword: keyword not in named):
+        stated = dicom.numbers(header, keyword)
+        if keyword == "FrameTimeVector":
+            if len(stated) == count and (stated[1:] > 0).all():
+                return np.cumsum([0, *stated[1:]]) / 1000
+        elif len(stated) == 1 and stated[0] > 0:
+            return np.arange(count) * (1 / stated[0] if keyword.endswith("Rate") else stated[0] / 1000)
     return None
 
 

@@ -3,15 +3,18 @@
 import filecmp
 import logging
 import math
+import statistics
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from pydicom import Dataset
+from scipy.optimize import linear_sum_assignment
 
 from afpe_monai.data.readers import dicom
 from afpe_monai.data.readers.dicom.frames import read_frames, rescale
@@ -43,6 +46,10 @@ _ORDER = {
     "AcquisitionTime": "FrameContentSequence",
 }
 _REPEATS = {"FrameReferenceTime", *(name for name in _ORDER if "Acquisition" in name)}
+_CONTRASTS = {
+    **dict.fromkeys(("EchoTime", "EffectiveEchoTime", "EchoNumbers"), "echo"),
+    "DiffusionBValue": "b-value",
+}
 _HINT = "Keep one stack of slices in the folder."
 
 
@@ -59,8 +66,12 @@ class Slice:
     def size(self) -> tuple[int, int]:
         return self.header.Rows, self.header.Columns
 
+    @property
+    def trigger_time(self) -> float | None:
+        return dicom.trigger_time(self.header, self.frame)
+
     def section(self, keyword: str) -> Dataset:
-        return _section(self.header, self.frame, keyword)
+        return dicom.section(self.header, self.frame, keyword)
 
 
 class Layout(NamedTuple):
@@ -95,7 +106,23 @@ def read_series(path: Path, holds_labels: bool, acquisition: int | None = None) 
         first.spacing is not None,
         dicom.modality(first.header),
         acquisitions=acquisitions,
+        trigger_times=_trigger_times(stacks),
+        differs_in=_difference_between([stack[0] for stack in stacks]),
+        body_size=dicom.body_size(first.header),
     )
+
+
+def _trigger_times(stacks: list[list[Slice]]) -> tuple[float, ...]:
+    times = np.array([[part.trigger_time for part in stack] for stack in stacks], float)
+    return tuple(np.median(times, axis=1).tolist()) if np.isfinite(times).all() else ()
+
+
+def _difference_between(parts: list[Slice]) -> str:
+    """What but time tells the images at one position apart, or ""."""
+    for keyword, name in _CONTRASTS.items():
+        if len({round(dicom.number(part.section(_ORDER[keyword]), keyword) or 0, 1) for part in parts}) > 1:
+            return name
+    return "image type" * (len(set(map(_image_type, parts))) > 1)
 
 
 def count_acquisitions(path: Path) -> int:
@@ -121,15 +148,43 @@ def layout_of(headers: Headers, name: Path, acquisition: int | None = None) -> L
         if acquisition not in range(len(repeats)):
             raise InputError(f"it holds {len(repeats)} acquisition(s), so none has the index {acquisition}.")
         groups, repeats = by_position(repeats[acquisition]), [repeats[acquisition]]
-    if len(groups) == 1:
+    first = groups[0][0]
+    normal = np.cross(*first.orientation)
+    thickness = dicom.number(first.section("PixelMeasuresSequence"), "SliceThickness")
+    if len(groups) == 1 and not (thickness and _has_phases(groups[0])):
         raise InputError("its series has only one slice here. Put the whole series in one folder.")
     stacks = split_channels(groups, name)
+    if len(groups) == 1:
+        return Layout(stacks, None, affine_of(first, normal * thickness), len(repeats))
     positions = np.array([part.position for part in stacks[0]])
+    if _has_phases([stack[0] for stack in stacks]) and (lined_up := _lined_up(positions, normal)) is not None:
+        affine = affine_of(replace(first, position=lined_up[0]), np.diff(lined_up, axis=0).mean(axis=0))
+        check_volume_size((*first.size[::-1], len(positions)), len(stacks))
+        logger.warning("%s: some of its slices lie aside in their plane, and are stacked as they are.", name)
+        return Layout(stacks, None, affine, len(repeats))
     sampled = None if lie_at(positions, np.arange(len(positions))) else _even_sampling(stacks[0], name)
     count = len(positions if sampled is None else sampled)
     check_volume_size((*stacks[0][0].size[::-1], count), len(stacks))
     affine = affine_of(stacks[0][0], (positions[-1] - positions[0]) / (count - 1))
     return Layout(stacks, sampled, affine, len(repeats))
+
+
+def _has_phases(group: Sequence[Slice]) -> bool:
+    """Whether the images at one position are a cine's, each at its own time."""
+    times = {part.trigger_time for part in group}
+    return None not in times and len(times) == len(group) > 1
+
+
+def _lined_up(positions: np.ndarray, normal: np.ndarray) -> np.ndarray | None:
+    """The positions of slices that are evenly deep, but aside of each other by less than that distance.
+
+    Each slice of a cine has a breath-hold of its own, which moves the heart as far. No volume changes.
+    """
+    indices, depths = np.arange(len(positions)), np.outer(positions @ normal, normal)
+    lined_up = depths + np.median(positions - depths, axis=0)
+    aside = np.linalg.norm(positions - lined_up, axis=1).max()
+    is_near = aside <= np.linalg.norm(depths[1] - depths[0])
+    return lined_up if is_near and lie_at(lined_up, indices) and not lie_at(positions, indices) else None
 
 
 def _positions(headers: Headers) -> list[list[Slice]]:
@@ -223,25 +278,17 @@ def slices_of(file: Path, header: Dataset) -> list[Slice]:
 
 
 def _slice_of(file: Path, header: Dataset, frame: int) -> Slice:
-    position = dicom.numbers(_section(header, frame, "PlanePositionSequence"), "ImagePositionPatient")
+    position = dicom.numbers(dicom.section(header, frame, "PlanePositionSequence"), "ImagePositionPatient")
     orientation = dicom.numbers(
-        _section(header, frame, "PlaneOrientationSequence"), "ImageOrientationPatient"
+        dicom.section(header, frame, "PlaneOrientationSequence"), "ImageOrientationPatient"
     )
     if len(position) != 3 or len(orientation) != 6:
         raise InputError("its ImagePositionPatient or ImageOrientationPatient is missing. Export it again.")
     orientation = orientation.reshape(2, 3)
     if not np.allclose(orientation @ orientation.T, np.eye(2), atol=0.02):
         raise InputError("its ImageOrientationPatient is not two perpendicular directions. Export it again.")
-    spacing = dicom.pixel_spacing(_section(header, frame, "PixelMeasuresSequence"))
+    spacing = dicom.pixel_spacing(dicom.section(header, frame, "PixelMeasuresSequence"))
     return Slice(file, header, frame, position, orientation, spacing)
-
-
-def _section(header: Dataset, frame: int, keyword: str) -> Dataset:
-    """Where a frame's attributes stand: in a functional group of an enhanced file, else in the header."""
-    for name, index in (("PerFrameFunctionalGroupsSequence", frame), ("SharedFunctionalGroupsSequence", 0)):
-        if (groups := dicom.items(header, name)) and (section := dicom.items(groups[index], keyword)):
-            return section[0]
-    return header
 
 
 def by_position(slices: Sequence[Slice]) -> list[list[Slice]]:
@@ -286,7 +333,7 @@ def affine_of(first: Slice, step: np.ndarray) -> np.ndarray:
 
 def split_channels(groups: list[list[Slice]], name: Path) -> list[list[Slice]]:
     """One stack for each channel, from the slices at each position. Exact copies of a file are left out."""
-    groups = [_without_copies(group) for group in groups]
+    groups = _without_retakes([_without_copies(group) for group in groups], name)
     fullest, emptiest = max(groups, key=len), min(groups, key=len)
     if len(fullest) == 1:
         return [[group[0] for group in groups]]
@@ -311,6 +358,46 @@ def split_channels(groups: list[list[Slice]], name: Path) -> list[list[Slice]]:
     return [
         list(stack) for stack in zip(*(sorted(group, key=keys.__getitem__) for group in groups), strict=True)
     ]
+
+
+def _without_retakes(groups: list[list[Slice]], name: Path) -> list[list[Slice]]:
+    """A cine in which no position has more images than most. Of a slice that was taken again, the last."""
+    count = min(statistics.multimode(map(len, groups)))
+    usual = [group for group in groups if len(group) == count]
+    if all(map(_holds_two_cines, usual)):
+        raise InputError(f"it holds two cines of the same slices, under one description. {_HINT}")
+    if len(groups) < 3 or not all(map(_has_phases, usual)):
+        return groups
+    times = np.median(
+        np.sort(np.array([[part.trigger_time for part in own] for own in usual], float)), axis=0
+    )
+    kept = [_nearest_to(times, group) if len(group) > count else group for group in groups]
+    pairs = zip(groups, kept, strict=True)
+    if extra := [part.file.name for group, own in pairs for part in group if part not in own]:
+        logger.warning(
+            "%s: %d extra image(s) of its cine are skipped: %s.", name, len(extra), name_a_few(extra)
+        )
+    return kept
+
+
+def _holds_two_cines(group: list[Slice]) -> bool:
+    """Whether two series each run through the beat, as at rest and under stress."""
+    series = defaultdict(list)
+    for part in group:
+        series[part.header.get("SeriesInstanceUID")].append(part)
+    return sum(map(_has_phases, series.values())) > 1 and not _difference_between(group)
+
+
+def _nearest_to(times: np.ndarray, group: list[Slice]) -> list[Slice]:
+    def order(part: Slice) -> tuple:
+        keywords = ("SeriesNumber", "AcquisitionNumber", "InstanceNumber")
+        return *(dicom.number(part.header, keyword) or 0 for keyword in keywords), part.frame
+
+    group = sorted(group, key=order)
+    if len(group) % len(times) == 0 and _has_phases(group[-len(times) :]):
+        return group[-len(times) :]
+    own = np.nan_to_num(np.array([part.trigger_time for part in group], float), nan=1e6)
+    return [group[index] for index in linear_sum_assignment(np.abs(own[:, None] - times))[0]]
 
 
 def split_acquisitions(groups: list[list[Slice]]) -> list[list[Slice]]:
