@@ -28,6 +28,7 @@ FORMAT_VERSIONS = {
     "result": 1,
     "search": 1,
     "study": 1,
+    "worst_slices": 1,
 }
 
 

@@ -21,7 +21,7 @@ from typing import Any
 
 import openpyxl
 
-from afpe_monai.errors import InputError, list_problems
+from afpe_monai.errors import InputError, caveat, list_problems
 from afpe_monai.files import write_text
 
 logger = logging.getLogger(__name__)
@@ -189,7 +189,10 @@ def _read_sheet(path: Path, score: _HeaderScore) -> list[Record]:
     scores = {name: score(records[_header_index(records, score)][1]) for name, records in sheets.items()}
     taken = max(scores, key=scores.__getitem__)
     if others := ", ".join(repr(name) for name in sheets if name != taken):
-        logger.warning("%s: read the sheet %r, and not %s.", path.name, taken, others)
+        caveat(
+            "One of a workbook's sheets was read.",
+            f"{path.name}: read the sheet {taken!r}, and not {others}.",
+        )
     else:
         logger.info("%s: read the sheet %r.", path.name, taken)
     return [(line, list(map(_text, cells))) for line, cells in sheets[taken]]

@@ -1,29 +1,32 @@
 """The files that the evaluation of one run leaves behind."""
 
 import platform
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from importlib import metadata
 from itertools import count, repeat
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from afpe_monai.analysis import cautions as caveats
 from afpe_monai.analysis import plots
 from afpe_monai.analysis.bootstrap import Estimate, Resampler, bootstrap, count_patients, finite_or_none
 from afpe_monai.analysis.calibration import Calibration
 from afpe_monai.analysis.clinical import Results, clinical_tables, output_table
-from afpe_monai.analysis.plots import Snapshot, contour_sections
+from afpe_monai.analysis.plots import Snapshot, WorstSlices, contour_sections
 from afpe_monai.analysis.predictions import Predictions
 from afpe_monai.analysis.report import SYNTHETIC_WARNING, Section, TableSection, TextSection, write_report
-from afpe_monai.files import stamp, write_json
+from afpe_monai.files import check_format, stamp, write_json
 from afpe_monai.tables import write_table
 from afpe_monai.tasks.segmentation import LESION_COUNTS
+from afpe_monai.tensor_files import load_tensors, save_tensors
 from afpe_monai.version import __version__
 
 SMALL_SUBGROUP = 30
 KEY_FILE = "report_key.csv"
+SLICES_FILE = "worst_slices.pt"
 
 
 def write_evaluation(
@@ -42,7 +45,7 @@ def write_evaluation(
     subgroups: Mapping[str, Mapping[str, Sequence[int]]] | None = None,
     methods: str = "",
     snapshots: Mapping[str, Snapshot] | None = None,
-    worst_slices: Mapping[tuple[str, int], Snapshot] | None = None,
+    worst_slices: WorstSlices | None = None,
 ) -> str:
     """Write predictions.csv, metrics.json and the report into `folder`, and return a summary to print.
 
@@ -120,6 +123,26 @@ def write_evaluation(
         )
         lines.append(f"Report: {page}")
     return "\n".join(lines)
+
+
+def write_worst_slices(folder: Path, predictions: Predictions, slices: WorstSlices) -> None:
+    """Keep a fold's for the report on all folds."""
+    rows = [
+        [name, index, list(map(torch.tensor, planes)), list(map(float, extent))]
+        for (name, index), (*planes, extent) in plots.choose_worst(predictions, slices).items()
+    ]
+    save_tensors(stamp("worst_slices") | {"slices": rows}, folder / SLICES_FILE)
+
+
+def read_worst_slices(folders: Iterable[Path]) -> WorstSlices:
+    """Those of all folds; or none if a fold has not kept its own, which may have been the worst."""
+    if not all(map(Path.is_file, files := [folder / SLICES_FILE for folder in folders])):
+        return {}
+    return {
+        (name, index): Snapshot._make([*(plane.numpy() for plane in planes), tuple(extent)])
+        for file in files
+        for name, index, planes, extent in check_format("worst_slices", load_tensors(file), file)["slices"]
+    }
 
 
 def estimate_table(name: str, title: str, key: str, estimates: Mapping[str, Estimate]) -> TableSection:

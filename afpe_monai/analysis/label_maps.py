@@ -1,8 +1,8 @@
 """Measuring label maps: their overlap and border distances, and the sizes that predictions.csv gets."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import lru_cache
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache, reduce
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,9 +12,9 @@ from scipy import ndimage, spatial
 
 from afpe_monai.analysis.predictions import Predictions
 from afpe_monai.data.geometry import Source
-from afpe_monai.data.masks import Box, bounding_box, union
+from afpe_monai.data.masks import bounding_box, union
 from afpe_monai.tasks import Segmentation
-from afpe_monai.tasks.segmentation import CASE_METRICS, LESION_COUNTS, UNLABELLED
+from afpe_monai.tasks.segmentation import CASE_METRICS, LESION_COUNTS, UNLABELLED, Groups
 
 ROUNDING = 1e-6  # Relative. A header holds its spacing in float32.
 
@@ -22,11 +22,11 @@ ROUNDING = 1e-6  # Relative. A header holds its spacing in float32.
 def compare_labels(
     predicted: np.ndarray,
     true: np.ndarray,
-    structures: int,
+    structures: Groups,
     spacing: Sequence[float],
     tolerance: float | None,
 ) -> dict[str, np.ndarray]:
-    """Each of `CASE_METRICS` for each structure. Without a `tolerance`, only Dice.
+    """Each of `CASE_METRICS` for each structure, given as its classes. Without a `tolerance`, only Dice.
 
     Surface Dice and HD95 weigh each piece of a border by its area, as in Nikolov et al. (2021). Voxels that
     are `UNLABELLED` in `true` count in neither map, and their edge is no border.
@@ -34,11 +34,11 @@ def compare_labels(
     A structure that only one of the two has gets the worst score, so that neither a miss nor a false one
     goes unpunished. One that neither has gets NaN.
     """
-    scores = {name: np.full(structures, np.nan) for name in CASE_METRICS[: 1 if tolerance is None else None]}
+    scores = {
+        name: np.full(len(structures), np.nan) for name in CASE_METRICS[: 1 if tolerance is None else None]
+    }
     worst = {"dice": 0, "surfacedice": 0, "hd95": math.hypot(*np.multiply(true.shape, spacing))}
-    for index, box in _joint_boxes(predicted, true, structures):
-        labelled = true[box] != UNLABELLED
-        ours, theirs = (predicted[box] == index) & labelled, true[box] == index
+    for place, ours, theirs, labelled in _mask_pairs(predicted, true, structures):
         sizes = np.count_nonzero(ours), np.count_nonzero(theirs)
         found = worst if any(sizes) else {}
         if all(sizes):
@@ -46,30 +46,37 @@ def compare_labels(
             if tolerance is not None:
                 found |= _compare_borders(ours, theirs, labelled, tuple(map(float, spacing)), tolerance)
         for name, values in scores.items():
-            values[index - 1] = found.get(name, np.nan)
+            values[place] = found.get(name, np.nan)
     return scores
 
 
-def count_lesions(predicted: np.ndarray, true: np.ndarray, structures: int) -> dict[str, np.ndarray]:
+def count_lesions(predicted: np.ndarray, true: np.ndarray, structures: Groups) -> dict[str, np.ndarray]:
     """Each structure's connected components: true ones that are touched or not, and predicted ones apart."""
-    counts = np.zeros((len(LESION_COUNTS), structures))
-    for index, box in _joint_boxes(predicted, true, structures):
-        masks = (predicted[box] == index) & (true[box] != UNLABELLED), true[box] == index
+    counts = np.zeros((len(LESION_COUNTS), len(structures)))
+    for place, *masks, _ in _mask_pairs(predicted, true, structures):
         (ours, claimed), (theirs, present) = (ndimage.label(each, np.ones([3] * true.ndim)) for each in masks)
         right, found = (len(np.unique(each[masks[0] & masks[1]])) for each in (ours, theirs))
-        counts[:, index - 1] = found, present - found, claimed - right
+        counts[:, place] = found, present - found, claimed - right
     return dict(zip(LESION_COUNTS, counts, strict=True))
 
 
-def worst_slices(predicted: np.ndarray, true: np.ndarray, structures: int) -> np.ndarray:
+def worst_slices(predicted: np.ndarray, true: np.ndarray, structures: Groups) -> np.ndarray:
     """For each structure, the slice in which most of its pixels are missed or false."""
-    wrong = np.zeros((true.shape[-1], UNLABELLED + 1), int)
-    for counts, ours, theirs in zip(
-        wrong, np.moveaxis(predicted, -1, 0), np.moveaxis(true, -1, 0), strict=True
-    ):
+    has, wrong = membership(structures), []
+    for ours, theirs in zip(np.moveaxis(predicted, -1, 0), np.moveaxis(true, -1, 0), strict=True):
         differs = (ours != theirs) & (theirs != UNLABELLED)
-        counts[:] = np.bincount(np.append(ours[differs], theirs[differs]), minlength=len(counts))
-    return wrong.argmax(axis=0)[1 : structures + 1]
+        pairs, counts = np.unique(ours[differs].astype(int) * len(has) + theirs[differs], return_counts=True)
+        wrong.append(counts @ (has[pairs // len(has)] != has[pairs % len(has)]))
+    return np.argmax(wrong, axis=0)
+
+
+def membership(structures: Groups) -> np.ndarray:
+    """A look-up table `(labels, structures)` of whether a label lies in a structure."""
+    return np.stack([np.isin(np.arange(UNLABELLED + 1), own) for own in structures], axis=1)
+
+
+def mask_of(labels: np.ndarray, classes: Iterable[int]) -> np.ndarray:
+    return reduce(np.logical_or, (labels == index for index in classes))  # `np.isin` widens the labels.
 
 
 def _compare_borders(
@@ -119,32 +126,40 @@ def _area_table(spacing: tuple[float, ...]) -> tuple[np.ndarray, np.ndarray]:
     return areas.numpy().astype(float), bits[0, 0].numpy().astype(np.uint8)
 
 
-def _joint_boxes(first: np.ndarray, second: np.ndarray, structures: int) -> Iterator[tuple[int, Box]]:
-    """Each structure's box in both maps, with a margin of one voxel."""
-    boxes = zip(*(ndimage.find_objects(labels, structures) for labels in (first, second)), strict=True)
-    for index, pair in enumerate(boxes, start=1):
-        if found := list(filter(None, pair)):
-            yield index, tuple(slice(max(part.start - 1, 0), part.stop + 1) for part in union(found))
+def _mask_pairs(
+    predicted: np.ndarray, true: np.ndarray, structures: Groups
+) -> Iterator[tuple[int, np.ndarray, np.ndarray, np.ndarray]]:
+    """Each structure that either map has: its place, both masks, and the labelled voxels, in a box around."""
+    boxes = [ndimage.find_objects(labels, max(map(max, structures))) for labels in (predicted, true)]
+    for place, classes in enumerate(structures):
+        if found := [box for own in boxes for index in classes if (box := own[index - 1])]:
+            box = tuple(slice(max(part.start - 1, 0), part.stop + 1) for part in union(found))
+            labelled = true[box] != UNLABELLED
+            yield place, mask_of(predicted[box], classes) & labelled, mask_of(true[box], classes), labelled
 
 
-def keep_largest_components(labels: np.ndarray, classes: Sequence[int]) -> np.ndarray:
-    """A copy in which each of `classes` has only its largest connected component. Corners connect."""
-    kept = labels.copy()
+def keep_largest_components(labels: np.ndarray, structures: Sequence[int | Mapping[int, int]]) -> np.ndarray:
+    """A copy in which each structure has only its largest connected component. Corners connect.
+
+    A structure is a class, or several classes, each with the one that it becomes where it is cut off.
+    """
+    kept, changes = labels.copy(), [own if isinstance(own, Mapping) else {own: 0} for own in structures]
     foreground = kept[bounding_box(kept)] if kept.any() else kept
-    boxes = ndimage.find_objects(foreground, max(classes, default=1))
-    for index in classes:
-        if box := boxes[index - 1]:
-            components, count = ndimage.label(foreground[box] == index, np.ones([3] * labels.ndim))
+    boxes = ndimage.find_objects(foreground, max(map(max, changes), default=1))
+    for change in changes:
+        if found := [box for index in change if (box := boxes[index - 1])]:
+            part = foreground[union(found)]
+            components, count = ndimage.label(mask_of(part, change), np.ones([3] * labels.ndim))
             if count > 1:
-                largest = np.bincount(components[components > 0]).argmax()
-                foreground[box][(components > 0) & (components != largest)] = 0
+                cut = (components > 0) & (components != np.bincount(components[components > 0]).argmax())
+                part[cut] = np.array([change.get(index, 0) for index in range(max(change) + 1)])[part[cut]]
     return kept
 
 
-def count_labels(labels: np.ndarray, structures: int) -> np.ndarray:
+def count_labels(labels: np.ndarray, structures: Groups) -> np.ndarray:
     """The voxels of each structure. Row by row, since NumPy widens what it counts to 64 bits."""
     counts = np.sum([np.bincount(row.ravel(), minlength=UNLABELLED + 1) for row in labels], axis=0)
-    return counts[1 : structures + 1]
+    return np.array([counts[list(classes)].sum() for classes in structures])
 
 
 class Reading(NamedTuple):
@@ -186,4 +201,4 @@ class Readout:
 
 def measure_sizes(task: Segmentation, stack: np.ndarray, source: Source) -> np.ndarray:
     frames = 1 if source.is_volume else stack.shape[2]
-    return count_labels(stack, len(task.outputs)) * source.voxel_size / frames
+    return count_labels(stack, task.members) * source.voxel_size / frames

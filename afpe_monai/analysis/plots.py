@@ -15,19 +15,21 @@ from sklearn import metrics
 from torch.nn import functional
 
 from afpe_monai.analysis.clinical import BINS, NORMAL_95, calibration_stages, claims
+from afpe_monai.analysis.label_maps import mask_of
 from afpe_monai.analysis.predictions import Predictions
 from afpe_monai.analysis.report import BLUE, GREY, ORANGE, PAGE_WIDTH, PlotSection, Section, new_panels, plain
 from afpe_monai.data.geometry import Source
 from afpe_monai.encodings import PositionEncoding, build_encoding
 from afpe_monai.errors import InputError
-from afpe_monai.tasks import Multiclass
-from afpe_monai.tasks.segmentation import UNLABELLED
+from afpe_monai.tasks import Multiclass, Segmentation, Task
+from afpe_monai.tasks.segmentation import UNLABELLED, Groups
 
 MOST_PANELS = 15  # The time to lay out one figure grows with the square of its panels.
 POINTS: dict[str, Any] = {"s": 12, "color": BLUE, "alpha": 0.45, "linewidths": 0, "rasterized": True}
 GUIDE: dict[str, Any] = {"color": GREY, "linestyle": "--", "linewidth": 1}
 MOST_IN_LEGEND = 12
 MOST_WORST_SLICES = 24
+SHARED_CURVES = {"scale_": "scales", "val_dice_": "val_dice by structure"}
 OVERLAY_SLICES = 6
 WIDEST = 256
 
@@ -66,16 +68,18 @@ def evaluation_plots(cases: Predictions) -> list[PlotSection]:
 
 
 def learning_curves(history: Sequence[Mapping[str, float]]) -> list[PlotSection]:
-    """One panel for each entry of the rows besides `epoch`. `scale_0`, `scale_1`, ... share a panel."""
+    """One panel for each entry of the rows besides `epoch`. Scales share one, as do structures."""
     keys: dict[str, list[str]] = {}
     for key in dict.fromkeys(key for row in history for key in row if key != "epoch"):
-        keys.setdefault("scales" if key.startswith("scale_") else key, []).append(key)
+        panel = next((title for start, title in SHARED_CURVES.items() if key.startswith(start)), key)
+        keys.setdefault(panel, []).append(key)
 
     def draw(panel: Axes, *own: str) -> None:
         for key in own:
             epochs, values = zip(*((row["epoch"], row[key]) for row in history if key in row), strict=True)
-            panel.plot(epochs, values, marker="." * (len(epochs) < 30), label=key.replace("scale_", "axis "))
-        if own[0].startswith("scale_"):
+            label = plain(key.removeprefix("val_dice_").replace("scale_", "axis "))
+            panel.plot(epochs, values, marker="." * (len(epochs) < 30), label=label)
+        if own[0].startswith(tuple(SHARED_CURVES)) and len(own) <= MOST_IN_LEGEND:
             panel.legend(frameon=False, fontsize=9)
         panel.set_xlabel("Epoch")
         panel.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
@@ -279,40 +283,49 @@ def contour_sections(predictions: Predictions, snapshots: Mapping[str, Snapshot]
         for rank, (dice, row) in shown.items()
     ]
     note = "Solid lines are predicted, and dotted ones true. Each is the slice in which they cover most."
-    return [PlotSection("Contours", contour_panels(titled, predictions.task.outputs), note)]
+    return [PlotSection("Contours", contour_panels(titled, predictions.task), note)]
 
 
-def worst_slice_sections(
-    predictions: Predictions, slices: Mapping[tuple[str, int], Snapshot]
-) -> list[Section]:
-    """For each structure its worst case, from `slices` by id and structure."""
-    rows = {name: row for row, name in enumerate(predictions.ids)}
-    worst: dict[int, tuple[str, Snapshot]] = {}
+WorstSlices = Mapping[tuple[str, int], Snapshot]  # By the case's id and the structure's place.
+
+
+def choose_worst(predictions: Predictions, slices: WorstSlices) -> WorstSlices:
+    """Each structure's of the case with the lowest Dice, the worst first."""
+    rows, worst = {name: row for row, name in enumerate(predictions.ids)}, dict[int, str]()
     scored = [(predictions.measures["dice"][rows[name], index], rows[name], index) for name, index in slices]
-    for dice, row, index in sorted(each for each in scored if np.isfinite(each[0])):
-        title = f"{predictions.task.outputs[index][:16]}, Dice {dice:.3f}: case {row + 1}"
-        worst.setdefault(index, (title, slices[predictions.ids[row], index]))
-    if not worst:
+    for _, row, index in sorted(each for each in scored if np.isfinite(each[0])):
+        worst.setdefault(index, predictions.ids[row])
+    return {(name, index): slices[name, index] for index, name in worst.items()}
+
+
+def worst_slice_sections(predictions: Predictions, slices: WorstSlices) -> list[Section]:
+    titled = []
+    for (name, index), snapshot in choose_worst(predictions, slices).items():
+        dice = predictions.measures["dice"][row := predictions.ids.index(name), index]
+        titled.append((f"{predictions.task.outputs[index][:16]}, Dice {dice:.3f}: case {row + 1}", snapshot))
+    if not titled:
         return []
-    figure = contour_panels([*worst.values()][:MOST_WORST_SLICES], predictions.task.outputs)
+    figure = contour_panels(titled[:MOST_WORST_SLICES], predictions.task)
     note = f"For up to {MOST_WORST_SLICES} structures, the slice with most errors in the case of lowest Dice."
     return [PlotSection("Worst slices", figure, note)]
 
 
-def overlay_sheet(image: np.ndarray, labels: np.ndarray, source: Source, names: Sequence[str]) -> Figure:
+def overlay_sheet(image: np.ndarray, labels: np.ndarray, source: Source, task: Task) -> Figure:
     """The predicted contours on slices that are spread over all that have any."""
     found = np.flatnonzero(labels.any(axis=(0, 1))) if labels.any() else np.array([labels.shape[-1] // 2])
     shown = np.unique(found[np.linspace(0, len(found) - 1, OVERLAY_SLICES).round().astype(int)]).tolist()
     stacks = image, labels, np.broadcast_to(np.uint8(0), labels.shape)
     return contour_panels(
-        [(f"{index + 1} of {labels.shape[-1]}", Snapshot.of(stacks, source, index)) for index in shown], names
+        [(f"{index + 1} of {labels.shape[-1]}", Snapshot.of(stacks, source, index)) for index in shown], task
     )
 
 
-def contour_panels(titled: Sequence[tuple[str, Snapshot]], names: Sequence[str]) -> Figure:
+def contour_panels(titled: Sequence[tuple[str, Snapshot]], task: Task) -> Figure:
+    assert isinstance(task, Segmentation)
+    names = task.outputs
     figure, panels = new_panels(len(titled), columns=3, size=(PAGE_WIDTH / 3, PAGE_WIDTH / 3 + 0.6))
     for panel, (title, snapshot) in zip(panels, titled, strict=True):
-        _draw(panel, snapshot, len(names))
+        _draw(panel, snapshot, task.members)
         panel.set_title(plain(title, 36), fontsize=9)
     lines = [Line2D([], [], color=colour_of(index)) for index in range(1, len(names) + 1)]
     if len(names) <= MOST_IN_LEGEND:
@@ -320,14 +333,15 @@ def contour_panels(titled: Sequence[tuple[str, Snapshot]], names: Sequence[str])
     return figure
 
 
-def _draw(panel: Axes, snapshot: Snapshot, structures: int) -> None:
+def _draw(panel: Axes, snapshot: Snapshot, structures: Groups) -> None:
     height, width = snapshot.extent
     panel.imshow(snapshot.image, cmap="gray", extent=(0, width, height, 0))
     for labels, style in ((snapshot.true, ":"), (snapshot.predicted, "-")):
         rows, columns = ((np.arange(-1, n + 1) + 0.5) / n for n in labels.shape)
-        for index in np.unique(labels[(labels > 0) & (labels <= structures)]).tolist():
-            options: dict = {"colors": [colour_of(index)], "linestyles": style, "linewidths": 1}
-            panel.contour(columns * width, rows * height, np.pad(labels == index, 1), [0.5], **options)
+        for index, classes in enumerate(structures, start=1):
+            if (inside := mask_of(labels, classes)).any():
+                options: dict = {"colors": [colour_of(index)], "linestyles": style, "linewidths": 1}
+                panel.contour(columns * width, rows * height, np.pad(inside, 1), [0.5], **options)
     panel.set(xlim=(0, width), ylim=(height, 0))
     _zoom_in(panel, snapshot)
     panel.axis("off")

@@ -190,7 +190,9 @@ def derive_metadata(source: Bundle, task: Task, trained_on: str, provenance: str
         channel_def=_numbered(task.channels),
     )
     facts = {**stamp("metadata"), "task": task.kind, "trained_on": as_plain_text(trained_on)}
-    metadata[METADATA_KEY] = facts | ({"task_options": task.options} if task.options else {})
+    if "structures" in (options := task.options):
+        options = options | {"structures": list(map(as_plain_text, options["structures"]))}
+    metadata[METADATA_KEY] = facts | ({"task_options": options} if options else {})
     return metadata
 
 

@@ -10,7 +10,14 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from afpe_monai.analysis.label_maps import Reading, Readout, Seen, keep_largest_components, measure_sizes
+from afpe_monai.analysis.label_maps import (
+    Reading,
+    Readout,
+    Seen,
+    keep_largest_components,
+    mask_of,
+    measure_sizes,
+)
 from afpe_monai.analysis.predictions import Predictions
 from afpe_monai.cardiac.beats import (
     Beat,
@@ -100,9 +107,8 @@ class BeatEjection(Readout):
     def summarize(self, task: Segmentation, stack: np.ndarray, source: Source) -> float:
         if self.ventricle not in task.outputs:
             return math.nan
-        cavity = keep_largest_components(
-            (stack[..., 0] == task.channels.index(self.ventricle)).astype(np.uint8), [1]
-        )
+        inside = mask_of(stack[..., 0], task.members[task.outputs.index(self.ventricle)])
+        cavity = keep_largest_components(inside.astype(np.uint8), [1])
         return area_length_volume(cavity, source.spacing[:2])
 
     def derive(self, cases: Predictions, summaries: np.ndarray) -> Mapping[str, Predictions]:
@@ -110,11 +116,11 @@ class BeatEjection(Readout):
 
     def _find_faults(self, task: Segmentation, stack: np.ndarray, image: np.ndarray) -> list[str]:
         """On the network's grid, so that a limit means the same at any resolution of the video."""
-        places = [task.channels.index(name) for name in (self.ventricle, self.wall, self.atrium)]
+        places = [task.members[task.outputs.index(name)] for name in (self.ventricle, self.wall, self.atrium)]
         faults, previous = [], None
         for labels, frame in zip(np.moveaxis(stack, -1, 0), np.moveaxis(image, -1, 0), strict=True):
             small = np.asarray(Image.fromarray(labels).resize(frame.shape[::-1], Image.Resampling.NEAREST))
-            chambers = Chambers(*(small == place for place in places))
+            chambers = Chambers(*(mask_of(small, place) for place in places))
             faults.append(check_ventricle(frame, chambers, chambers.cavity if previous is None else previous))
             previous = chambers.cavity
         return faults

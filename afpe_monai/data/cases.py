@@ -38,6 +38,7 @@ class Case:
         channels: Further images, which follow `scan` as channels on its grid.
         channel_names: What `scan` and each of `channels` is called.
         segmentation: The label map to learn.
+        unlabelled: The structures that the label map leaves out, though the scan may show them.
         label_name: What the mask's file calls `label`, or the name of a file that holds one object.
         label_map: The mask, if it was read already to find its labels.
         cells: Its row of a manifest, by column. By default `covariates`, as text.
@@ -61,6 +62,7 @@ class Case:
     channels: tuple[Path | Scan, ...] = ()
     channel_names: tuple[str, ...] = ()
     segmentation: Path | Scan | None = None
+    unlabelled: tuple[str, ...] = ()
     label_name: str | None = None
     label_map: PackedLabelMap | None = field(default=None, repr=False)
     cells: Mapping[str, str] = field(default_factory=dict, repr=False)
@@ -75,6 +77,7 @@ class Case:
         fields.update(
             {name: _as_source(fields[name]) for name in ("scan", "mask", "segmentation")},
             channels=tuple(map(_as_source, self.channels)),
+            unlabelled=_as_names(self.unlabelled),
             id=str(self.id),
             patient=as_cell(self.patient) or None,
             cells=self.cells or {str(name): as_cell(value) for name, value in self.covariates.items()},
@@ -87,6 +90,10 @@ def as_cell(value: object) -> str:
     """A value as the text that a manifest would hold. `None` and NaN are empty."""
     text = str(value.item() if hasattr(value, "item") else value).strip()
     return "" if value is None or text in ("nan", "<NA>", "NaT") else text
+
+
+def _as_names(names: Any) -> tuple[str, ...]:
+    return tuple(filter(None, map(as_cell, [names] if np.isscalar(names) or names is None else names)))
 
 
 def _as_source(source: Any) -> Any:

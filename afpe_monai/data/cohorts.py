@@ -136,6 +136,7 @@ def load_cohort(
             named = listed_structures(path)
             found, listed = measure_structures(listed, path, task, structures, named, unlabelled, pixel_size)
         elif not trained:
+            unlabelled = unlabelled or any(case.unlabelled for case in listing.cases)
             refuse_unused("no target is a label map", structures=structures, unlabelled=unlabelled)
         name = "phantoms" if synthetic else "cases" if listing.cases else _name_of(path)
         column = listing.roles.get("patient")

@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from afpe_monai.errors import InputError
 from afpe_monai.networks.blocks import APART
-from afpe_monai.tasks.segmentation import UNLABELLED
+from afpe_monai.tasks.segmentation import MAX_STRUCTURES, UNLABELLED
 
 # An image `(channels, rows, columns[, slices])` of 0 to 255, its label map with one channel, and its spacing.
 Stack = tuple[Tensor, Tensor, Any]
@@ -73,6 +73,7 @@ class CropSampler:
         normalization: As for `normalize`.
         mirror_axes: The axes along which to mirror half of the crops. See `find_mirror_axes`.
         foreground: The share of crops that lie at a structure.
+        last_foreground: The highest label that is a structure.
         augmentation: How crops are changed.
         pack: With `False`, a row holds one case and then padding, for networks that take no positions.
         memory_budget: Bytes for the cases. If they need more, a subset is held, which `rotate` replaces.
@@ -91,6 +92,7 @@ class CropSampler:
         normalization: Normalization = "scan",
         mirror_axes: Sequence[int] = (),
         foreground: float = 0.75,
+        last_foreground: int = MAX_STRUCTURES,
         augmentation: Augmentation = Augmentation(),
         pack: bool = True,
         memory_budget: int = MEMORY_BUDGET,
@@ -100,7 +102,7 @@ class CropSampler:
         self.cases, self.batch_size, self.device = cases, batch_size, torch.device(device)
         self.foreground, self.augmentation, self.pack = foreground, augmentation, pack
         self.dims, self.crop_size = len(crop_size), (*crop_size, 1)[:3]
-        tables = zip(*(_summarize(cases[index]) for index in range(len(cases))), strict=True)
+        tables = zip(*(_summarize(cases[index], last_foreground) for index in range(len(cases))), strict=True)
         shapes, spacings, histograms, points = (torch.stack(table) for table in tables)
         factors = _largest_factors(shapes, spacings) if self.dims == 3 and augmentation.thicker else 1
         self._factors = (torch.ones(len(cases)) * factors).to(device)
@@ -319,10 +321,10 @@ def as_stack(case: Stack) -> tuple[Tensor, Tensor, Tensor]:
     )
 
 
-def structure_points(label: Tensor, count: int) -> dict[int, np.ndarray]:
-    """`count` voxels `(count, axes)` of each structure in `label`, spread evenly over its voxels."""
+def structure_points(label: Tensor, count: int, last: int = MAX_STRUCTURES) -> dict[int, np.ndarray]:
+    """`count` voxels `(count, axes)` of each label up to `last`, spread evenly over its voxels."""
     values, points = label.numpy(), {}
-    for value, box in enumerate(ndimage.find_objects(values, UNLABELLED - 1), 1):
+    for value, box in enumerate(ndimage.find_objects(values, last), 1):
         if box is not None:
             mask = values[box] == value
             indices = np.random.default_rng(0).choice(np.flatnonzero(mask), count)
@@ -330,10 +332,10 @@ def structure_points(label: Tensor, count: int) -> dict[int, np.ndarray]:
     return points
 
 
-def _summarize(case: Stack) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def _summarize(case: Stack, last: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Shape, spacing, histograms, and points that take the structures in turn."""
     image, label, spacing = as_stack(case)
-    found = structure_points(label, POINTS) or structure_points((label != UNLABELLED).byte(), POINTS)
+    found = structure_points(label, POINTS, last) or structure_points((label != UNLABELLED).byte(), POINTS)
     if not found:
         raise InputError("A training case has no labelled voxel. Label some, or remove it.")
     points = np.stack(list(found.values()), 1).reshape(-1, 3)[:POINTS]

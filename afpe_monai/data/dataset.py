@@ -32,7 +32,7 @@ from afpe_monai.version import __version__
 logger = logging.getLogger(__name__)
 
 MEMORY_BUDGET = 2 * 2**30
-_CASE_FIELDS = ("id", "mask", "channels", "spacing", "acquisition", "segmentation", "label_map")
+_CASE_FIELDS = ("id", "mask", "channels", "spacing", "acquisition", "segmentation", "unlabelled", "label_map")
 
 Sample = dict[str, Any]
 CACHE_FORMAT = 5  # Raise it whenever a reader or a transform changes its result.
@@ -198,7 +198,9 @@ class CachedCases(Dataset):
         first_use = index not in self._names
         if first_use:
             stamps = map(_stamp, (case.scan, case.mask, case.segmentation, *case.channels))
-            self._names[index] = digest_of(case.label, case.spacing, case.acquisition, *stamps)
+            self._names[index] = digest_of(
+                case.label, case.spacing, case.acquisition, *stamps, *case.unlabelled
+            )
         path = cache_file(self.folder, f"{self._names[index]}.pt")
         entry = load_entry(path, mmap=self._room <= 0, verify=first_use)
         if entry is None:

@@ -133,6 +133,7 @@ class Source(NamedTuple):
         timestamps: A video's, in seconds.
         reference: The stack of true labels, compressed.
         trigger_times, differs_in, body_size, has_spacing: As in the image's `meta`.
+        unknown: The structures that it leaves unlabelled, by their place in the task's outputs.
     """
 
     path: str
@@ -147,6 +148,7 @@ class Source(NamedTuple):
     differs_in: str = ""
     body_size: tuple[float, float] = (np.nan, np.nan)
     has_spacing: bool = False
+    unknown: list[int] | None = None
 
     @classmethod
     def of(cls, image: MetaTensor, order: list[int], in_mm: bool) -> "Source":
@@ -176,9 +178,9 @@ class Source(NamedTuple):
             return abs(float(np.linalg.det(np.array(self.affine)[:3, :3]))) / 1000
         return self.spacing[0] * self.spacing[1]
 
-    def with_reference(self, labels: np.ndarray) -> "Source":
+    def with_reference(self, labels: np.ndarray, unknown: list[int] | None = None) -> "Source":
         packed = bytearray(zlib.compress(np.ascontiguousarray(labels).data, level=1))
-        return self._replace(reference=torch.frombuffer(packed, dtype=torch.uint8))
+        return self._replace(reference=torch.frombuffer(packed, dtype=torch.uint8), unknown=unknown)
 
     def read_reference(self) -> np.ndarray:
         assert self.reference is not None

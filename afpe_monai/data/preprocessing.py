@@ -41,7 +41,7 @@ from afpe_monai.data.transforms.scaling import (
 from afpe_monai.data.transforms.stacks import read_class_indices
 from afpe_monai.errors import InputError
 from afpe_monai.networks.positions import per_axis
-from afpe_monai.tasks.segmentation import UNLABELLED, Segmentation
+from afpe_monai.tasks.segmentation import MAX_STRUCTURES, UNLABELLED, Segmentation
 
 logger = logging.getLogger(__name__)
 
@@ -357,7 +357,9 @@ def _in_strides(plane: np.ndarray, stride: int) -> list[int]:
     return [max(round(side / stride), 2) * stride for side in plane]
 
 
-def find_mirror_axes(cases: Iterable[Stack], names: Sequence[str] = ()) -> tuple[int, ...]:
+def find_mirror_axes(
+    cases: Iterable[Stack], names: Sequence[str] = (), last_foreground: int = MAX_STRUCTURES
+) -> tuple[int, ...]:
     """The axes along which the labels have no side, so that a mirrored case is as good as a real one.
 
     There are none if a structure's name says left or right. Otherwise an axis has a side if two structures
@@ -367,6 +369,7 @@ def find_mirror_axes(cases: Iterable[Stack], names: Sequence[str] = ()) -> tuple
     Args:
         cases: The training cases, as `CropSampler` takes them.
         names: Of the structures.
+        last_foreground: The highest label that is a structure.
     """
     words = {word.lower() for name in names for word in WORD.findall(name)}
     if words & SIDES:
@@ -374,9 +377,8 @@ def find_mirror_axes(cases: Iterable[Stack], names: Sequence[str] = ()) -> tuple
     offsets, dims = defaultdict(list), 0
     for case in cases:
         dims, label = case[1].dim() - 1, as_stack(case)[1]
-        found = {
-            value: (at.mean(0), at.std(0) + 0.5) for value, at in structure_points(label, POINTS).items()
-        }
+        points = structure_points(label, POINTS, last_foreground)
+        found = {value: (at.mean(0), at.std(0) + 0.5) for value, at in points.items()}
         if len(found) == 1:
             found[0] = ((np.array(label.shape) - 1) / 2, np.array(label.shape))
         for (one, (centre, spread)), (other, (its_centre, its_spread)) in combinations(found.items(), 2):

@@ -5,6 +5,7 @@ import io
 import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -72,10 +73,11 @@ def as_stored_labels(labels: np.ndarray, source: Source, task: Segmentation) -> 
     return _as_stored([values[stack] for stack in labels], source)
 
 
-def as_stored_probabilities(probabilities: np.ndarray, source: Source) -> np.ndarray:
-    """`(classes, times, *source.shape)`, with each class's on the grid of the scan's array."""
+def as_stored_probabilities(probabilities: np.ndarray, source: Source, task: Segmentation) -> np.ndarray:
+    """From `(classes, times, *source.shape)` to the background's and each structure's, on the scan's grid."""
     grid = source._replace(path="", timestamps=None)
-    stored = np.stack([_as_stored(each, grid) for each in probabilities])
+    sums = (reduce(np.add, (probabilities[index] for index in own)) for own in task.members)
+    stored = np.stack([_as_stored(each, grid) for each in (probabilities[0], *sums)])
     stored[0][~stored.any(axis=0)] = 1  # What a reader cropped is background.
     return stored
 

@@ -17,7 +17,7 @@ from afpe_monai.analysis.bootstrap import check_resamples
 from afpe_monai.analysis.calibration import Calibration
 from afpe_monai.analysis.cautions import recorded_warnings
 from afpe_monai.analysis.clinical import subgroups_of
-from afpe_monai.analysis.evaluation import write_evaluation
+from afpe_monai.analysis.evaluation import read_worst_slices, write_evaluation
 from afpe_monai.analysis.predictions import Predictions, join_predictions, read_predictions
 from afpe_monai.analysis.report import check_report_folder, format_cell
 from afpe_monai.bundle.config import Config, resolve
@@ -132,6 +132,7 @@ def crossval(
             decisions=Calibration(sensitivity=setup.config.get("sensitivity")),
             subgroups=subgroups_of([listed[name] for name in pooled.ids], subgroups),
             methods=methods,
+            worst_slices=read_worst_slices(folder / "test" for folder in folders.values()),
             cautions=cautions,
             **options,
         )

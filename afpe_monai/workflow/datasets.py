@@ -29,6 +29,7 @@ from afpe_monai.data.preprocessing import (
     fit_crops,
     fit_preprocessing,
 )
+from afpe_monai.data.sources.registry import find_list
 from afpe_monai.data.transforms import LoadScand, WindowVolumed
 from afpe_monai.data.transforms.scaling import WINDOWED
 from afpe_monai.errors import InputError, unknown_name
@@ -81,9 +82,14 @@ def load_data(config: Config) -> Cohort:
     if config.stage == "evaluation":
         options |= {"task": bundle.task, "phantoms": settings.phantoms * bundle.synthetic}
         options |= {"split_file": bundle.split_file, "learned_file": bundle.learned_file}
-        # Those of training are about its own files, and the task holds them.
-        options |= {name: None for name in ("structures", "unlabelled") if name not in config.typed}
-        if not (is_own := _is_training_table(config)) and "patient_column" not in config.typed:
+        listing = settings.manifest
+        if listing is None and settings.segments and settings.dataset_dir:
+            listing = find_list(settings.dataset_dir)
+        if not _is_training_table(config, listing):
+            # Those of training are about its own files, and the task holds them.
+            options |= {name: None for name in ("structures", "unlabelled") if name not in config.typed}
+        is_own = _is_training_table(config, settings.manifest)
+        if not is_own and "patient_column" not in config.typed:
             options["patient_column"] = None
         # A packed bundle has forgotten its split, which the same table and seed give again.
         options["evaluating"] = not is_own or bundle.split_file.is_file()
@@ -92,9 +98,9 @@ def load_data(config: Config) -> Cohort:
     return load_cohort(settings.scan_kind, **options)
 
 
-def _is_training_table(config: Config) -> bool:
+def _is_training_table(config: Config, manifest: Path | None) -> bool:
     """Whether the data is what the bundle was trained on: by its settings, or by its table's digest."""
-    manifest, known = config.settings.manifest, config.bundle.facts.get("label_tables", {}).values()
+    known = config.bundle.facts.get("label_tables", {}).values()
     if not config.typed & {"manifest", "dataset_dir"}:
         return True
     return manifest is not None and manifest.is_file() and file_sha256(manifest) in known
@@ -281,8 +287,9 @@ class _Stacks(Sequence):
 def crop_sampler(config: Config, data: CachedCases, network: Network, batch_size: int) -> CropSampler:
     """The batches that `train#sampler` describes. Its items are `Augmentation`'s, and `mirror_axes`."""
     options, cases, device = dict(config.build("train#sampler")), _Stacks(data), config.device
+    task = config.objects["cohort"].task
     if (mirror_axes := options.pop("mirror_axes", "auto")) == "auto":
-        mirror_axes = find_mirror_axes(cases, config.objects["cohort"].task.outputs)
+        mirror_axes = find_mirror_axes(cases, task.outputs, task.last_foreground)
     for name in options.keys() - asdict(Augmentation()).keys():
         raise unknown_name("item of train#sampler", name, ["mirror_axes", *asdict(Augmentation())])
     takes = getattr(network, "geometry", inspect.signature(network.forward).parameters)
@@ -295,6 +302,7 @@ def crop_sampler(config: Config, data: CachedCases, network: Network, batch_size
         device,
         normalization=config.settings.normalization,
         mirror_axes=mirror_axes,
+        last_foreground=task.last_foreground,
         augmentation=Augmentation(**options),
         pack="positions" in takes,
         memory_budget=torch.cuda.mem_get_info(device)[1] // 4 if device.type == "cuda" else MEMORY_BUDGET,

@@ -14,7 +14,7 @@ from tqdm import tqdm
 from afpe_monai.analysis.bootstrap import finite_or_none
 from afpe_monai.analysis.cautions import anonymous, recorded_warnings
 from afpe_monai.analysis.clinical import subgroups_of
-from afpe_monai.analysis.evaluation import write_evaluation
+from afpe_monai.analysis.evaluation import write_evaluation, write_worst_slices
 from afpe_monai.analysis.label_maps import Readout
 from afpe_monai.analysis.predictions import Predictions, holds_predictions, score
 from afpe_monai.analysis.report import check_report_folder
@@ -133,10 +133,10 @@ def evaluate_label_maps(folder: Path, output: Path, settings: Mapping[str, Any])
     outcomes: list[Outcome] = []
     with recorded_warnings() as warnings:
         for case, file in zip(tqdm(cases, "Scoring", leave=False, disable=None), files, strict=True):
-            true, predicted = preprocess(case), preprocess(replace(case, segmentation=file))
+            true, predicted = preprocess(case), preprocess(replace(case, segmentation=file, unlabelled=()))
             stack = Source(**predicted["source"]).read_reference()
             found = Segmented(
-                stack[None] * (stack <= len(task.outputs)),
+                stack[None] * (stack < len(task.channels)),
                 Source(**true["source"]),
                 np.atleast_3d(true["image"][0].numpy()),
             )
@@ -208,6 +208,8 @@ def _write(
     details["worst_slices"] = {
         (each.id, index): own for each in outcomes for index, own in each.worst_slices.items()
     }
+    if cohort.task.is_dense and settings.fold and not settings.report:
+        write_worst_slices(output, predictions, details["worst_slices"])
     return "\n".join(
         [*summaries, write_evaluation(predictions, output, context | derived, **options, **details)]
     )
@@ -217,7 +219,7 @@ def _without_unlabelled(predictions: Predictions, config: Config) -> Predictions
     """A structure that no label map holds was not labelled, unless `structures` is typed and names it."""
     cohort: Cohort = config.objects["cohort"]
     typed = read_structures(config.settings.structures) if "structures" in config.typed else {}
-    is_labelled = np.any([case.target for case in cohort.every_case()], axis=0)
+    is_labelled = (np.array([case.target for case in cohort.every_case()]) > 0).any(axis=0)
     is_labelled |= [name_key(name) in map(name_key, typed) for name in cohort.task.outputs]
     known = np.where(is_labelled, 1, np.nan).astype(np.float32)
     measures = {name: values * known for name, values in predictions.measures.items()}
@@ -228,10 +230,10 @@ def _check_values(files: Sequence[Path], task: Segmentation) -> None:
     """A tool that numbers the structures in its own way must not just score 0."""
     held, stray = set(), set()
     for contents in map(survey, files):
-        classes = contents.classes(task)
-        held |= {classes[value] for value in contents.counts if value in classes}
-        stray |= {contents.name(value) for value in contents.counts if value not in classes}
-    absent = [name for index, name in enumerate(task.outputs, 1) if index not in held]
+        for value, places in contents.structures(task).items():
+            held |= set(places)
+            stray |= set() if places else {contents.name(value)}
+    absent = [name for place, name in enumerate(task.outputs) if place not in held]
     if stray and absent:
         raise InputError(
             f"The label maps to score hold {name_a_few(sorted(stray))}, which is no structure's value, and "

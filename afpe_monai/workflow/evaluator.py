@@ -150,10 +150,11 @@ class Evaluator(monai.engines.Evaluator):
             outcome.facts = {"segmentation": file.name, **outcome.facts}
             if outcome.probabilities is not None:
                 with atomic_path(file.with_name(f"{stem_of(file)}.probabilities.npz")) as scratch:
-                    np.savez_compressed(scratch, probabilities=outcome.probabilities, names=task.channels)
+                    names = (task.channels[0], *task.outputs)
+                    np.savez_compressed(scratch, probabilities=outcome.probabilities, names=names)
                 outcome.probabilities = None
             if self.draws_overlays and not found.write:
-                sheet = overlay_sheet(found.image, found.labels[0], found.source, task.outputs)
+                sheet = overlay_sheet(found.image, found.labels[0], found.source, task)
                 with atomic_path(file.with_name(f"{stem_of(file)}.overlay.png")) as scratch:
                     save_png(sheet, scratch)
             if found.write:

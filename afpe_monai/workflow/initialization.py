@@ -20,7 +20,7 @@ from afpe_monai.networks.backbone import Backbone, find_backbone, load_backbone
 from afpe_monai.networks.base import Network, PlainNetwork
 from afpe_monai.networks.slices import AFPESliceViT
 from afpe_monai.tables import class_key
-from afpe_monai.tasks import Task
+from afpe_monai.tasks import Segmentation, Task
 
 logger = logging.getLogger(__name__)
 
@@ -113,12 +113,34 @@ def _take_over(network: Network, task: Task, source: Bundle) -> None:
         logger.info("%s has no %s output %r, so the head starts afresh.", source.root.name, task.kind, new[0])
         weights.update({key: own[key].detach() for key in head_keys})
     else:
-        # A new structure starts as a less likely background, so that no voxel changes its label yet.
-        rows = [0 if name in new else known.index(class_key(name)) for name in task.channels]
-        handicap = NEW_STRUCTURE_LOGIT * torch.tensor([name in new for name in task.channels])
+        if isinstance(task, Segmentation) and isinstance(source.task, Segmentation):
+            rows, is_new = _known_classes(task, source.task)
+        else:
+            rows, is_new = (
+                [known.index(class_key(name)) for name in task.channels],
+                [False] * len(task.channels),
+            )
+        handicap = NEW_STRUCTURE_LOGIT * torch.tensor(is_new)
         for key in weights.keys() & head_keys:
             weights[key] = weights[key][rows] + (handicap if weights[key].dim() == 1 else 0)
     load_strictly(network, _with_own_scales(weights, network), source.weights)
+
+
+def _known_classes(task: Segmentation, source: Segmentation) -> tuple[list[int], list[bool]]:
+    """The class of `source` that each class starts from, and whether an outer one starts from that too.
+
+    So a new structure starts as a less likely copy of what is around it, and no voxel changes its label yet.
+    """
+    theirs = {class_key(name): place for place, name in enumerate(source.outputs)}
+    shared = {place: theirs[key] for place, key in enumerate(map(class_key, task.outputs)) if key in theirs}
+    members, rows, first = [set(own) for own in task.members], [], {}
+    for owners in task.owners:
+        known = owners & shared.keys()
+        inner = [shared[one] for one in known if not any(members[other] < members[one] for other in known)]
+        rows.append(source.class_within(inner, range(len(source.outputs))) or 0)
+    for index in sorted(range(len(rows)), key=lambda index: len(task.owners[index])):
+        first.setdefault(rows[index], index)
+    return rows, [first[row] != index for index, row in enumerate(rows)]
 
 
 def _last_convolution(network: nn.Module, task: Task) -> nn.Module | None:

@@ -62,11 +62,10 @@ class TaskLoss(nn.Module):
         self.register_buffer("weights", None if weights is None else torch.tensor(weights).float())
 
     def forward(self, output: Tensor, target: Tensor) -> Tensor:
-        if self.task.is_dense:
-            own = self.loss is None
-            loss = (
-                self.task.losses(output, target) if own else self.loss(*without_unlabelled(output, target))
-            ).mean()
+        if isinstance(self.task, Segmentation) and self.loss is not None:
+            loss = self.loss(*without_unlabelled(*self.task.marginal(output, target))).mean()
+        elif self.task.is_dense:
+            loss = self.task.losses(output, target).mean()
         else:
             loss = self._mean_of_known(output, target)
         if loss.is_cpu and not loss.isfinite():  # A GPU's is checked after the epoch, so that no step waits.

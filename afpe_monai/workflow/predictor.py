@@ -192,7 +192,7 @@ class Predictor:
     def _segment(self, batch: Batch, inputs: Batch) -> Outcome:
         source, outcome = Source(**batch["source"][0]), Outcome(batch["id"][0], batch["group"][0])
         is_scored = self.config.stage != "inference"
-        tally = Tally(self.network, self.readout.needs_certainty and not is_scored)
+        tally = Tally(self.network, self.readout.needs_certainty and not is_scored, self.task.regions)
         asked: dict[str, list] = {"probabilities": []} if self.config.settings.probabilities else {}
         stacks = self.inferer(
             inputs["image"], tally, spacing=inputs["spacing"], plane=source.shape[:2], **asked
@@ -202,7 +202,7 @@ class Predictor:
             outcome.statistics = CaseStatistics.of(batch, features, [0])
         if asked:
             slices = torch.stack(asked.pop("probabilities"), dim=-1).unflatten(-1, (len(stacks), -1))
-            outcome.probabilities = as_stored_probabilities(slices.movedim(-2, 1).numpy(), source)
+            outcome.probabilities = as_stored_probabilities(slices.movedim(-2, 1).numpy(), source, self.task)
         labels = np.stack([keep_largest(stack, source, self._cleaned) for stack in stacks])
         outcome.segmented = Segmented(labels, source, np.atleast_3d(batch["image"][0, 0].numpy()))
         if not is_scored:

@@ -50,7 +50,6 @@ logger = logging.getLogger(__name__)
 
 MOST_DESCRIBED_CASES = 2000  # of each split, for the out-of-distribution statistics
 MOST_DESCRIBED_SCANS = 40  # The same where each must be segmented.
-MOST_LOGGED_STRUCTURES = 12
 
 
 class Run(Description):
@@ -87,7 +86,7 @@ class Run(Description):
     def select(self, scores: Mapping[str, float]) -> dict[str, float]:
         """The validation scores that the history keeps."""
         wanted = [*self.task.headline, self.metric]
-        if self.task.is_dense and 1 < len(self.task.outputs) <= MOST_LOGGED_STRUCTURES:
+        if self.task.is_dense and len(self.task.outputs) > 1:
             wanted += [f"dice_{name}" for name in self.task.outputs]
         return {f"val_{name}": value for name, value in scores.items() if name in wanted}
 

@@ -1,7 +1,7 @@
 """Segmenting a scan of any size in bounded memory, and cleaning and scoring its label map."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import compress, pairwise
@@ -19,6 +19,7 @@ from afpe_monai.analysis.label_maps import (
     count_lesions,
     keep_largest_components,
     measure_sizes,
+    membership,
     worst_slices,
 )
 from afpe_monai.analysis.plots import Snapshot
@@ -28,7 +29,7 @@ from afpe_monai.data.geometry import Source
 from afpe_monai.errors import InputError, unknown_name
 from afpe_monai.networks.base import Network
 from afpe_monai.tasks import Segmentation
-from afpe_monai.tasks.segmentation import UNLABELLED
+from afpe_monai.tasks.segmentation import UNLABELLED, Groups
 from afpe_monai.workflow.outcomes import Outcome, Segmented
 
 # For a network that takes any size: the widest window, and how many training crops deep one is.
@@ -159,10 +160,11 @@ class Tally:
         certainty: The foreground voxels with a probability over `SURE`, and all of them.
         features: What tells an unfamiliar scan, for each window or streamed scan.
         votes: For an ensemble, each structure's voxels by all members, and by any.
+        regions: The task's.
     """
 
-    def __init__(self, network: Network, counts_certainty: bool) -> None:
-        self.network, self.counts_certainty = network, counts_certainty
+    def __init__(self, network: Network, counts_certainty: bool, regions: Groups = ()) -> None:
+        self.network, self.counts_certainty, self.regions = network, counts_certainty, regions
         self.certainty, self.votes = np.zeros(2), np.zeros((2, 1))
         self.features: list[Tensor] = []
         self._members: Any = getattr(network, "members", [network])
@@ -189,7 +191,13 @@ class Tally:
         if self.counts_certainty:
             probability, labels = logits.softmax(dim=1).max(dim=1)
             self.certainty += [int((probability[labels > 0] > SURE).sum()), int(labels.count_nonzero())]
-        if members is not None:
+        if members is not None and self.regions:
+            labels = members.max(dim=1).indices.flatten(0, -2)
+            inside = torch.from_numpy(membership(self.regions)).to(labels.device)[labels]
+            self.votes = (
+                self.votes + torch.stack([inside.all(dim=1), inside.any(dim=1)]).sum(dim=1).cpu().numpy()
+            )
+        elif members is not None:
             labels = members.max(dim=1).indices.flatten(0, -2).T
             by_any = torch.zeros(logits.shape[1], labels.shape[1], dtype=torch.uint8, device=labels.device)
             by_all = labels[0][(labels == labels[0]).all(dim=0)].bincount(minlength=len(by_any))
@@ -206,18 +214,23 @@ class Tally:
         return (by_any - by_all) / by_any.clip(1e-9) if hasattr(self.network, "members") else None
 
 
-def class_indices(task: Segmentation, structures: bool | Sequence[str]) -> list[int]:
-    """Of all structures, of none, or of those named."""
+def class_indices(task: Segmentation, structures: bool | Sequence[str]) -> list[dict[int, int]]:
+    """Of all structures, of none, or of those named, each with the class that it is without its structure."""
     names = (
         task.outputs * structures if isinstance(structures, bool) else [str(n).strip() for n in structures]
     )
     for name in set(names) - set(task.outputs):
         raise unknown_name("structure", name, task.outputs)
-    return [task.channels.index(name) for name in names]
+    found, indices = [], {own: index for index, own in enumerate(task.owners)}
+    # The outermost go first, since they take with them what lies within.
+    for classes in sorted((task.members[task.outputs.index(name)] for name in names), key=len, reverse=True):
+        within = {place for place, own in enumerate(task.members) if set(own) <= set(classes)}
+        found.append({index: indices.get(task.owners[index] - within, 0) for index in classes})
+    return found
 
 
-def keep_largest(stack: np.ndarray, source: Source, classes: Sequence[int]) -> np.ndarray:
-    """Only the largest connected component of these classes: in a volume, or in each frame."""
+def keep_largest(stack: np.ndarray, source: Source, classes: Sequence[int | Mapping[int, int]]) -> np.ndarray:
+    """Only the largest connected component of these structures: in a volume, or in each frame."""
     if not classes:
         return stack
     if source.is_volume:
@@ -232,12 +245,20 @@ def scored(
     true = source.read_reference()
     known = np.where(true == UNLABELLED, 0, stack)
     pair = (stack, true) if source.is_volume else (stack[..., 0], true[..., 0])
+    scores = compare_labels(*pair, task.members, source.spacing[: pair[0].ndim], tolerance)
     return replace(
         outcome,
-        true=measure_sizes(task, true, source).astype(np.float32),  # as the predicted sizes are
+        true=_if_labelled(measure_sizes(task, true, source), source).astype(
+            np.float32
+        ),  # as predicted ones are
         values=dict(zip(task.columns, measure_sizes(task, known, source).tolist(), strict=True)),
-        scores=compare_labels(*pair, len(task.outputs), source.spacing[: pair[0].ndim], tolerance),
+        scores={name: _if_labelled(values, source) for name, values in scores.items()},
     )
+
+
+def _if_labelled(values: np.ndarray, source: Source) -> np.ndarray:
+    """Each structure's value, or NaN where the case has it unlabelled."""
+    return np.where(np.isin(range(len(values)), source.unknown or ()), np.nan, values)
 
 
 def for_report(
@@ -255,23 +276,27 @@ def for_report(
     stack, source, true = found.labels[0], found.source, found.source.read_reference()
     predicted, known = (readout.summarize(task, each, source) for each in (stack, true))
     outcome, stacks = scored(outcome, task, stack, source, tolerance), (found.image, stack, true)
+    lesions = count_lesions(stack, true, task.members)
     lowest = {index: each.scores["dice"][index] for each in earlier for index in each.worst_slices}
     return replace(
         outcome,
-        scores=outcome.scores | count_lesions(stack, true, len(task.outputs)),
+        scores=outcome.scores | {name: _if_labelled(counts, source) for name, counts in lesions.items()},
         summaries=(predicted, known),
         snapshot=Snapshot.of(stacks, source),
         worst_slices={
             index: Snapshot.of(stacks, source, worst)
-            for index, worst in enumerate(worst_slices(stack, true, len(task.outputs)))
+            for index, worst in enumerate(worst_slices(stack, true, task.members))
             if outcome.scores["dice"][index] < lowest.get(index, 1)
         },
     )
 
 
 def single_component_structures(task: Segmentation, *datasets: CachedCases) -> list[str]:
-    """The structures that no label map of these data sets has in several connected components."""
-    classes = set(range(1, len(task.channels)))
+    """The structures that no label map of these data sets has in several connected components.
+
+    None that overlaps another is among them, since cutting it would change the other's score too.
+    """
+    classes = {own[0] for own in task.members if len(own) == len(task.owners[own[0]]) == 1}
     for source in (
         Source(**collate([each[row]])["source"][0]) for each in datasets for row in range(len(each))
     ):

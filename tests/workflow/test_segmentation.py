@@ -367,6 +367,41 @@ def test_a_challenges_folder_is_enough(layout, tmp_path):
     assert first.target == tuple((ball(0)[1] == value).sum() for value in (3, 20))
 
 
+def test_merged_values_stay_merged_when_the_training_folder_is_scored(tmp_path):
+    """Its dataset.json gives the structure's name to one of the values alone."""
+    pairs = [
+        {"image": row["image"], "label": row["segmentation"]}
+        for row in read_table(write_cases(tmp_path)).rows
+    ]
+    (tmp_path / "dataset.json").write_text(
+        json.dumps({"labels": NAMES, "training": pairs[:-1], "test": pairs[-1:]})
+    )
+    settings = {"dataset_dir": str(tmp_path), "structures": {"shell": [3, 20]}, "epochs": 1}
+    bundle = train("segment_afpe", tmp_path / "run", **settings)
+    for name, data in {"a": {}, "b": {"dataset_dir": str(tmp_path)}}.items():
+        evaluate(bundle, tmp_path / name, split="test", **data)
+        [row] = read_table(tmp_path / name / "predictions.csv").rows
+        assert float(row["true_shell_ml"]) == pytest.approx((ball(8)[1] > 0).sum() * 0.0072)
+
+
+def test_each_warning_about_the_data_reaches_the_report_and_each_dice_the_log(tmp_path, caplog):
+    rows = []
+    for seed in range(12):
+        image, labels = ball(seed)
+        labels[2 : 15 + (seed == 0), :3] = np.arange(30, 43 + (seed == 0))[:, None, None]
+        for name, values in {f"a{seed}.nii": image, f"b{seed}.nii": image, f"c{seed}.nii": labels}.items():
+            write_nifti(tmp_path / name, values, SPACING)
+        rows.append((f"a{seed}.nii", f"b{seed}.nii", f"c{seed}.nii"))
+    write_table(tmp_path / "list.csv", ("image", "venous", "segmentation"), rows)
+    caplog.set_level("INFO", "afpe_monai")
+    bundle = train("segment_afpe", tmp_path / "run", manifest=str(tmp_path / "list.csv"), epochs=1)
+    assert all(f"val_dice_{value} " in caplog.text for value in (3, 20, *range(30, 43)))
+    warned = [each.getMessage().partition(". ")[0] for each in caplog.records if each.levelname == "WARNING"]
+    assert {"The files under venous are not used", "These labels are in one file alone: 43"} <= {*warned}
+    reported = "".join(evaluate(bundle, tmp_path / "scores")["warnings"])
+    assert [text for text in warned if text not in reported] == []
+
+
 def test_pictures_train_and_get_a_png_of_their_own_size(tmp_path):
     def write(path, values):
         greys = values // 2 + 75 if values.dtype == np.int16 else values

@@ -13,12 +13,13 @@ from afpe_monai.data.cases import Case
 from afpe_monai.data.readers import formats
 from afpe_monai.data.sources.decathlon import listed_images, read_decathlon
 from afpe_monai.data.sources.patients import BY_CASE, BY_FOLDER, CASE_COLUMN, PATIENT_COLUMNS
-from afpe_monai.errors import InputError
+from afpe_monai.errors import InputError, caveat
 from afpe_monai.tables import Row, Table, is_missing, name_key, read_table
 
 logger = logging.getLogger(__name__)
 
 TARGET_NAMES = ("label", "labels", "class", "target")
+UNLABELLED_NAMES = ("unlabelled", "unlabeled")  # The structures that a case's label map leaves out.
 _IMAGE_NAMES = (
     *("image", "image_path", "file_path", "path"),
     *("image_file", "file_name", "image_name", "image_index", "image_id"),
@@ -181,7 +182,8 @@ def names_label_maps(path: Path, targets: Sequence[str] = ()) -> bool:
         return bool(found)
     if targets or any(table.find(name) for name in TARGET_NAMES if name not in found):
         return False
-    others = {*table.columns} - {table.find(name) for names in _ROLES.values() for name in names}
+    known = (*_ROLES.values(), UNLABELLED_NAMES)
+    others = {*table.columns} - {table.find(name) for names in known for name in names}
     return found[0] != "mask" or all(DESCRIPTIVE.fullmatch(c) or _names_scans(table, c) for c in others)
 
 
@@ -204,10 +206,13 @@ def _names_scans(table: Table, column: str) -> bool:
 def _warn_of_unused(table: Table, images: list[str], scans: list[str], *, stated: bool) -> None:
     if not scans:
         return
-    message = f"{table.path.name}: the files under {', '.join(scans)} are not used."
-    if not stated and (further := [column for column in scans if not _MASK_NAME.search(column)]):
-        message += f" To read them as channels, give {_channels_setting([*images, *further])}."
-    logger.log(logging.INFO if stated else logging.WARNING, message)
+    message, hint = f"The files under {', '.join(scans)} are not used.", ""
+    if further := [column for column in scans if not _MASK_NAME.search(column)]:
+        hint = f"To read them as channels, give {_channels_setting([*images, *further])}."
+    if stated:
+        logger.info("%s", message)
+    else:
+        caveat(message, hint)
 
 
 def _channels_setting(columns: Sequence[str]) -> str:

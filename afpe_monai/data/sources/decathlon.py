@@ -70,9 +70,18 @@ def listed_images(table: Table, column: str) -> list[str]:
 
 
 def listed_structures(path: Path) -> Any:
-    """The "labels" of a dataset.json, without the background that a list starts with."""
-    labels = read_json(path).get("labels") if path.suffix.lower() == ".json" else None
-    return labels[1:] if isinstance(labels, list) else labels
+    """The "labels" of a dataset.json, without the background that a list starts with.
+
+    A region starts with the value that "regions_class_order" has nnU-Net write for it.
+    """
+    content = _object(read_json(path)) if path.suffix.lower() == ".json" else {}
+    if isinstance(labels := content.get("labels"), list):
+        return labels[1:]
+    regions = [name for name, own in _object(labels).items() if name != "ignore" and own not in (0, [0])]
+    for name, written in zip(regions, content.get("regions_class_order") or (), strict=False):
+        if isinstance(own := labels[name], list) and written in own:
+            labels[name] = [written, *own]
+    return labels
 
 
 def listed_modalities(path: Path, columns: list[str]) -> tuple[str, ...]:

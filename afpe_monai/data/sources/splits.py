@@ -268,14 +268,8 @@ def _match_contents(
         )
     new = [case.id for case in listed if case.id not in matched]
     if (alike := sum(name in names for name in new)) or (new and matched):  # All new is an external test.
-        remark = f" {alike} of them have the name of a case there, but lie elsewhere with other contents."
-        logger.warning(
-            "%d of %d cases are not in %s, and count as test.%s",
-            len(new),
-            len(listed),
-            path,
-            remark * bool(alike),
-        )
+        remark = f"{alike} of them have the name of a case there, but lie elsewhere with other contents."
+        _note_new_cases(len(new), len(listed), path, remark * bool(alike))
     return matched
 
 
@@ -291,7 +285,11 @@ def _check_unknown_cases(cohort: Cohort, saved: Mapping[str, Sequence[str]], pat
                 "list the files as they were in training. If all are new, add a column split that says test."
             )
     if unknown:
-        logger.warning("%d of %d cases are not in %s, and count as test.", len(unknown), len(listed), path)
+        _note_new_cases(len(unknown), len(listed), path)
+
+
+def _note_new_cases(count: int, total: int, path: Path, remark: str = "") -> None:
+    caveat(f"{count} of {total} cases are not in {path.name}, and count as test. {remark}".strip())
 
 
 def _ties(case: Case) -> list[tuple[str, str]]:

@@ -19,7 +19,7 @@ from afpe_monai.data.masks import LabelMap, bounding_box
 from afpe_monai.data.readers.guards import MAX_VOXELS, format_shape
 from afpe_monai.data.readers.tensors import is_2d_image, read_label_image
 from afpe_monai.data.scan import Scan
-from afpe_monai.data.structures import classes_of_values, read_label_map
+from afpe_monai.data.structures import classes_of_values, read_label_map, unknown_in
 from afpe_monai.data.transforms.base import ImageTransform, Sample, aligned, name_of, take, with_pixels
 from afpe_monai.data.transforms.resampling import compact, place_labels, resize_planes
 from afpe_monai.errors import InputError
@@ -66,9 +66,12 @@ class ToStackd(Transform):
         }
         if data.get("segmentation") is not None:
             reference = read_class_indices(image, source, self.task, data, order)
-            source = source.with_reference(reference)
+            source = source.with_reference(reference, unknown_in(self.task, data.get("unlabelled", ())))
             label = _finish(_resize_labels(reference, plane), is_still)
-            sample |= {"label": label, "label_indices": _class_indices(label, len(self.task.channels))}
+            sample["label_indices"] = _class_indices(label, len(self.task.channels))
+            if source.unknown:
+                label = torch.from_numpy(self.task.training_labels(source.unknown)[label.numpy()])
+            sample["label"] = label
         return sample | {"source": source._asdict()}
 
     def _plane(self, source: Source, sample: Sample) -> list[int]:
@@ -128,19 +131,23 @@ class SplitPhasesd(Transform):
 def read_class_indices(
     image: MetaTensor, source: Source, task: Segmentation, sample: Sample, order: Sequence[int] = (0, 1, 2)
 ) -> np.ndarray:
-    """The sample's label map as the task's class indices, on the grid of `image` with its axes in `order`."""
-    path = sample["segmentation"]
+    """The sample's label map as the task's class indices, on the grid of `image` with its axes in `order`.
+
+    Whatever it holds of a structure that the sample has "unlabelled" is erased.
+    """
+    path, unknown = sample["segmentation"], unknown_in(task, sample.get("unlabelled", ()))
     if source.timestamps is not None:
         raise InputError(f"{name_of(sample)} is a video. To train, save its labelled frames as 2D images.")
     if source.is_volume:
-        label_map = LabelMap(aligned(read_label_map(path, task), image), str(path))
+        label_map = LabelMap(aligned(read_label_map(path, task, unknown), image), str(path))
         values, names = place_labels(label_map, image, sample).transpose(order), label_map.label_names
     else:
         values, names = _read_label_image(path, source, sample), {}
     labels = np.zeros(source.shape, np.uint8)
     indices = classes_of_values(task, names)
     known = np.array(sorted(indices))
-    channels = np.array([indices[value] for value in known], np.uint8)
+    firsts = {index: group[0] for group in task.told_apart(unknown) for index in group}
+    channels = np.array([firsts.get(indices[value], UNLABELLED) for value in known], np.uint8)
     for row, target in zip(values, labels, strict=True):  # A whole CT's indices would take gigabytes.
         nearest = known.searchsorted(row).clip(max=len(known) - 1)
         target[:] = np.where(known[nearest] == row, channels[nearest], 0)

@@ -34,7 +34,7 @@ from afpe_monai.data.scan_types import ScanType
 from afpe_monai.errors import InputError
 from afpe_monai.version import __version__
 from afpe_monai.workflow.predictor import Predictor
-from afpe_monai.zoo.serving import RESEARCH_ONLY, segment_numbers
+from afpe_monai.zoo.serving import RESEARCH_ONLY, as_segments, segment_numbers
 
 logger = logging.getLogger(__name__)
 
@@ -317,7 +317,7 @@ def _segmentation(
     try:
         return seg.Segmentation(
             sources,
-            planes,
+            as_segments(planes, bundle.task),
             seg.SegmentationTypeValues.BINARY,
             _describe_segments(bundle),
             series_instance_uid=series,

@@ -48,7 +48,7 @@ class BundleTask(InferTask):
         bundle = predictor.bundle
         caveats = [RESEARCH_ONLY] + [SYNTHETIC_WARNING] * bundle.synthetic
         task = predictor.task
-        values = {name: number for number, name in enumerate(task.outputs, 1)} if task.is_dense else None
+        values = {name: number for number, name in enumerate(task.channels[1:], 1)} if task.is_dense else None
         super().__init__(
             type=InferType.SEGMENTATION if values else InferType.CLASSIFICATION,
             labels=values or list(task.outputs),

@@ -11,6 +11,7 @@ from afpe_monai.data.sources.splits import make_folds
 from afpe_monai.data.structures import classes_of_values, read_label_map
 from afpe_monai.errors import InputError
 from afpe_monai.tasks import Segmentation, build_task
+from tests.data.readers.builders import write_seg
 from tests.data.sources.manifests import cases, load_label_maps, marks, parts_of, touch
 
 HEART = Segmentation(("rv", "myocardium", "lv"), (1, 2, 3))
@@ -130,8 +131,58 @@ def test_a_folder_with_a_mask_for_each_structure(tmp_path):
     np.testing.assert_array_equal(read_label_map(tmp_path / "masks/a", task)[0], blocks(500, 1))
     assert not read_label_map(tmp_path / "masks/b", Segmentation(("liver",), (1,))).any()
     save(tmp_path / "masks/b/liver.nii.gz", whole > 0)
-    with pytest.raises(InputError, match=r"spleen.nii.gz overlaps liver"):
+    with pytest.raises(InputError, match=r"masks.b: spleen overlaps liver"):
         read_label_map(tmp_path / "masks/b", task)
+
+
+def test_overlapping_values_become_the_classes_that_the_structures_tell_apart(listed):
+    data = listed(blocks(1, 2, 4))
+    cohort = load_label_maps(**data, structures={"whole": [1, 2, 4], "core": [1, 4], "enhancing": 4})
+    assert cohort.task.channels[1:] == ("core without enhancing", "whole without core", "enhancing")
+    assert (cohort.task.values, cases(cohort)[0].target) == ((1, 2, 4), (32, 20, 16))
+    crossing = load_label_maps(**data, structures={"a": [1, 2], "b": [2, 4]})
+    assert crossing.task.channels[1:] == ("a without b", "a and b", "b without a")
+    assert cases(crossing)[0].target == (16, 28)
+    for structures, message in [({"a": [1, 2], "b": [2, 1]}, "same values"), ({"a": [0, 1]}, "background")]:
+        with pytest.raises(InputError, match=message):
+            load_label_maps(**data, structures=structures)
+    with pytest.raises(InputError, match="just rv and lv, and the model has no such class"):
+        load_label_maps(**data, task=HEART, structures={"rv": [1, 2], "lv": 2})
+
+
+def test_a_files_names_replace_the_regions_values_only_if_they_disagree():
+    task = Segmentation(("whole", "core"), (1, 2), regions=((1, 2), (2,)))
+    assert classes_of_values(task, {1: "oedema", 2: "core"}) == {1: 1, 2: 2}
+    assert classes_of_values(task, {1: "core", 2: "whole"}) == {1: 2, 2: 1}
+
+
+@pytest.mark.parametrize("form", ["masks", "a.dcm"])
+@pytest.mark.parametrize("liver", [(1, 2), (1,)], ids=["with the tumour", "without"])
+def test_masks_and_segments_may_overlap_as_the_structures_state(tmp_path, form, liver):
+    whole = blocks(1, 2)
+    masks = {"body": whole >= 0, "liver": np.isin(whole, liver), "tumour": whole == 2}
+    for name, mask in masks.items():
+        save(tmp_path / f"masks/{name}.nii.gz", mask)
+    write_seg(tmp_path / "a.dcm", np.stack(list(masks.values()), -1), list(masks))
+    touch(tmp_path, "a.nii")
+    (tmp_path / "list.csv").write_text(f"image,segmentation\na.nii,{form}\n")
+    task = load_label_maps(manifest=tmp_path / "list.csv", structures={"liver": [5, 9], "tumour": 9}).task
+    np.testing.assert_array_equal(read_label_map(tmp_path / form, task)[0], blocks(5, 9))
+    with pytest.raises(InputError, match="liver overlaps body"):
+        read_label_map(tmp_path / form, Segmentation(("body", "liver"), (1, 2)))
+
+
+def test_a_case_states_its_unlabelled_structures(listed):
+    path = listed(*[blocks(1, 2, 3)] * 4, column="mask")["manifest"]
+    rows = zip(path.read_text().split(), ["unlabelled", "NA", "RV", '"rv, lv"', "myocardium|lv"], strict=True)
+    path.write_text("\n".join(map(",".join, rows)))
+    assert names_label_maps(path)
+    cohort = load_label_maps(manifest=path, structures=HEART.outputs)
+    expected = [(4, 12, 16), (np.nan, 12, 16), (np.nan, 12, np.nan), (4, np.nan, np.nan)]
+    np.testing.assert_array_equal([case.target for case in cases(cohort)], expected)
+    assert (cohort.task.mixtures, cohort.task.last_foreground) == (((0, 1), (0, 1, 3), (0, 2, 3)), 3)
+    with pytest.raises(InputError, match=r"2.nii.gz: all of its structures are unlabelled"):
+        load_label_maps(manifest=path, structures={"rv": 1, "lv": 3})
 
 
 NNUNET_CASES = [f"{name}{phase}" for name in "abcdefghij" for phase in ("ED", "ES")]
@@ -168,6 +219,15 @@ def test_each_form_of_nnunets_list(nnunet, form):
     files = [(case.scan.name, case.channels[0].name, case.segmentation.name) for case in cases(cohort)]
     assert files == [(f"{n}_0000.nii.gz", f"{n}_0001.nii.gz", f"{n}.nii.gz") for n in NNUNET_CASES]
     assert (cohort.task.outputs, cohort.modalities) == (("lv",), ("CT", "MR"))
+
+
+def test_nnunets_regions_are_written_with_its_values(nnunet):
+    labels = {"background": 0, "kidney": [1, 2, 3], "masses": [2, 3], "ignore": 4}
+    content = {"labels": labels, "regions_class_order": [1, 3], "file_ending": ".nii.gz"}
+    (nnunet / "dataset.json").write_text(json.dumps(content))
+    task = load_label_maps(nnunet).task
+    assert (task.outputs, task.values) == (("kidney", "masses"), (1, 3))
+    assert classes_of_values(task, {}) == {1: 1, 2: 2, 3: 2, 4: 255}
 
 
 def test_channels_that_shift_are_refused_by_name(nnunet):
