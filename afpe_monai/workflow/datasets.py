@@ -84,7 +84,7 @@ def load_data(config: Config) -> Cohort:
         options |= {"split_file": bundle.split_file, "learned_file": bundle.learned_file}
         listing = settings.manifest
         if listing is None and settings.segments and settings.dataset_dir:
-            listing = find_list(settings.dataset_dir)
+            listing = find_list(Path(options["dataset_dir"]))
         if not _is_training_table(config, listing):
             # Those of training are about its own files, and the task holds them.
             options |= {name: None for name in ("structures", "unlabelled") if name not in config.typed}

@@ -219,7 +219,7 @@ def _without_unlabelled(predictions: Predictions, config: Config) -> Predictions
     """A structure that no label map holds was not labelled, unless `structures` is typed and names it."""
     cohort: Cohort = config.objects["cohort"]
     typed = read_structures(config.settings.structures) if "structures" in config.typed else {}
-    is_labelled = (np.array([case.target for case in cohort.every_case()]) > 0).any(axis=0)
+    is_labelled = np.nansum([case.target for case in cohort.every_case()], axis=0) > 0
     is_labelled |= [name_key(name) in map(name_key, typed) for name in cohort.task.outputs]
     known = np.where(is_labelled, 1, np.nan).astype(np.float32)
     measures = {name: values * known for name, values in predictions.measures.items()}

@@ -133,7 +133,7 @@ def _known_classes(task: Segmentation, source: Segmentation) -> tuple[list[int],
     """
     theirs = {class_key(name): place for place, name in enumerate(source.outputs)}
     shared = {place: theirs[key] for place, key in enumerate(map(class_key, task.outputs)) if key in theirs}
-    members, rows, first = [set(own) for own in task.members], [], {}
+    members, rows, first = [set(own) for own in task.members], [], dict[int, int]()
     for owners in task.owners:
         known = owners & shared.keys()
         inner = [shared[one] for one in known if not any(members[other] < members[one] for other in known)]

@@ -394,11 +394,14 @@ def test_each_warning_about_the_data_reaches_the_report_and_each_dice_the_log(tm
         rows.append((f"a{seed}.nii", f"b{seed}.nii", f"c{seed}.nii"))
     write_table(tmp_path / "list.csv", ("image", "venous", "segmentation"), rows)
     caplog.set_level("INFO", "afpe_monai")
-    bundle = train("segment_afpe", tmp_path / "run", manifest=str(tmp_path / "list.csv"), epochs=1)
+    settings = flags(
+        tiny("segment_afpe", manifest=tmp_path / "list.csv", epochs=1, resamples=20, report=False)
+    )
+    run("train", "segment_afpe", "--output", tmp_path / "run", *settings)
     assert all(f"val_dice_{value} " in caplog.text for value in (3, 20, *range(30, 43)))
     warned = [each.getMessage().partition(". ")[0] for each in caplog.records if each.levelname == "WARNING"]
     assert {"The files under venous are not used", "These labels are in one file alone: 43"} <= {*warned}
-    reported = "".join(evaluate(bundle, tmp_path / "scores")["warnings"])
+    reported = "".join(read_json(tmp_path / "run/evaluation/metrics.json")["warnings"])
     assert [text for text in warned if text not in reported] == []
 
 

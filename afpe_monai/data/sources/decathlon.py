@@ -75,7 +75,8 @@ def listed_structures(path: Path) -> Any:
     A region starts with the value that "regions_class_order" has nnU-Net write for it.
     """
     content = _object(read_json(path)) if path.suffix.lower() == ".json" else {}
-    if isinstance(labels := content.get("labels"), list):
+    labels: Any = content.get("labels")
+    if isinstance(labels, list):
         return labels[1:]
     regions = [name for name, own in _object(labels).items() if name != "ignore" and own not in (0, [0])]
     for name, written in zip(regions, content.get("regions_class_order") or (), strict=False):
