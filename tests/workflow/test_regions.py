@@ -15,6 +15,7 @@ from torch.nn import functional
 from afpe_monai import Case, InputError, Predictor, Scan, fit
 from afpe_monai.analysis.label_maps import count_lesions, keep_largest_components, worst_slices
 from afpe_monai.analysis.predictions import read_predictions
+from afpe_monai.data.crops import Augmentation, CropSampler
 from afpe_monai.files import read_json
 from afpe_monai.tables import read_table, write_table
 from afpe_monai.tasks import Segmentation
@@ -233,6 +234,17 @@ def test_a_step_with_regions_and_unlabelled_structures_stays_on_its_device(manif
     rows = [(*row.cells.values(), "core" * (row.line % 2)) for row in read_table(manifest).rows]
     write_table(partial := manifest.with_name("partial.csv"), ("image", "label", "split", "unlabelled"), rows)
     assert set(step_on_meta("segment_afpe", manifest=str(partial), structures=REGIONS)) == {"meta"}
+
+
+def test_crops_seek_the_structures_and_not_the_background_that_may_hide_one():
+    task, classes = Segmentation(("liver", "spleen"), (1, 2), mixtures=((0, 2),)), np.zeros((1, 96, 96), int)
+    classes[:, 20:24, 60:64] = 1
+    case = torch.zeros(1, 96, 96), torch.from_numpy(task.training_labels([1])[classes]), (1, 1)
+    still = Augmentation(rotation=(0, 0), zoom=(0, 0), elastic=(0, 0))
+    sampler = CropSampler(
+        [case], (16, 16), 32, foreground=1, last_foreground=task.last_foreground, augmentation=still
+    )
+    assert (sampler()["label"] == 1).flatten(1).any(dim=1).all()
 
 
 def test_a_regions_lesions_and_errors_are_those_of_its_classes_together():
