@@ -25,6 +25,7 @@ POINTS = 512  # Foreground voxels that are kept of each case, shared equally amo
 THICKEST_IN_PIXELS = 6  # Simulated slices are up to this thick, or as thick as the thickest case's.
 LARGEST_FACTOR = 7
 FEWEST_SLICES = 3
+SLICES_BEYOND = 2
 LEAST_STD = 1.0
 
 
@@ -44,6 +45,7 @@ class Augmentation:
         noise: Gaussian, in standard deviations.
         thicker: The probability of averaging several slices into one.
         thinner: The probability of interpolating a slice between each two, where they are thick.
+        beyond: The probability of going on past an end slice that holds no structure, by repeating it.
     """
 
     rotation: tuple[float, float] = (0.6, 0.5)
@@ -57,6 +59,7 @@ class Augmentation:
     noise: tuple[float, float] = (0.2, 0.15)
     thicker: float = 0.5
     thinner: float = 0.05
+    beyond: float = 0.0
 
 
 class CropSampler:
@@ -103,7 +106,7 @@ class CropSampler:
         self.foreground, self.augmentation, self.pack = foreground, augmentation, pack
         self.dims, self.crop_size = len(crop_size), (*crop_size, 1)[:3]
         tables = zip(*(_summarize(cases[index], last_foreground) for index in range(len(cases))), strict=True)
-        shapes, spacings, histograms, points = (torch.stack(table) for table in tables)
+        shapes, spacings, histograms, points, empty_ends = (torch.stack(table) for table in tables)
         factors = _largest_factors(shapes, spacings) if self.dims == 3 and augmentation.thicker else 1
         self._factors = (torch.ones(len(cases)) * factors).to(device)
         self._taps = int(torch.as_tensor(factors).max()) // 2 * 2 + 1
@@ -112,6 +115,7 @@ class CropSampler:
         self._runs = math.ceil(self.crop_size[2] / (shapes[:, 2] // factors).min())
         self._shapes, self._spacings = shapes.to(device), spacings.to(device)
         self._histograms, self._points = histograms.to(device), points.to(device)
+        self._empty_ends = empty_ends.to(device)
         self._statistics = None if normalization == "scan" else tuple(map(float, normalization))
         self._mirrors = torch.tensor([axis in mirror_axes for axis in range(3)]).to(device)
         self._crop = torch.tensor(self.crop_size).to(device)
@@ -222,7 +226,12 @@ class CropSampler:
         starts = functional.pad(ends[:, :-1], [1, 0])
         span = ((ends - starts).flatten() - 1) * step
         margin = ((step - 1) / 2).floor().clamp(min=0)  # Keeps a thick slice inside the scan.
-        first = (centre - span / 2).round().minimum((depth - 1 - margin - span).floor()).maximum(margin)
+        lowest, highest = margin, (depth - 1 - margin - span).floor()
+        if self.augmentation.beyond:
+            goes_on = self._empty_ends[case] & (self._uniform(len(case), 1) < self.augmentation.beyond)
+            below, above = (goes_on * SLICES_BEYOND).unbind(1)
+            lowest, highest = lowest - below, highest + above
+        first = (centre - span / 2).round().minimum(highest).maximum(lowest)
         first = torch.where(sign < 0, first + span, first)
 
         slots = torch.arange(slices, device=self.device)
@@ -332,14 +341,15 @@ def structure_points(label: Tensor, count: int, last: int = MAX_STRUCTURES) -> d
     return points
 
 
-def _summarize(case: Stack, last: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Shape, spacing, histograms, and points that take the structures in turn."""
+def _summarize(case: Stack, last: int) -> tuple[Tensor, ...]:
+    """Shape, spacing, histograms, points that take the structures in turn, and which ends are empty."""
     image, label, spacing = as_stack(case)
     found = structure_points(label, POINTS, last) or structure_points((label != UNLABELLED).byte(), POINTS)
     if not found:
         raise InputError("A training case has no labelled voxel. Label some, or remove it.")
     points = np.stack(list(found.values()), 1).reshape(-1, 3)[:POINTS]
-    return torch.tensor(label.shape), spacing, _histograms(image), torch.from_numpy(points).int()
+    empty_ends = ~label[..., [0, -1]].bool().flatten(0, 1).any(0)
+    return torch.tensor(label.shape), spacing, _histograms(image), torch.from_numpy(points).int(), empty_ends
 
 
 def _largest_factors(shapes: Tensor, spacings: Tensor) -> Tensor:

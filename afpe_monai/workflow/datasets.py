@@ -250,7 +250,7 @@ def reading(config: Config) -> list[Callable]:
         stated = settings.intensity if "intensity" in config.typed else None
         is_trained = stated and config.stage != "training"
         own = config.bundle.fitted.get("intensity", "by_file") if is_trained else settings.intensity
-        steps.append(WindowVolumed(config.build("window"), own, settings.value_range, stated))
+        steps.append(WindowVolumed(config.build("window"), own, settings.value_range, stated, in_place=True))
     return [*steps, *config.build("reading")]
 
 

@@ -52,10 +52,13 @@ class SegmentWindows(Inferer):
     Args:
         crop: The size of a training crop. It is that of the windows, unless the network takes any size.
         overlap: The part of a window that the next one shares.
+        canonical: Mirror and transpose each scan into one pose, so that the way it is stored cannot change
+            its label map. It suits a network that was trained in every pose.
     """
 
     crop: Sequence[int]
     overlap: float = 0.5
+    canonical: bool = False
 
     def __call__(
         self,
@@ -72,12 +75,31 @@ class SegmentWindows(Inferer):
         layout = (0, 3, 1, 2) if len(self.crop) == 2 else (0, 1, 2, 3)
         labels = torch.empty_permuted((len(stacks), *plane, stacks.shape[-1]), layout, dtype=torch.uint8)
         for stack, steps, result in zip(stacks, spacing, labels, strict=True):
-            for index, logits in enumerate(self._slices(stack, network, steps)):
+            kept = {}
+            for index, logits in self._numbered_slices(stack, network, steps):
                 result[..., index] = _most_likely(logits, plane)
                 if probabilities is not None:
                     resized = functional.interpolate(logits[None].float(), list(plane), mode="bilinear")
-                    probabilities.append(resized[0].softmax(dim=0).half().cpu())
+                    kept[index] = resized[0].softmax(dim=0).half().cpu()
+            if probabilities is not None:
+                probabilities += [kept[index] for index in sorted(kept)]
         return labels
+
+    def _numbered_slices(
+        self, stack: Tensor, network: Callable, spacing: Tensor
+    ) -> Iterator[tuple[int, Tensor]]:
+        if not self.canonical:
+            yield from enumerate(self._slices(stack, network, spacing))
+            return
+        # In the canonical pose the centre of brightness lies past the middle, and more so along the rows.
+        offsets = {axis: _first_moment(stack, axis) for axis in (1, 2, 3)}
+        mirrored = [axis for axis, offset in offsets.items() if offset < 0]
+        order = [0, 2, 1] if abs(offsets[1]) < abs(offsets[2]) else [0, 1, 2]
+        spacing = spacing[[order[1] - 1, order[2] - 1, 2][: len(spacing)]]
+        indices = range(stack.shape[3])[:: -1 if 3 in mirrored else 1]
+        posed = self._slices(stack.flip(mirrored).permute(*order, 3), network, spacing)
+        for index, logits in zip(indices, posed, strict=True):
+            yield index, logits.permute(order).flip([axis for axis in mirrored if axis < 3])
 
     def _slices(self, stack: Tensor, network: Callable, spacing: Tensor) -> Iterator[Tensor]:
         """The logits of each slice in turn."""
@@ -106,6 +128,12 @@ class SegmentWindows(Inferer):
                 images, size, 2, network, self.overlap, "gaussian", spacing=spacing
             )
         return _finite(logits)
+
+
+def _first_moment(stack: Tensor, axis: int) -> float:
+    """Of the values about the middle of `axis`, so a constant adds nothing."""
+    profile = stack.sum([other for other in range(stack.dim()) if other != axis]).cpu().double()
+    return float(profile @ (torch.arange(len(profile)).double() - (len(profile) - 1) / 2))
 
 
 def _finite(logits: Tensor) -> Tensor:

@@ -132,9 +132,11 @@ def resize_planes(pixels: Tensor, size: list[int]) -> Tensor:
     """Resize the last two axes, a few planes at a time so that a long video never exists as floats."""
     if list(pixels.shape[-2:]) == size:
         return pixels
-    planes = pixels.reshape(-1, 1, *pixels.shape[-2:]).split(PLANES_AT_ONCE)
-    resized = [functional.interpolate(part.float(), size, mode="bilinear", antialias=True) for part in planes]
-    return torch.cat(resized).reshape(*pixels.shape[:-2], *size)
+    planes = pixels.flatten(0, -3)[:, None]
+    resized = torch.empty(len(planes), 1, *size)
+    for part, result in zip(planes.split(PLANES_AT_ONCE), resized.split(PLANES_AT_ONCE), strict=True):
+        result[:] = functional.interpolate(part.float(), size, mode="bilinear", antialias=True)
+    return resized.view(*pixels.shape[:-2], *size)
 
 
 @dataclass

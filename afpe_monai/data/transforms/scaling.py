@@ -180,12 +180,14 @@ class WindowVolumed(ImageTransform):
             always pass. With it, a window wider than 512 HU gives float16, which is not rounded to bytes.
         stated: The scale that the user says the input is on. It replaces `intensity`, and is believed
             unless the values rule it out.
+        in_place: Overwrite the voxels, where nothing else holds them. A whole CT's take over 600 MB.
     """
 
     window: Sequence[float]
     intensity: str | Sequence[str] = "by_file"
     value_range: Sequence[Mapping[str, Any]] | None = None
     stated: str | Sequence[str] | None = None
+    in_place: bool = False
 
     def __post_init__(self) -> None:
         for intensity in np.ravel(self.stated or self.intensity).tolist():
@@ -211,7 +213,7 @@ class WindowVolumed(ImageTransform):
                 f"{name} has {len(channels)} channel(s), but intensity lists {len(scales)}. "
                 "Give one value, or one for each channel."
             )
-        pixels, scalings = image.as_tensor().to(torch.float32, copy=True), []
+        pixels, scalings = image.as_tensor().to(torch.float32, copy=not self.in_place), []
         for index, (values, scale) in enumerate(zip(channels, scales, strict=True)):
             trained = self.value_range[min(index, len(self.value_range) - 1)] if self.value_range else None
             if scale == "by_file":
