@@ -83,8 +83,8 @@ def as_stored_probabilities(probabilities: np.ndarray, source: Source, task: Seg
 
 
 def _as_stored(stacks: Any, source: Source) -> np.ndarray:
-    stored = np.stack([source.as_stored(stack) for stack in stacks], axis=-1)
-    stored = stored[..., 0] if len(stacks) == 1 else stored
+    each = [source.as_stored(stack) for stack in stacks]
+    stored = each[0] if len(each) == 1 else np.stack(each, axis=-1)
     return stored.T if source.timestamps is not None or (stored.ndim == 2 and _is_nifti(source)) else stored
 
 

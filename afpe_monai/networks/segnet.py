@@ -160,7 +160,7 @@ class AFPESegNet(Network):
         spacing: Tensor | None = None,
         positions: Tensor | None = None,
         depth: int = 2,
-        pooled: list[list[Tensor]] | None = None,
+        pooled: list[Tensor] | None = None,
     ) -> Iterator[Tensor]:
         """Yield the logits of one stack slab by slab, each `(out_channels, rows, columns, depth)`.
 
@@ -172,7 +172,7 @@ class AFPESegNet(Network):
             spacing: As for `forward`.
             positions: As for `forward`.
             depth: Slices in a slab.
-            pooled: Gets a list for each level, of its channels' means in each slab's slices.
+            pooled: Gets a tensor `(slices, channels)` for each level, which is filled with the maps' means.
         """
         device = self.output.weight.device
         along = self._positions(image.shape[-1], spacing, positions, device)
@@ -184,8 +184,9 @@ class AFPESegNet(Network):
         for level, block in enumerate(self.down):
             slabs = block.stream(_remember(slabs, skips[level - 1]) if level else slabs, along, depth)
             if pooled is not None:
-                pooled.append([])
-                slabs = _pool(slabs, pooled[-1])
+                # At once: a small tensor for each slab would keep the memory around it from being reused.
+                pooled.append(torch.empty(along.shape[1], block.norm.num_features, device=device))
+                slabs = _pool(slabs, pooled[-1].split(depth))
         slabs = self.bottom.stream(slabs, along, depth)
         for block in self.up:
             slabs = block.stream(slabs, skips.pop(), along, depth)
@@ -299,9 +300,9 @@ def _remember(slabs: Iterator[Tensor], queue: deque[Tensor]) -> Iterator[Tensor]
         yield slab
 
 
-def _pool(slabs: Iterator[Tensor], means: list[Tensor]) -> Iterator[Tensor]:
-    for slab in slabs:
-        means.append(slab.mean((2, 3)))
+def _pool(slabs: Iterator[Tensor], means: Sequence[Tensor]) -> Iterator[Tensor]:
+    for slab, mean in zip(slabs, means, strict=True):
+        mean.copy_(slab.mean((2, 3)))
         yield slab
 
 

@@ -194,16 +194,17 @@ class Predictor:
         is_scored = self.config.stage != "inference"
         tally = Tally(self.network, self.readout.needs_certainty and not is_scored, self.task.regions)
         asked: dict[str, list] = {"probabilities": []} if self.config.settings.probabilities else {}
-        stacks = self.inferer(
+        labels = self.inferer(
             inputs["image"], tally, spacing=inputs["spacing"], plane=source.shape[:2], **asked
         ).numpy()
         if tally.features:
             features = torch.cat(tally.features).mean(dim=0, keepdim=True).cpu().numpy()
             outcome.statistics = CaseStatistics.of(batch, features, [0])
         if asked:
-            slices = torch.stack(asked.pop("probabilities"), dim=-1).unflatten(-1, (len(stacks), -1))
+            slices = torch.stack(asked.pop("probabilities"), dim=-1).unflatten(-1, (len(labels), -1))
             outcome.probabilities = as_stored_probabilities(slices.movedim(-2, 1).numpy(), source, self.task)
-        labels = np.stack([keep_largest(stack, source, self._cleaned) for stack in stacks])
+        for stack in labels:
+            stack[:] = keep_largest(stack, source, self._cleaned)
         outcome.segmented = Segmented(labels, source, np.atleast_3d(batch["image"][0, 0].numpy()))
         if not is_scored:
             seen = Seen(outcome.segmented.image, tally.certainty[0] / max(tally.certainty[1], 1))

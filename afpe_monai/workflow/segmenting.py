@@ -207,13 +207,13 @@ class Tally:
         return self._count(logits, members)
 
     def _stream(self, image: Tensor, spacing: Tensor, depth: int) -> Iterator[Tensor]:
-        pooled: list[list[Tensor]] = []
+        pooled: list[Tensor] = []
         first, *others = self._members
         streams = [each.stream(image, spacing, depth=depth) for each in others]
         for slabs in zip(first.stream(image, spacing, depth=depth, pooled=pooled), *streams, strict=True):
             members = torch.stack(slabs, dim=-1)[None] if len(slabs) > 1 else None
             yield self._count(slabs[0][None] if members is None else members.mean(dim=-1), members)[0]
-        self.features.append(torch.cat([torch.cat(level).mean(dim=0) for level in pooled])[None])
+        self.features.append(torch.cat(pooled, dim=1).mean(dim=0, keepdim=True))
 
     def _count(self, logits: Tensor, members: Tensor | None) -> Tensor:
         if self.counts_certainty:

@@ -29,7 +29,9 @@ def save_segmenter(folder: Path, structures: int) -> None:
     random = np.random.default_rng(0)
     cells = np.arange(256).reshape(8, 8, 4)
     labels = np.kron(cells * (cells <= structures), np.ones((8, 8, 8), int))
-    scans = (Scan.from_array(random.normal(-100, 20, labels.shape) + 2 * labels, (1.6, 1.6, 1)) for _ in "abcd")
+    scans = (
+        Scan.from_array(random.normal(-100, 20, labels.shape) + 2 * labels, (1.6, 1.6, 1)) for _ in "abcd"
+    )
     cases = [Case(scan, target=labels) for scan in scans]
     settings = {"features": [16, 32, 64, 128, 128], "intensity": "hu", "largest_piece": True}
     fit(cases, bundle="segment_afpe", steps=20, **settings).save(folder)

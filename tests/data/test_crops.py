@@ -70,6 +70,15 @@ def test_labels_follow_the_image_through_every_warp(axis):
     assert batch["image"][~inside].unique().tolist() == [0]
 
 
+@pytest.mark.parametrize(("beyond", "most"), [(0, 1), (1, 3)])
+def test_only_an_empty_end_slice_is_repeated(beyond, most):
+    case, changes = ramp(shape=(4, 4, 6), first=0), replace(NONE, beyond=beyond)
+    batch = CropSampler([case], (4, 4, 5), 200, normalization=RAW, foreground=0, augmentation=changes)()
+    slices = batch["label"][:, 0, 2, 2]
+    assert ((slices == 0).sum(1).max(), (slices == 5).sum(1).max()) == (most, 1)
+    assert (batch["image"][:, 0, 2, 2] == slices).all()
+
+
 def test_thick_slices_are_centred_on_their_labels_and_know_their_positions():
     changes = replace(NONE, thicker=1)
     batch = CropSampler([ramp(shape=(8, 8, 200))], (4, 4, 4), 80, normalization=RAW, augmentation=changes)()

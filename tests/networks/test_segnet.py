@@ -174,6 +174,13 @@ def test_onnx_takes_other_sizes_and_spacings(tmp_path):
     torch.testing.assert_close(torch.from_numpy(found), network(**trial), atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
+def test_it_compiles_to_one_graph():
+    network, image, positions = segnet().train(), scan(8, 8, 4), torch.tensor([[0.0, 1, 3, 4]])
+    compiled = torch.compile(network, fullgraph=True, backend="eager")
+    torch.testing.assert_close(compiled(image, positions=positions), network(image, positions=positions))
+
+
 def test_the_network_and_its_layer_are_in_monais_namespace():
     assert (nets.AFPESegNet, blocks.AFPEConv) == (AFPESegNet, AFPEConv)
     layer = {"_target_": "AFPEConv", "in_channels": 1, "out_channels": 2, "radius": 3}
@@ -183,5 +190,5 @@ def test_the_network_and_its_layer_are_in_monais_namespace():
 def test_a_stream_pools_the_features_of_the_whole_stack():
     network, image, pooled = segnet(), scan(8, 8, 9), []
     assert len(list(network.stream(image[0], depth=2, pooled=pooled))) == 5
-    features = torch.cat([torch.cat(level).mean(dim=0) for level in pooled])
+    features = torch.cat(pooled, dim=1).mean(dim=0)
     torch.testing.assert_close(features, network.predict(image).features[0])

@@ -3,6 +3,8 @@
 import json
 import re
 import shutil
+import sys
+from pathlib import Path
 
 import nibabel
 import numpy as np
@@ -573,6 +575,48 @@ def test_labels_are_those_of_the_linearly_resized_logits(plane, crop):
         torch.from_numpy(logits), lambda image, spacing: image, spacing=torch.ones(1, 3), plane=plane
     )
     np.testing.assert_array_equal(labels, expected)
+
+
+@pytest.mark.parametrize("mirrored", [(), (2,), (3, 4), (2, 3, 4)])
+@pytest.mark.parametrize("order", [(0, 1, 2, 3, 4), (0, 1, 3, 2, 4)])
+def test_in_its_canonical_pose_a_scan_gets_one_label_map_however_it_is_stored(mirrored, order):
+    torch.manual_seed(0)
+    network, image = torch.nn.Conv3d(1, 4, 3, padding=1), torch.randn(1, 1, 9, 12, 5)
+
+    @torch.no_grad()
+    def segment(scan, canonical):
+        found, inferer = [], SegmentWindows((16, 16, 8), canonical=canonical)
+        options = {"spacing": torch.ones(1, 3), "plane": scan.shape[2:4], "probabilities": found}
+        labels = inferer(scan, lambda image, spacing: network(image), **options)
+        return torch.cat([labels, torch.stack(found, dim=-1)])[None]
+
+    def stored(scan):
+        return scan.flip(mirrored).permute(order)
+
+    assert torch.equal(segment(stored(image), True), stored(segment(image, True)))
+    is_moved = stored(image).shape != image.shape or bool(mirrored)
+    assert torch.equal(segment(stored(image), False), stored(segment(image, False))) != is_moved
+
+
+def resident(name):
+    return 1024 * int(Path("/proc/self/status").read_text().split(f"{name}:")[1].split()[0])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_whole_ct_is_held_as_stored_and_as_floats_and_no_more(trained, tmp_path):
+    scan = np.kron(ball(0)[0], np.ones((12, 12, 30), np.int16))
+    write_nifti(tmp_path / "ct.nii", scan, np.divide(SPACING, (12, 12, 30)) * (1, 1, 30))
+    predictor = Predictor(trained.root)
+    Path("/proc/self/clear_refs").write_text("5")  # The peak starts again.
+    before = resident("VmRSS")
+    assert predictor.predict(tmp_path / "ct.nii", tmp_path / "out").predicted.all()
+    assert resident("VmHWM") - before < (2 + 4 + 2) * scan.size
+
+
+def test_predicting_leaves_a_scans_voxels_as_they_were(trained):
+    scan = Scan.from_array(ball(0)[0].astype(np.float32), SPACING)
+    Predictor(trained.root).predict(scan)
+    np.testing.assert_array_equal(scan.voxels[0], ball(0)[0])
 
 
 def train_heart(name, output, *overlays, **settings):
