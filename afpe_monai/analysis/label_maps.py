@@ -1,7 +1,7 @@
 """Measuring label maps: their overlap and border distances, and the sizes that predictions.csv gets."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache, reduce
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -175,16 +175,33 @@ class Reading(NamedTuple):
 
 
 class Seen(NamedTuple):
-    """The first stack that the network got, and the share of the structures' voxels that it is sure of."""
+    """What is known of a case besides its label map.
+
+    Attributes:
+        image: The first stack that the network got.
+        certainty: The share of the structures' voxels that the network is sure of.
+        times: The stack of each time.
+        cells: The case's row of a manifest, or its covariates.
+    """
 
     image: np.ndarray
     certainty: float = 1.0
+    times: Sequence[np.ndarray] = ()
+    cells: Mapping[str, str] = {}
 
 
 class Readout:
     """The size of each structure; in a video, its mean over the frames."""
 
     needs_certainty = False
+
+    def choose(self, scans: Sequence[Path], named: Collection[Path] = ()) -> list[Path]:
+        """Those to predict, of the scans that were found for the `named` files and folders."""
+        return list(scans)
+
+    def tabulate(self, found: Predictions) -> list[list[str]]:
+        """The table for a terminal, with its header."""
+        return [["id", "prediction"], *([name, found.describe(row)] for row, name in enumerate(found.ids))]
 
     def read(self, task: Segmentation, labels: np.ndarray, source: Source, seen: Seen) -> Reading:
         """`labels` are `(times, *source.shape)`."""

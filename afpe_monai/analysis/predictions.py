@@ -20,6 +20,7 @@ logger = logging.getLogger(__name__)
 MASK_COLUMNS = ("image", "mask_label", "label_name")
 OWN_COLUMNS = ("group", "unfamiliar", "synthetic", "not_learned", "fold", "segmentation", "note")
 EXTRAS = ("uncalibrated", "positive", "low", "high")
+INTERVAL = ("low", "high")
 OWN_PREFIXES = tuple(
     f"{name}_" for name in ("pred", "true", "disagreement", *CASE_METRICS, *LESION_COUNTS, *EXTRAS)
 )
@@ -160,7 +161,9 @@ class Predictions:
         arrays = {"pred": self.predicted, "true": self.true, **self.extras, **self.measures}
         for kind, values in arrays.items():
             names = self.task.outputs if kind in self.measures else self.task.columns
-            for name, own in zip(names, values.T, strict=True) if values is not None else ():
+            for index, (name, own) in enumerate(() if values is None else zip(names, values.T, strict=True)):
+                if kind in INTERVAL and np.isnan(own).all() and np.isfinite(self.predicted[:, index]).any():
+                    continue  # It has no margin, like most of a readout's columns.
                 has_flags = kind in ("true", "positive")
                 columns[f"{kind}_{name}"] = [int(x) if has_flags and x in (0, 1) else x for x in own]
         if self.unfamiliar is not None:
@@ -251,12 +254,12 @@ def read_predictions(path: Path, task: Task | None = None) -> Predictions:
 
 
 def _arrays(table: Table, kinds: Sequence[str], names: Sequence[str]) -> dict[str, np.ndarray]:
-    """Those of `kinds` that have a column KIND_NAME for each of `names`."""
+    """Those of `kinds` that have a column KIND_NAME for each of `names`, or as an interval for any."""
     found = {kind: _prefixed(table, f"{kind}_") for kind in kinds}
     return {
-        kind: _numbers(table, [own[name] for name in names])
+        kind: _numbers(table, [own.get(name, "") for name in names])
         for kind, own in found.items()
-        if own.keys() >= set(names)
+        if own.keys() >= set(names) or (kind in INTERVAL and own.keys() & set(names))
     }
 
 
@@ -281,6 +284,8 @@ def _texts(table: Table, name: str) -> list[str]:
 
 def _numbers(table: Table, columns: list[str]) -> np.ndarray:
     def number(row: Row, column: str) -> float:
+        if not column:
+            return np.nan
         # A network that diverged writes these.
         return float(row[column]) if row[column].lower() in ("inf", "-inf") else table.number(row, column)
 

@@ -174,9 +174,9 @@ def draw_volume_curve(
         figure.savefig(scratch, dpi=120)
 
 
-def draw_contours(frame: np.ndarray, labels: np.ndarray) -> np.ndarray:
+def draw_contours(frame: np.ndarray, labels: np.ndarray, least_height: int = LEAST_HEIGHT) -> np.ndarray:
     """A grey frame of 8 bits in RGB, enlarged if it is small, with even sides as codecs want them."""
-    zoom = max(LEAST_HEIGHT / len(frame), 1)
+    zoom = max(least_height / len(frame), 1)
     size = tuple(2 * round(side * zoom / 2) for side in frame.shape[::-1])
     picture = np.array(Image.fromarray(frame).resize(size, Image.Resampling.BICUBIC).convert("RGB"))
     enlarged = np.asarray(Image.fromarray(labels).resize(size, Image.Resampling.NEAREST))

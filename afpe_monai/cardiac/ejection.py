@@ -2,12 +2,13 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 import numpy as np
+from nibabel.affines import voxel_sizes
 from PIL import Image
 
 from afpe_monai.analysis.label_maps import (
@@ -31,38 +32,125 @@ from afpe_monai.cardiac.beats import (
     write_beats,
     write_contour_video,
 )
+from afpe_monai.cardiac.stacks import (
+    check_beat,
+    check_picture,
+    check_stack,
+    check_time,
+    write_curves,
+    write_sheet,
+)
+from afpe_monai.cardiac.studies import body_surface, choose_cines
 from afpe_monai.data.geometry import Source, stack_order
 from afpe_monai.data.readers import read_video
+from afpe_monai.data.readers.guards import reading_again
 from afpe_monai.data.readers.pixels import stretch
+from afpe_monai.data.writing import write_dicom_as_nifti
 from afpe_monai.tasks import Regression, Segmentation
 
 EF = Regression(("ef",))
 MOST_DOUBTFUL = 0.25  # of a video's frames, or of a beat's
 LEAST_CERTAINTY = 0.73
 WIDEST_SPREAD = 15  # EF points between beats
+MUSCLE_DENSITY = 1.05  # g/ml
+LEAST_RIGHT = 0.05  # of the left ventricle's cavity
+POSSIBLE_ML = (2, 800)  # at end-diastole, from a newborn's
 
 
 @dataclass
 class StackEjection(Readout):
-    """For a short-axis cine: the sizes at end-diastole, and the EF from the fullest and emptiest time.
+    """For a short-axis stack: the sizes at end-diastole, the mass, and from a cine each ventricle's function.
 
     Args:
-        ventricle: The structure whose EF it is.
+        ventricle: The left ventricle's cavity among the structures. Its volume chooses the two times.
+        wall, right: Its myocardium and the right ventricle. Either may be missing.
+        widths: The least and the greatest outer diameter of a left ventricle, in mm.
     """
 
     ventricle: str
+    wall: str = "myocardium"
+    right: str = "rv"
+    widths: Sequence[float] = (30, 130)
+
+    def choose(self, scans: Sequence[Path], named: Collection[Path] = ()) -> list[Path]:
+        return choose_cines(scans, named)
 
     def read(self, task: Segmentation, labels: np.ndarray, source: Source, seen: Seen) -> Reading:
-        if len(labels) == 1 or self.ventricle not in task.outputs:
+        if self.ventricle not in task.outputs or not source.is_volume:
             return super().read(task, labels, source, seen)
-        volumes = np.array([self.summarize(task, stack, source) for stack in labels])
-        diastole, systole = int(volumes.argmax()), int(volumes.argmin())
-        sizes = super().read(task, labels[diastole, None], source, seen).values
-        ef = ejection_fraction(volumes[diastole], volumes[systole])
-        note = f"ED is time {diastole} and ES time {systole}, counted from 0"
-        return Reading(
-            sizes | {"ef": ef}, f"No EF: time {systole} shows no ventricle" if math.isnan(ef) else note
-        )
+        sizes = np.array([measure_sizes(task, stack, source) for stack in labels])
+        curves, is_cine = dict(zip(task.outputs, sizes.T, strict=True)), len(labels) > 1
+        diastole, systole = int(curves[self.ventricle].argmax()), int(curves[self.ventricle].argmin())
+        ends = {"ED": diastole, "ES": systole} if is_cine else {}
+        fault = self._find_fault(task, labels[diastole], source, seen, curves)
+        notes = [f"ED is time {diastole} and ES time {systole}, counted from 0" * is_cine]
+        if (right := curves.get(self.right)) is not None:
+            is_lost = right[[diastole, systole]].min() < LEAST_RIGHT * curves[self.ventricle][systole]
+            if is_lost or (is_cine and right[systole] >= right[diastole]):
+                curves[self.right] = right * math.nan
+                notes.append(f"The right ventricle {'is not found' if is_lost else 'does not empty'}")
+
+        values = {
+            column: curves[name][diastole] for column, name in zip(task.columns, task.outputs, strict=True)
+        }
+        for side, name in (("lv", self.ventricle), ("rv", self.right)):
+            if is_cine and name in curves:
+                values |= _function(side, curves[name][diastole], curves[name][systole])
+        if self.wall in curves:
+            values["lv_mass_g"] = MUSCLE_DENSITY * curves[self.wall][diastole]
+        values |= {f"{name.lower()}_frame": frame for name, frame in ends.items()}
+        values, unindexed = _with_indices(values, source, seen)
+        write = partial(_write_stack, task, labels, source, seen, ends, None if fault else curves)
+        if fault:
+            return Reading(dict.fromkeys(values, math.nan), f"No volumes{' or EF' * is_cine}: {fault}", write)
+        return Reading(values, ". ".join(filter(None, [*notes, unindexed])), write)
+
+    def _find_fault(
+        self,
+        task: Segmentation,
+        fullest: np.ndarray,
+        source: Source,
+        seen: Seen,
+        curves: Mapping[str, np.ndarray],
+    ) -> str:
+        masks = {name: mask_of(fullest, own) for name, own in zip(task.outputs, task.members, strict=True)}
+        cavity, wall, volumes = masks[self.ventricle], masks.get(self.wall), curves[self.ventricle]
+        fault = check_time(source, seen.times) if len(volumes) > 1 else ""
+        fault = fault or check_stack(cavity, wall, source.spacing, self.widths)
+        if not fault and wall is not None and len(seen.times):
+            fault = check_picture(seen.times[int(volumes.argmax())], wall)
+        if not fault and len(volumes) > 1:
+            fault = check_beat(volumes, curves.get(self.wall), source.trigger_times)
+        return fault
+
+    def tabulate(self, found: Predictions) -> list[list[str]]:
+        """A line for each ventricle, and for each per m² of body surface."""
+        if not any(name.startswith(("lv_mass", "lv_edv")) for name in found.task.outputs):
+            return super().tabulate(found)
+        rows = [["id", "ventricle", "ml", "EDV ml", "ESV ml", "SV ml", "EF %", "mass g", "note"]]
+        for name, note, row in zip(found.ids, found.notes, found.predicted.tolist(), strict=True):
+            values = {
+                key: f"{x:.1f}" for key, x in zip(found.task.outputs, row, strict=True) if math.isfinite(x)
+            }
+            lines = []
+            for title, side, own, ef in (
+                ("left", "lv", self.ventricle, "ef"),
+                ("right", "rv", self.right, "rv_ef"),
+            ):
+                for per, suffix in (("", ""), (", per m²", "_m2")):
+                    still = f"{own}_ml" * ("ef" not in values)
+                    keys = [
+                        still,
+                        *(f"{side}_{part}_ml" for part in ("edv", "esv", "sv")),
+                        ef,
+                        f"{side}_mass_g",
+                    ]
+                    if any(cells := [values.get(key + suffix, "") for key in keys]):
+                        lines.append(["", title + per, *cells, ""])
+            first, *others = lines or [[""] * len(rows[0])]
+            rows += [[name, *first[1:-1], note], *others]
+        columns = [column for column in zip(*rows, strict=True) if any(column[1:])]
+        return list(map(list, zip(*columns, strict=True)))
 
     def summarize(self, task: Segmentation, stack: np.ndarray, source: Source) -> float:
         if self.ventricle not in task.outputs:
@@ -95,14 +183,22 @@ class BeatEjection(Readout):
         if source.timestamps is None:
             return Reading({"ef": math.nan}, "No EF: it is one picture, and an EF takes a video")
         seconds, stack = np.array(source.timestamps), labels[0]
+        if source.has_spacing:  # The network was given pixels.
+            source = source._replace(spacing=voxel_sizes(np.array(source.affine) @ source.to_stored).tolist())
         volumes = np.array([self.summarize(task, stack[..., i, None], source) for i in range(len(seconds))])
         faults = self._find_faults(task, stack, seen.image)
         doubtful = np.array(faults) != ""
         beats, note = _choose_beats(seconds, volumes, faults, seen.certainty)
         ef = float(np.mean([beat.ef for beat in beats])) if beats else math.nan
-        return Reading(
-            {"ef": ef}, note, partial(_write_checks, source, seen, stack, volumes, doubtful, beats)
-        )
+        write = partial(_write_checks, source, seen, stack, volumes, doubtful, beats)
+        if not source.has_spacing:
+            return Reading({"ef": ef}, note, write)
+        full, emptied = np.mean([beat[2:] for beat in beats] or [(math.nan,) * 2], axis=0) / 1000
+        if beats and not POSSIBLE_ML[0] <= full <= POSSIBLE_ML[1]:
+            note = f"{note}. " * bool(note) + "No volumes: no ventricle is of this size. Check its spacing"
+            full = emptied = math.nan
+        values, unindexed = _with_indices(_function("lv", full, emptied) | {"ef": ef}, source, seen)
+        return Reading(values, ". ".join(filter(None, [note, unindexed])), write)
 
     def summarize(self, task: Segmentation, stack: np.ndarray, source: Source) -> float:
         if self.ventricle not in task.outputs:
@@ -124,6 +220,45 @@ class BeatEjection(Readout):
             faults.append(check_ventricle(frame, chambers, chambers.cavity if previous is None else previous))
             previous = chambers.cavity
         return faults
+
+
+def _function(side: str, full: float, emptied: float) -> dict[str, float]:
+    return {
+        "ef" if side == "lv" else f"{side}_ef": ejection_fraction(full, emptied),
+        f"{side}_edv_ml": full,
+        f"{side}_esv_ml": emptied,
+        f"{side}_sv_ml": full - emptied,
+    }
+
+
+def _with_indices(values: dict[str, float], source: Source, seen: Seen) -> tuple[dict[str, float], str]:
+    """With each volume of the beat, and the mass, per m² of body surface where that is known."""
+    area, note = body_surface(source.body_size, seen.cells)
+    sizes = [name for name in values if name.endswith(("_edv_ml", "_esv_ml", "_sv_ml", "_mass_g"))]
+    indices = {"bsa_m2": area} | {f"{name}_m2": values[name] / area for name in sizes}
+    return values | ({} if math.isnan(area) else indices), note
+
+
+def _write_stack(
+    task: Segmentation,
+    labels: np.ndarray,
+    source: Source,
+    seen: Seen,
+    ends: Mapping[str, int],
+    curves: Mapping[str, np.ndarray] | None,
+    stem: Path,
+) -> None:
+    """Without `curves`, the times are only those with the most and the least of the cavity."""
+    times = seen.times if len(seen.times) else [seen.image] * len(labels)
+    titled = {f"{f'{name}, ' * bool(curves)}time {time}, ": time for name, time in ends.items()} or {"": 0}
+    stacks = {title: (times[time], labels[time]) for title, time in titled.items()}
+    write_sheet(Path(f"{stem}.overlay.png"), stacks, source, task.channels[1:])
+    if curves and ends:
+        write_curves(stem, source.trigger_times, curves, ends)
+    else:  # They would be those of a label map that was replaced.
+        for ending in (".volumes.csv", ".volume.png"):
+            Path(f"{stem}{ending}").unlink(missing_ok=True)
+    write_dicom_as_nifti(source, stem)
 
 
 def _choose_beats(
@@ -172,7 +307,8 @@ def _write_checks(
 ) -> None:
     seconds, has_timing = np.array(source.timestamps), True
     if Path(source.path).is_file():
-        video = read_video(Path(source.path))
+        with reading_again():
+            video = read_video(Path(source.path))
         frames, has_timing = video.as_tensor()[0].numpy(), video.meta["has_timing"]
         stack = Source.of(video, stack_order(video), in_mm=False).stack_in(source.as_stored(stack))
     else:  # An array's contours are drawn on what the network saw.

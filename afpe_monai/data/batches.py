@@ -24,6 +24,7 @@ class Batch(TypedDict, total=False):
         id: Each sample's case. A case may have several samples, such as a video's clips.
         group: Each sample's patient.
         source: For a segmentation, the fields of each sample's `Source`.
+        cells: For a batch of one case that is being predicted, that case's row of its manifest.
     """
 
     image: Tensor
@@ -35,6 +36,7 @@ class Batch(TypedDict, total=False):
     id: list[str]
     group: list[str | None]
     source: list[dict[str, Any]]
+    cells: list[Mapping[str, str]]
 
 
 def collate(items: Sequence[Any]) -> Batch:

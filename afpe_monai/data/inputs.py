@@ -1,7 +1,7 @@
 """Turning the files and folders that a user names into cases to predict."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -23,6 +23,7 @@ def find_cases(
     labels: Sequence[int] | None = None,
     trained_on: str = "",
     num_channels: int | None = None,
+    choose: Callable[[list[Path], list[Path]], list[Path]] | None = None,
 ) -> list[Case]:
     """One case for each input, for each label of a label map, and for each test row of a MedMNIST file.
 
@@ -33,6 +34,7 @@ def find_cases(
         labels: The labels to predict, instead of all that a label map holds.
         trained_on: Data set names. Of several MedMNIST files in a folder, only these are used, if present.
         num_channels: How many the model takes. With 1, each acquisition of a DICOM series is a case.
+        choose: Picks among the scans that are found, given `paths`.
     """
     if not paths:
         return []  # MONAI builds a config's data set just to check that it has one
@@ -40,6 +42,7 @@ def find_cases(
     files = find_inputs(named, "mask" if scan.is_label_map else scan.files)
     if not files:
         raise InputError(f"Found no {kind} in {', '.join(map(str, named))}.")
+    files = choose(files, named) if choose else files
     if mask is not None:
         if not scan.takes_mask or len(files) > 1:
             raise InputError(f"A mask belongs to one volume, but the input is {len(files)} {kind}(s).")

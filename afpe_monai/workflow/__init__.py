@@ -2,6 +2,7 @@
 
 from afpe_monai.bundle.folder import Bundle
 from afpe_monai.cardiac.ejection import BeatEjection, StackEjection
+from afpe_monai.cardiac.studies import ApexUpd
 from afpe_monai.networks.backbone import describe_backbone
 from afpe_monai.networks.ensemble import ensemble
 from afpe_monai.networks.positions import per_axis
@@ -14,6 +15,7 @@ from afpe_monai.workflow.optimization import Muon
 from afpe_monai.workflow.segmenting import SegmentWindows
 
 __all__ = [
+    "ApexUpd",
     "BeatEjection",
     "Bundle",
     "Inference",

@@ -131,8 +131,11 @@ class Evaluator(monai.engines.Evaluator):
 
     def _batch_of(self, item: Case | Batch) -> Batch:
         if isinstance(item, Case):
+            if isinstance(item.scan, Path) and item.scan.is_dir():  # It may be a whole study.
+                first, *others = self.predictor.readout.choose([item.scan])
+                item = item if others or first.is_dir() else replace(item, scan=first)
             self.samples = self._preprocess(item)
-            self.state.batch = collate([self.samples])
+            self.state.batch = {**collate([self.samples]), "cells": [item.cells]}
         return self.state.batch
 
     def _finish(self, outcome: Outcome) -> Outcome:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from afpe_monai.analysis.cautions import SYNTHETIC_WARNING, unlearned_warning
+from afpe_monai.analysis.label_maps import Readout
 from afpe_monai.analysis.predictions import Predictions, holds_predictions
 from afpe_monai.bundle.config import Config
 from afpe_monai.data.cases import Case
@@ -70,9 +71,9 @@ def find_inputs(config: Config) -> list[Case]:
     settings, channels = config.settings, loader(config).num_channels
     if settings.mask and settings.segments:
         raise InputError(f"{config.bundle.root.name} segments whole scans. Leave out the mask.")
-    trained_on = config.bundle.trained_on
+    trained_on, choose = config.bundle.trained_on, (config.build("readout") or Readout()).choose
     return find_cases(
-        settings.dataset_dir, settings.scan_kind, settings.mask, None, trained_on, num_channels=channels
+        settings.dataset_dir, settings.scan_kind, settings.mask, None, trained_on, channels, choose
     )
 
 
@@ -109,7 +110,8 @@ def _write(evaluator: Evaluator, cases: Sequence[Case], output: Path, embeddings
     evaluator.problems, evaluator.draws_overlays = [], True
     evaluator.run()
     if (found := evaluator.predictions()).ids:
-        print_rows(("id", "prediction"), [(name, found.describe(row)) for row, name in enumerate(found.ids)])
+        header, *rows = evaluator.predictor.readout.tabulate(found)
+        print_rows(header, rows)
         replace(found, facts={**found.facts, **_mask_columns(found.ids, cases)}).write(output)
         logger.info("Wrote %d row(s) to %s.", len(found.ids), output)
         for warning in warnings_of(found):

@@ -13,6 +13,7 @@ import torch
 from monai.inferers import SimpleInferer
 from monai.transforms import Compose
 from torch import nn
+from tqdm import tqdm
 
 from afpe_monai.analysis.calibration import Calibration
 from afpe_monai.analysis.label_maps import Readout, Seen
@@ -117,7 +118,9 @@ class Predictor:
         if mask is not None and self.task.is_dense:
             raise InputError(f"{self.bundle.root.name} segments whole scans. Leave out the mask.")
         channels = self.preprocessing.transforms[0].num_channels
-        return find_cases(paths, self.kind, mask, labels, self.model.trained_on, num_channels=channels)
+        return find_cases(
+            paths, self.kind, mask, labels, self.model.trained_on, channels, self.readout.choose
+        )
 
     def read_manifest(self, path: Path | str, channels: Sequence[str] | None = None) -> list[Case]:
         """The cases of a manifest. By default `channels` are the columns that training read."""
@@ -194,9 +197,10 @@ class Predictor:
         is_scored = self.config.stage != "inference"
         tally = Tally(self.network, self.readout.needs_certainty and not is_scored, self.task.regions)
         asked: dict[str, list] = {"probabilities": []} if self.config.settings.probabilities else {}
-        labels = self.inferer(
-            inputs["image"], tally, spacing=inputs["spacing"], plane=source.shape[:2], **asked
-        ).numpy()
+        times = list(zip(inputs["image"].split(1), inputs["spacing"].split(1), strict=True))
+        bar = tqdm(times, "Segmenting", leave=False, delay=1, disable=None if times[1:] else True)
+        stacks = [self.inferer(image, tally, spacing=mm, plane=source.shape[:2], **asked) for image, mm in bar]
+        labels = (torch.cat(stacks) if times[1:] else stacks[0]).numpy()  # A CT's is not copied.
         if tally.features:
             features = torch.cat(tally.features).mean(dim=0, keepdim=True).cpu().numpy()
             outcome.statistics = CaseStatistics.of(batch, features, [0])
@@ -207,7 +211,8 @@ class Predictor:
             stack[:] = keep_largest(stack, source, self._cleaned)
         outcome.segmented = Segmented(labels, source, np.atleast_3d(batch["image"][0, 0].numpy()))
         if not is_scored:
-            seen = Seen(outcome.segmented.image, tally.certainty[0] / max(tally.certainty[1], 1))
+            certainty, [cells] = tally.certainty[0] / max(tally.certainty[1], 1), batch.get("cells", [{}])
+            seen = Seen(outcome.segmented.image, certainty, list(batch["image"][:, 0].numpy()), cells)
             outcome.values, note, outcome.segmented.write = self.readout.read(self.task, labels, source, seen)
             outcome.facts |= {"note": note} if note else {}
         outcome.facts |= self._disagreement(tally.disagreement)

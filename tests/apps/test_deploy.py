@@ -22,6 +22,7 @@ from tests.apps.helpers import (
 )
 from tests.bundle_maker import make_bundle, make_familiar, make_segmenter
 from tests.data.readers import builders
+from tests.hearts import real_beat
 
 ORGANS = (
     "liver kidney-right kidney-left femur-right femur-left bladder heart lung-right lung-left spleen pancreas"
@@ -361,7 +362,32 @@ def test_a_cine_stack_gives_a_seg_for_each_time_and_a_report(source, tmp_path):
     for seg in results[:2]:
         own = {pydicom.dcmread(file).SOPInstanceUID for file in source.glob(f"{seg.InstanceNumber - 1}_*")}
         assert {each for *_, each in highdicom.seg.segread(seg.filename).get_source_image_uids()} == own
-    assert scores(results[2]).keys() >= {"rv_ml", "myocardium_ml", "lv_ml"}
+    assert not scores(results[2])
+    assert "No volumes or EF" in text(results[2])
+
+
+@pytest.mark.parametrize("form", ["series by slice", "file by slice", "file by time"])
+def test_a_heart_gets_the_numbers_of_predict_with_their_units(real_data, source, tmp_path, form):
+    beat, spacing = real_beat(real_data)
+    tags = identity("A", FrameOfReferenceUID="1.2.3", PatientSize=1.8, PatientWeight=80)
+    del tags["SeriesInstanceUID"]
+    builders.write_mr_cine(source, beat, form, True, spacing, step_ms=300, shifts={3: (3, 0, 0)}, **tags)
+    main(["deploy", "heart_mr_afpe", str(source), "--output", str(tmp_path / "out")])
+    [report] = [each for each in map(pydicom.dcmread, (tmp_path / "out").iterdir()) if each.Modality == "SR"]
+    assert_scores_of_predict(report, "heart_mr_afpe", source)
+    units = [item.MeasuredValueSequence[0].MeasurementUnitsCodeSequence[0] for item in items(report, "NUM")]
+    assert {unit.CodeValue for unit in units} == {"mL", "%", "g", "1", "m2", "mL/m2", "g/m2"}
+
+
+def test_half_a_heart_gets_a_seg_and_a_report_with_the_reason(real_data, source, tmp_path):
+    beat, spacing = real_beat(real_data)
+    builders.write_mr_cine(
+        source, beat[:1, ..., :5], spacing=spacing, **identity("A", FrameOfReferenceUID="1.2")
+    )
+    main(["deploy", "heart_mr_afpe", str(source), "--output", str(tmp_path / "out")])
+    seg, report = sorted(map(pydicom.dcmread, (tmp_path / "out").iterdir()), key=lambda each: each.Modality)
+    assert (seg.Modality, scores(report)) == ("SEG", {})
+    assert "base to apex" in text(report)
 
 
 def test_each_seg_of_an_enhanced_cine_cites_the_frames_of_its_own_time(source, tmp_path):

@@ -10,6 +10,7 @@ import tarfile
 import time
 import zipfile
 from contextlib import contextmanager
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -22,8 +23,9 @@ from starlette.datastructures import Headers
 
 from afpe_monai.cli import main
 from afpe_monai.errors import InputError
+from afpe_monai.workflow.predictor import Predictor
 from afpe_monai.zoo.label import access
-from afpe_monai.zoo.label.app import App
+from afpe_monai.zoo.label.app import App, BundleTask
 from tests.apps.helpers import (
     COMMAND,
     REASON,
@@ -34,6 +36,7 @@ from tests.apps.helpers import (
 )
 from tests.bundle_maker import make_bundle, make_familiar, make_segmenter
 from tests.data.readers import builders
+from tests.hearts import real_beat
 from tests.zoo.commands import snapshot
 
 BUNDLES = {"chest": "chestx_afpe", "organ": "organ3d_afpe", "feret": "feret_mlp", "echo": "echonet_afpe"}
@@ -356,6 +359,20 @@ def test_a_video_without_an_ef_says_why(server, files):
     answer = infer(server, "heart_echo_afpe", files / "echo.avi", output="json").json()
     assert answer["cases"][0]["scores"] == {"ef": None}
     assert answer["note"].startswith("No EF")
+
+
+def test_a_heart_gets_the_numbers_and_the_refusals_of_predict(real_data, tmp_path):
+    beat, spacing = real_beat(real_data)
+    cine = builders.write_mr_cine(tmp_path / "cine", beat, "file by slice", True, spacing, step_ms=300)
+    half = builders.write_nifti(tmp_path / "half.nii", beat[0, ..., :5], spacing)
+    task, request = BundleTask(Predictor("heart_mr_afpe")), {"label": None, "channels": []}
+    (_, whole), (label_map, refused) = (task(request | {"image": image}) for image in (cine, half))
+    assert whole["cases"][0]["scores"] == pytest.approx(predicted("heart_mr_afpe", cine)[0], rel=1e-6)
+    assert set(refused["cases"][0]["scores"].values()) == {None}
+    assert "base to apex" in refused["note"]
+    assert Path(label_map).is_file()
+    with pytest.raises(InputError, match="as one session"):
+        task(request | {"image": cine / "series3/3.dcm"})
 
 
 def test_a_case_without_a_number_gets_the_reason_alone(files, tmp_path, monkeypatch):

@@ -12,9 +12,11 @@ from afpe_monai.analysis.predictions import Predictions, score
 from afpe_monai.cardiac.beats import area_length_volume
 from afpe_monai.data.geometry import Source, stack_order
 from afpe_monai.data.readers import read_video
+from afpe_monai.data.scan import Scan
+from afpe_monai.data.scan_types import VIDEO
 from afpe_monai.tables import read_table
 from afpe_monai.tasks import Segmentation
-from afpe_monai.workflow import BeatEjection, StackEjection
+from afpe_monai.workflow import ApexUpd, BeatEjection, StackEjection
 from tests.data.readers.builders import write_video
 
 ECHO = Segmentation(("lv", "myocardium", "la"), (1, 2, 3), unit="px")
@@ -151,15 +153,28 @@ def test_a_video_without_timing_gets_no_seconds(tmp_path):
     assert {row[column] for row in rows for column in ("ed_seconds", "es_seconds")} == {""}
 
 
-def test_a_cine_stack_gives_its_sizes_at_end_diastole_and_its_ef():
-    task, labels = Segmentation(("rv", "lv"), (1, 3)), np.zeros((4, 10, 10, 2), np.uint8)
-    for time, rows in enumerate([6, 8, 5, 2]):
-        labels[time, :rows, :5], labels[time, : time + 1, 5:] = 2, 1
-    source = Source("cine.nii", [10, 10, 2], [2, 2, 10], [], [10, 10, 2], np.diag([2, 2, 10, 1]).tolist())
-    reading = StackEjection("lv").read(task, labels, source, Seen(labels[0]))
-    assert reading.values == pytest.approx({"rv_ml": 0.8, "lv_ml": 3.2, "ef": 75})
-    labels[3] = 0
-    assert math.isnan(StackEjection("lv").read(task, labels, source, Seen(labels[0])).values["ef"])
+@pytest.mark.parametrize("spacing", [(1, 1), (1.2, 0.8), (10, 10)])
+def test_a_video_with_a_spacing_gives_the_ellipsoids_ml_if_those_are_possible(spacing):
+    stack, _ = beating([60] * 2)
+    video = VIDEO.load(Scan.from_array(np.moveaxis(GREYS[stack], -1, 0), spacing, frame_rate=50))
+    source, cells = Source.of(video, stack_order(video), in_mm=False), {"height": "180", "weight": "80"}
+    values, note, _ = READOUT.read(ECHO, stack[None], source, Seen(GREYS[stack], cells=cells))
+    full = 4 / 3 * math.pi * 36 * spacing[0] * (20 * spacing[1]) ** 2 / 1000 if spacing[0] < 10 else math.nan
+    expected = {"lv_edv_ml": full, "lv_esv_ml": 0.4 * full, "lv_sv_ml": 0.6 * full}
+    expected |= {f"{name}_m2": ml / 2 for name, ml in expected.items()} | {"ef": 60, "bsa_m2": 2}
+    assert values == pytest.approx(expected, rel=0.05, nan_ok=True)
+    assert ("spacing" in note) == math.isnan(full)
+
+
+@pytest.mark.parametrize("step", [1, -1])
+def test_a_sector_is_turned_apex_up_and_leads_back_to_its_file(step):
+    sector = np.random.default_rng(0).integers(1, 255, (4, 112, 112), np.uint8) * (
+        abs(COLUMNS - 56) < ROWS / 2
+    )
+    turned = ApexUpd().apply(VIDEO.load(Scan.from_array(sector[:, ::step], frame_rate=50)), {})
+    np.testing.assert_array_equal(turned[0], sector)
+    source = Source.of(turned, stack_order(turned), in_mm=False)
+    np.testing.assert_array_equal(source.as_stored(np.moveaxis(sector, 0, -1)), sector[:, ::step])
 
 
 def test_an_evaluation_pairs_each_patients_two_pictures_of_the_view():

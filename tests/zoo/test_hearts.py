@@ -1,14 +1,21 @@
 """The two shipped heart bundles, on real data."""
 
+import re
+
 import nibabel
 import numpy as np
 import pytest
 from PIL import Image
 
 from afpe_monai.analysis.predictions import read_predictions
+from afpe_monai.cardiac.beats import area_length_volume
+from afpe_monai.data.readers import read_video
+from afpe_monai.data.scan import Scan
 from afpe_monai.tables import read_table, write_table
 from afpe_monai.workflow import Bundle
-from tests.data.readers.builders import write_video
+from afpe_monai.workflow.predictor import Predictor
+from tests.data.readers.builders import write_mr_cine, write_nifti, write_video
+from tests.hearts import SHORT_AXIS, real_beat
 from tests.runs import evaluate
 from tests.zoo.commands import run
 
@@ -87,7 +94,7 @@ def test_evaluate_scores_every_listed_scan_and_then_its_own_label_maps_alike(rea
 
 
 @pytest.mark.slow
-def test_a_real_cine_gets_an_ef_and_a_lung_or_a_still_video_gets_none(real_data, tmp_path):
+def test_a_real_cine_gets_an_ef_and_a_lung_or_a_still_video_gets_none(real_data, tmp_path, caplog, capfd):
     lungs = sorted((real_data / "lung_ultrasound").rglob("*.mp4"))[::36]
     frame = np.asarray(Image.open(real_data / "camus/images/001_4CH_ED.png").convert("L"))
     still = write_video(tmp_path / "still.avi", np.stack([frame] * 40), fps=30)
@@ -96,5 +103,97 @@ def test_a_real_cine_gets_an_ef_and_a_lung_or_a_still_video_gets_none(real_data,
     assert {path.name for path in tmp_path.glob("echo_cine_ybr.*")} == {
         f"echo_cine_ybr.{ending}" for ending in ("nii.gz", "beats.csv", "volume.png", "contours.mp4")
     }
+    assert (caplog.text or "".join(capfd.readouterr())).count("ultrasound region exceeds") == 1
     assert len(others) == 5
     assert all(not row["pred_ef"] and row["note"].startswith("No EF") for row in others)
+
+
+@pytest.mark.slow
+def test_an_echo_keeps_its_ef_with_a_black_border_and_with_the_apex_down(real_data):
+    frames = read_video(real_data / "dicom/echo_cine_ybr.dcm")[0].numpy()
+    forms = (frames, np.pad(frames, [(0, 0), (120, 120), (160, 160)]), frames[:, ::-1])
+    found = Predictor("heart_echo_afpe").predict([Scan.from_array(each, frame_rate=30) for each in forms])
+    plain, padded, flipped = found.predicted[:, 0]
+    assert [padded, flipped] == pytest.approx([plain] * 2, abs=0.5)
+    assert (found.label_maps[2][:, ::-1] == found.label_maps[0]).mean() > 0.999
+
+
+def test_the_echo_card_states_how_far_its_formula_lies_above_the_published_ef(real_data):
+    def ml(name, phase):
+        return area_length_volume(
+            np.asarray(Image.open(real_data / f"camus/labels/{name}_4CH_{phase}.png")) == 1, (1, 1)
+        )
+
+    excess = [
+        100 * (1 - ml(row["patient_id"], "ES") / ml(row["patient_id"], "ED")) - float(row["ef"])
+        for row in read_table(real_data / "camus/patients.csv").rows
+    ]
+    assert (
+        f"{np.mean(excess):.1f} points above"
+        in (Bundle.find("heart_echo_afpe").root / "docs/README.md").read_text()
+    )
+
+
+def test_the_mr_card_says_for_which_scans_its_intervals_hold():
+    card = (Bundle.find("heart_mr_afpe").root / "docs/README.md").read_text()
+    assert re.search(r"intervals[^.]* hold only for scans like the validation set", card)
+
+
+@pytest.mark.slow
+def test_what_is_no_whole_beating_heart_gets_a_label_map_and_no_number(real_data, tmp_path):
+    (ed, es), spacing = real_beat(real_data)
+    labels, _ = real_beat(real_data, "labels")
+    stacks = {
+        "one_slice": ed[..., 4:5],
+        "one_slices_cine": np.stack([ed, es, ed], axis=-1)[:, :, 4:5],
+        "frames_as_slices": np.stack([ed[..., 4]] * 3 + [es[..., 4]] * 4 + [ed[..., 4]] * 3, axis=-1),
+        "basal_half": ed[..., :5],
+        "apical_half": ed[..., 5:],
+        "two_contrasts": np.stack([ed, ed**0.7], axis=-1),
+        "time_before_slices": np.stack([ed, es], axis=2),
+        "label_map": labels[0],
+    }
+    for name, stack in stacks.items():
+        write_nifti(tmp_path / f"in/{name}.nii", stack, spacing)
+    for name, wrong in {"unit": (1, 1, 1), "cm": spacing / 10, "m": spacing / 1000}.items():
+        write_nifti(tmp_path / f"in/{name}.nii", ed, wrong)
+    for echo, stack in enumerate((ed, es), start=1):
+        tags = {"first_number": echo, "SeriesInstanceUID": "1.2", "EchoTime": echo}
+        write_mr_cine(tmp_path / "in/echoes", stack[None], spacing=spacing, **tags)
+    others = ("forms/mr_abdomen.nii.gz", "nifti/ct_abdomen.nii.gz", "dicom/ct_abdomen")
+    rows = predict("heart_mr_afpe", tmp_path / "out", tmp_path / "in", *(real_data / name for name in others))
+    assert len(rows) == 15
+    for row in rows:
+        assert not any(
+            cell for name, cell in row.cells.items() if name.startswith(("pred_", "low_", "high_"))
+        )
+        assert row["note"]
+    assert all((tmp_path / "out" / row["segmentation"]).is_file() for row in rows[:12])
+
+
+def test_a_study_folder_in_a_manifest_gives_its_cines_indexed_table(real_data, tmp_path, capsys):
+    beat, spacing = real_beat(real_data)
+    study, tags = tmp_path / "study", {"PatientSize": 1.8, "PatientWeight": 60}
+    write_mr_cine(study, beat, "file by slice", True, spacing, SHORT_AXIS, step_ms=300, **tags)
+    write_mr_cine(study, beat[..., :1], in_folders=True, first_number=40)
+    write_table(tmp_path / "list.csv", ("image", "weight"), [("study", 80)])
+    [row] = predict("heart_mr_afpe", tmp_path / "out", "--manifest", tmp_path / "list.csv")
+    assert float(row["pred_ef"]) == pytest.approx(22.9, abs=4)  # These are the labels'.
+    assert float(row["pred_lv_edv_ml_m2"]) == pytest.approx(291 / 2, rel=0.08)
+    assert read_predictions(tmp_path / "out/out.csv").extras["low"][0, 2] == pytest.approx(
+        float(row["low_lv_ml"])
+    )
+    assert re.search(rf"left, per m² +{float(row['pred_lv_edv_ml_m2']):.1f} ", capsys.readouterr().out)
+    assert {path.name for path in tmp_path.glob("out/study.*")} == {
+        f"study.{ending}" for ending in ("nii.gz", "scan.nii.gz", "overlay.png", "volumes.csv", "volume.png")
+    }
+
+
+@pytest.mark.slow
+def test_a_scanners_cine_gives_a_short_table(real_data, tmp_path, capfd):
+    [row] = predict("heart_mr_afpe", tmp_path, real_data / "sunnybrook/cine")
+    assert len("".join(capfd.readouterr()).splitlines()) < 20
+    assert float(row["pred_ef"]) == pytest.approx(26.1, abs=5)  # by the experts' contours
+    curve = read_table(tmp_path / "cine.volumes.csv").rows
+    assert len(curve) == 20
+    assert 0.2 < float(curve[int(float(row["pred_es_frame"]))]["seconds"]) < 0.4

@@ -52,7 +52,8 @@ def read_unlabelled(path: Path, channels: Sequence[str] | None, *, label_is_valu
     problems = Problems()
     cases: dict[str, Case] = {}
     for row, _, case in _read_rows(manifest, _readers(manifest, Files.listed), problems):
-        if vars(cases.setdefault(case.id, case)) != vars(case):
+        first = cases.setdefault(case.id, replace(case, cells=row.cells))
+        if vars(first) != vars(case) | {"cells": first.cells}:
             problems.append(
                 f"{manifest.table.where(row)}: {case.id} is listed twice, and differently. Remove one."
             )

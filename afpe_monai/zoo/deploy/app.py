@@ -11,6 +11,7 @@ from monai.deploy.conditions import CountCondition
 from monai.deploy.core import Application, Operator, RuntimeEnv
 from pydicom import Dataset
 
+from afpe_monai.analysis.label_maps import Readout
 from afpe_monai.data.readers import dicom
 from afpe_monai.errors import InputError, list_problems
 from afpe_monai.files import atomic_path
@@ -42,7 +43,7 @@ class BundleOperator(Operator):
             self.problems.append(f"{scan.case.id}: " * (scan.case.id not in str(error)) + str(error))
 
     def _results(self, scan: DicomScan) -> list[Dataset]:
-        """A segmentation gives a DICOM SEG. What moves gives a report too, and a video that alone.
+        """A segmentation gives a DICOM SEG. A stack with a readout gives a report too, a video that alone.
 
         A scan that gets no label map or number has a report that says why.
         """
@@ -53,7 +54,7 @@ class BundleOperator(Operator):
             predictions, warnings = predict_with_warnings(predictor, [scan.case], folder)
             if folder and (name := predictions.facts.get("segmentation", [""])[0]):
                 results = build_segmentations(predictor.bundle, folder / str(name), scan)
-        if len(results) != 1:
+        if len(results) != 1 or (predictor.scan.has_slices and type(predictor.readout) is not Readout):
             results.append(build_report(predictor.bundle, predictions, warnings, scan))
         return results
 

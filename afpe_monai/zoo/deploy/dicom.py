@@ -135,7 +135,15 @@ _ANSWERS = {
 }
 _PROBABILITY = sr.CodedConcept("1", "UCUM", "no units")
 _UNKNOWN_UNIT = sr.CodedConcept("[arb'U]", "UCUM", "arbitrary unit")
-_UNITS = {"ef": sr.CodedConcept("%", "UCUM", "%"), "ml": sr.CodedConcept("mL", "UCUM", "milliliter")}
+_UNITS = {  # by the end of an output's name
+    "ef": sr.CodedConcept("%", "UCUM", "%"),
+    "ml": sr.CodedConcept("mL", "UCUM", "milliliter"),
+    "mass_g": sr.CodedConcept("g", "UCUM", "gram"),
+    "ml_m2": sr.CodedConcept("mL/m2", "UCUM", "milliliter per square meter"),
+    "g_m2": sr.CodedConcept("g/m2", "UCUM", "gram per square meter"),
+    "bsa_m2": sr.CodedConcept("m2", "UCUM", "square meter"),
+    "frame": _PROBABILITY,
+}
 
 _CITATION = ("StudyInstanceUID", "SeriesInstanceUID", "SOPClassUID", "SOPInstanceUID")
 _UNCITED = "The source lacks some of its UIDs, so this report cannot refer to its images."
@@ -227,7 +235,8 @@ def _empty_report(source: Dataset) -> Dataset:
 
 
 def _number(name: str, value: float, is_probability: bool) -> Dataset:
-    unit = _PROBABILITY if is_probability else _UNITS.get(name.lower().rpartition("_")[2], _UNKNOWN_UNIT)
+    named = (unit for ending, unit in _UNITS.items() if f"_{name.lower()}".endswith(f"_{ending}"))
+    unit = _PROBABILITY if is_probability else next(named, _UNKNOWN_UNIT)
     return sr.NumContentItem(_coded_name(name), value, unit, relationship_type="CONTAINS")
 
 

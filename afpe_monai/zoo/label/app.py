@@ -28,7 +28,8 @@ from afpe_monai.analysis.cautions import SYNTHETIC_WARNING
 from afpe_monai.analysis.predictions import Predictions
 from afpe_monai.bundle.settings import check_as, check_value
 from afpe_monai.data.cases import Case
-from afpe_monai.data.readers.formats import SUFFIXES
+from afpe_monai.data.readers.dicom.series import files_behind
+from afpe_monai.data.readers.formats import SUFFIXES, looks_like_dicom
 from afpe_monai.errors import InputError, unknown_name
 from afpe_monai.files import cache_root, write_text
 from afpe_monai.terminal import quiet_libraries
@@ -109,6 +110,13 @@ class BundleTask(InferTask):
         scans = {case.id if case.label is None else case.scan for case in cases}
         if len(scans) > 1:
             raise InputError(f"{image} holds several scans. Send one scan with each request.")
+        # The reader looks for a cine's other parts in the folders beside it, which are not this request's.
+        folder = (image if image.is_dir() else image.parent).absolute()
+        for scan in (
+            case.scan for case in cases if isinstance(case.scan, Path) and looks_like_dicom(case.scan)
+        ):
+            if not all(file.is_relative_to(folder) for file in files_behind(scan)):
+                raise InputError(f"{image.name} is a part of a cine. Send all of its files as one session.")
         channels = tuple(request["channels"])
         return [replace(case, spacing=request.get("spacing"), channels=channels) for case in cases]
 
