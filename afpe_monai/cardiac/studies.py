@@ -41,7 +41,7 @@ def choose_cines(scans: Sequence[Path], named: Collection[Path] = ()) -> list[Pa
         for series in found:
             path = scan if len(found) == 1 else scan / series.file.relative_to(scan.absolute())
             studies[series.first.study or series.file.parent, "DICOM"][path] = series
-    chosen = []
+    chosen: list[Path] = []
     for key, study in studies.items():
         chosen += [key] if isinstance(key, Path) else _choose_in(study, named) if len(study) > 1 else study
     return list(dict.fromkeys(chosen))
