@@ -199,7 +199,9 @@ class Predictor:
         asked: dict[str, list] = {"probabilities": []} if self.config.settings.probabilities else {}
         times = list(zip(inputs["image"].split(1), inputs["spacing"].split(1), strict=True))
         bar = tqdm(times, "Segmenting", leave=False, delay=1, disable=None if times[1:] else True)
-        stacks = [self.inferer(image, tally, spacing=mm, plane=source.shape[:2], **asked) for image, mm in bar]
+        stacks = [
+            self.inferer(image, tally, spacing=mm, plane=source.shape[:2], **asked) for image, mm in bar
+        ]
         labels = (torch.cat(stacks) if times[1:] else stacks[0]).numpy()  # A CT's is not copied.
         if tally.features:
             features = torch.cat(tally.features).mean(dim=0, keepdim=True).cpu().numpy()

@@ -2,6 +2,7 @@
 
 import nibabel
 import numpy as np
+import pydicom
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -36,6 +37,18 @@ def test_a_cine_is_one_input_however_it_is_split(tmp_path, caplog, form, in_fold
         assert set(files_behind(path)) == set(study.rglob("*.dcm"))
     assert_array_equal(read_volume(second), -CINE)
     assert not caplog.text
+
+
+@pytest.mark.filterwarnings("ignore:Invalid value for VR")
+def test_a_scanners_cine_with_a_folder_for_each_slice(real_data, tmp_path):
+    """Each of its images has a frame of reference of its own."""
+    for number in range(1, 61):
+        image, index = pydicom.dcmread(real_data / f"sunnybrook/cine/{number}.dcm"), (number - 1) // 20
+        image.SeriesInstanceUID, image.SeriesDescription = f"1.{index}", f"sax_b{index}"
+        (tmp_path / str(index)).mkdir(exist_ok=True)
+        image.save_as(tmp_path / f"{index}/{number}.dcm")
+    [file] = find_inputs(tmp_path, "volume")
+    assert sorted(read_volume(file).shape) == [3, 20, 256, 256]
 
 
 def test_the_folders_of_two_studies_are_not_joined(tmp_path):

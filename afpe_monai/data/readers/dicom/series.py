@@ -17,7 +17,7 @@ from afpe_monai.errors import InputError
 
 _LISTED_SERIES = 24
 _FEWEST_BESIDE_A_PLAN = 3
-_SHARED_BY_A_STACK = ("PatientID", "FrameOfReferenceUID", "Modality", "Rows", "Columns")
+_SHARED_BY_A_STACK = ("PatientID", "Modality", "Rows", "Columns")
 _MOST_IN_A_BREATH_HOLD = 4  # slices of a cine
 _FEWEST_UNTIMED_PHASES = 10  # Fewer images at one position may as well be echoes.
 _LATEST_FIRST_PHASE, _LONGEST_BEAT = 0.15, 2.5  # seconds
@@ -40,7 +40,7 @@ class Member(NamedTuple):
         key: By its UID.
         stack: By its folder and geometry, if it may be a part of a larger scan.
         images: Each frame's depth along `normal`, and its trigger time.
-        study: Empty if no UID tells.
+        study: Its UID, or else `frame_of_reference`.
     """
 
     key: SeriesKey
@@ -48,6 +48,7 @@ class Member(NamedTuple):
     images: tuple[tuple[float, float | None], ...]
     normal: tuple[float, ...]
     study: str
+    frame_of_reference: str
     modality: str
     number: str
     description: str
@@ -117,7 +118,7 @@ def member_of(path: Path, header: Dataset) -> Member:
     key = SeriesKey(location, uid, () if uid else (number, description, frame, modality))
     member = Member(
         SeriesKey(path.absolute()) if frames > 1 else key,
-        *(None, (), (), study or frame, modality, number, description, frames),
+        *(None, (), (), study or frame, frame, modality, number, description, frames),
         is_slice=not dicom.is_localizer_or_screenshot(header),
         is_derived_still=_is_derived_still(header),
     )
@@ -177,10 +178,10 @@ def _whole_of(part: Series, across_folders: bool) -> SeriesKey | None:
     # Scanners number the descriptions of the parts.
     name = re.sub(r"\d+" if is_of_cine else r"\d+$", "", first.description)
     depths = "" if part.phase is None else str(sorted(part.planes))
-    location, study = (
-        (first.stack.location.parent, first.study) if across_folders else (first.stack.location, "")
-    )
-    return SeriesKey(location, "", (*first.stack.stand_ins, name, depths, study))
+    # Anonymisers may give each image a frame of reference of its own.
+    session = first.study if is_of_cine else first.frame_of_reference
+    location = first.stack.location.parent if across_folders else first.stack.location
+    return SeriesKey(location, "", (*first.stack.stand_ins, name, depths, session))
 
 
 def _complement_each_other(parts: list[Series]) -> bool:
