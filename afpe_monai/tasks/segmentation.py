@@ -19,7 +19,7 @@ UNITS = ("ml", "mm2", "px")
 CASE_METRICS = ("dice", "surfacedice", "hd95")
 LESION_COUNTS = ("found", "missed", "false")
 _CERTAIN = 30.0  # A logit that leaves the others no probability in float32.
-_IMPOSSIBLE = -1e4  # Finite, so that a weight of 0 cancels it.
+_LEAST_PROBABILITY = 1e-20  # Keeps a logarithm and its gradient finite.
 
 Groups = tuple[tuple[int, ...], ...]  # of class indices
 
@@ -151,7 +151,7 @@ class Segmentation(Task):
         return np.logical_or.reduce(targets > 0, axis=0)
 
     def losses(self, output: Tensor, target: Tensor) -> Tensor:
-        regions = _marks(self.regions, output.shape[1], output.device).float() if self.regions else None
+        regions = _marks(self.regions, output.shape[1], output.device) if self.regions else None
         return dice_cross_entropy(*self.marginal(output, target), regions)
 
     def marginal(self, output: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
@@ -163,10 +163,12 @@ class Segmentation(Task):
             return output, target
         firsts, allowed = _mixture_tables(self.mixtures, output.shape[1], output.device)
         target = target.long()
-        first, allowed = firsts[target], allowed[target[:, 0]].movedim(-1, 1)
-        total = output.masked_fill(~allowed, _IMPOSSIBLE).logsumexp(dim=1, keepdim=True)
+        first, allowed = firsts[target], allowed[:, target[:, 0]].movedim(0, 1).contiguous()
         classes = torch.arange(output.shape[1], device=output.device).view(-1, *[1] * (output.dim() - 2))
-        return total.where(first == classes, output.masked_fill(allowed, _IMPOSSIBLE)), first
+        probabilities = output.float().softmax(dim=1)  # A masked `logsumexp` takes over twice as long.
+        total = (probabilities * allowed).sum(dim=1, keepdim=True)
+        merged = probabilities * (1 - allowed) + total * (first == classes).float()
+        return (merged + _LEAST_PROBABILITY).log(), first
 
     def describe(self, values: np.ndarray) -> str:
         sizes = zip(self.outputs, values, strict=True)
@@ -195,16 +197,16 @@ def _owners(members: Groups) -> tuple[frozenset[int], ...]:
 
 @lru_cache  # A training step must not copy from the host.
 def _marks(groups: Groups, classes: int, device: torch.device) -> Tensor:
-    return torch.tensor([[index in group for index in range(classes)] for group in groups]).to(device)
+    return torch.tensor([[index in group for index in range(classes)] for group in groups]).float().to(device)
 
 
 @lru_cache
 def _mixture_tables(mixtures: Groups, classes: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    """For each label, its first class, and which classes it allows."""
+    """For each label, its first class, and which classes it allows, as `(classes, labels)`."""
     groups = (*((index,) for index in range(classes)), *mixtures)
     groups += ((UNLABELLED,),) * (UNLABELLED + 1 - len(groups))
     firsts = torch.tensor([group[0] for group in groups], dtype=torch.uint8)
-    return firsts.to(device), _marks(groups, classes, device)
+    return firsts.to(device), _marks(groups, classes, device).T.contiguous()
 
 
 def without_unlabelled(output: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
