@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
+from itertools import count, pairwise
 from typing import Any
 
 import torch
@@ -19,6 +19,8 @@ MIXINGS = ("kernel", "index", "none")
 # A kernel's radius is this many of its level's pixels, but at most so many slices, which bounds the halo.
 RADIUS_IN_PIXELS = 3.0
 RADIUS_IN_SLICES = 6.0
+# In a stream of a larger scan, the finest maps are computed again for the way up, and not kept until then.
+MOST_VOXELS_WAITING = 2**24
 
 
 class AFPESegNet(Network):
@@ -164,8 +166,8 @@ class AFPESegNet(Network):
     ) -> Iterator[Tensor]:
         """Yield the logits of one stack slab by slab, each `(out_channels, rows, columns, depth)`.
 
-        Together they equal `forward`'s. Each layer keeps only the slices that it still needs, so nothing is
-        computed twice, and memory does not grow with the stack. Use evaluation mode, and no gradients.
+        Together they equal `forward`'s. Each layer keeps only the slices that it still needs, so memory does
+        not grow with the stack. Use evaluation mode, and no gradients.
 
         Args:
             image: `(in_channels, rows, columns, slices)`, of any type and on any device.
@@ -176,13 +178,19 @@ class AFPESegNet(Network):
         """
         device = self.output.weight.device
         along = self._positions(image.shape[-1], spacing, positions, device)
-        slabs: Iterator[Tensor] = (
-            self._pad(to_maps(slab.to(device).float()[None])) for slab in image.split(depth, -1)
-        )
-        skips: list[deque[Tensor]] = [deque() for _ in self.up]
-        block: Any  # A `ModuleList` forgets its members' type.
-        for level, block in enumerate(self.down):
-            slabs = block.stream(_remember(slabs, skips[level - 1]) if level else slabs, along, depth)
+
+        def read() -> Iterator[Tensor]:
+            return (self._pad(to_maps(slab.to(device).float()[None])) for slab in image.split(depth, -1))
+
+        slabs, skips = read(), []
+        down: Any = self.down  # A `ModuleList` forgets its members' type.
+        for level, block in enumerate(down):
+            if level == 1 and image[0].numel() > MOST_VOXELS_WAITING:
+                skips.append(down[0].stream(read(), along, depth))
+            elif level:
+                slabs, skip = _fork(slabs)
+                skips.append(skip)
+            slabs = block.stream(slabs, along, depth)
             if pooled is not None:
                 # At once: a small tensor for each slab would keep the memory around it from being reused.
                 pooled.append(torch.empty(along.shape[1], block.norm.num_features, device=device))
@@ -289,15 +297,21 @@ class UpBlock(nn.Module):
         return self.block(skip + self.enlarge(maps), positions)
 
     def stream(
-        self, slabs: Iterator[Tensor], skips: deque[Tensor], positions: Tensor, depth: int
+        self, slabs: Iterator[Tensor], skips: Iterator[Tensor], positions: Tensor, depth: int
     ) -> Iterator[Tensor]:
-        return self.block.stream((skips.popleft() + self.enlarge(slab) for slab in slabs), positions, depth)
+        return self.block.stream((self.enlarge(slab).add_(next(skips)) for slab in slabs), positions, depth)
 
 
-def _remember(slabs: Iterator[Tensor], queue: deque[Tensor]) -> Iterator[Tensor]:
-    for slab in slabs:
-        queue.append(slab)
-        yield slab
+def _fork(slabs: Iterator[Tensor]) -> tuple[Iterator[Tensor], Iterator[Tensor]]:
+    """The second follows the first. `itertools.tee` would free the slabs only 57 at a time."""
+    waiting: deque[Tensor] = deque()
+
+    def lead() -> Iterator[Tensor]:
+        for slab in slabs:
+            waiting.append(slab)
+            yield slab
+
+    return lead(), (waiting.popleft() for _ in count())
 
 
 def _pool(slabs: Iterator[Tensor], means: Sequence[Tensor]) -> Iterator[Tensor]:

@@ -128,8 +128,9 @@ def test_the_halo_is_just_what_a_slice_depends_on(mixing):
     assert image.grad.abs().sum((0, 1, 2, 3)).nonzero().flatten().tolist() == [*range(20 - halo, 21 + halo)]
 
 
-@pytest.mark.parametrize("mixing", ["kernel", "index", "none"])
-def test_slabs_equal_the_whole(mixing):
+@pytest.mark.parametrize(("mixing", "waiting"), [("kernel", 0), ("kernel", 1e9), ("index", 0), ("none", 1e9)])
+def test_slabs_equal_the_whole(mixing, waiting, monkeypatch):
+    monkeypatch.setattr("afpe_monai.networks.segnet.MOST_VOXELS_WAITING", waiting)
     network, image, positions = segnet(mixing=mixing), scan(9, 7, 70), uneven(70)
     whole = network(image, positions=positions)
     for depth in (1, 4, 100):
