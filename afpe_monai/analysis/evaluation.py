@@ -40,6 +40,7 @@ def write_evaluation(
     report: bool = True,
     cautions: Sequence[str] = (),
     sections: Sequence[Section] = (),
+    results: Sequence[Results] = (),
     metric: str | None = None,
     decisions: Calibration | None = None,
     subgroups: Mapping[str, Mapping[str, Sequence[int]]] | None = None,
@@ -56,6 +57,7 @@ def write_evaluation(
         report: Whether to write the page and its tables.
         cautions: Shown beside those that follow from the predictions themselves. Ids become case numbers.
         sections: Further parts of the report.
+        results: Further tables, for metrics.json too.
         metric: The main one. By default the task's usual one.
         decisions: What made the predictions' `extras`.
         subgroups: For some columns of the manifest, the rows of each subgroup.
@@ -68,6 +70,7 @@ def write_evaluation(
     resample, estimates = Resampler(cases, resamples, seed), bootstrap(cases, resamples=resamples, seed=seed)
     tables = clinical_tables(cases, resample, decisions or Calibration()) if cases.has_scores else []
     tables = [
+        *results,
         _fold_table(predictions, resample),
         *tables,
         _subgroup_table(predictions, subgroups or {}, metric, resample),

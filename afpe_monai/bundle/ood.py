@@ -35,7 +35,7 @@ class CaseStatistics(NamedTuple):
 
     Attributes:
         features: What entered the network's last layer.
-        size: The extent of the network's input along each axis, in mm or seconds.
+        size: The extent of the network's input along each axis, in mm or seconds; with series, of each.
         spacing: The scan's own spacing along those axes.
         input_spacing: The spacing after resizing, and dropping slices.
     """
@@ -53,9 +53,11 @@ class CaseStatistics(NamedTuple):
         spacing, input_spacing = batch["source_spacing"].numpy(), batch["spacing"].numpy()
         input_spacing = np.where(np.isnan(spacing), np.nan, input_spacing)
         voxels = batch["size"].numpy() if "size" in batch else np.array(batch["image"].shape[2:])
-        return cls(
-            *(each[rows].mean(axis=0) for each in (features, voxels * input_spacing, spacing, input_spacing))
-        )
+        lengths = [voxels * input_spacing, spacing, input_spacing]
+        if "slots" in batch:  # A row for each series. A missing one's -1 takes the NaN.
+            slots = batch["slots"].numpy()
+            lengths = [np.pad(each, [(0, 1), (0, 0)], constant_values=np.nan)[slots] for each in lengths]
+        return cls(*(each[rows].mean(axis=0) for each in (features, *lengths)))
 
     @classmethod
     def stack(cls, cases: Sequence["CaseStatistics"]) -> Self:
@@ -164,7 +166,10 @@ def _range(values: np.ndarray) -> np.ndarray:
 
 
 def _by(lengths: np.ndarray) -> str:
-    return " × ".join(f"{length:.4g}" for length in lengths)
+    rows = np.atleast_2d(lengths)
+    return " and ".join(
+        "none" if np.isnan(row).all() else " × ".join(map("{:.4g}".format, row)) for row in rows
+    )
 
 
 def _weights_digest(bundle: Bundle) -> list[int]:

@@ -11,7 +11,7 @@ import numpy as np
 from afpe_monai.bundle.folder import Bundle
 from afpe_monai.data.cases import Case, Cohort
 from afpe_monai.data.dataset import CachedCases
-from afpe_monai.data.identity import case_digest, pixel_digest, scan_digest
+from afpe_monai.data.identity import case_digest, inputs_digest, pixel_digest, scan_digest
 from afpe_monai.data.sources.patients import patient_key
 from afpe_monai.files import check_format, read_json, stamp, write_text
 from afpe_monai.tables import read_table, write_table
@@ -57,7 +57,7 @@ def _records(cohort: Cohort) -> Iterator[Record]:
     for split, cases in cohort.splits.items():
         for case in cases:
             target = case.target and [None if math.isnan(value) else float(value) for value in case.target]
-            content = [case_digest(case), case.spacing and list(case.spacing)]
+            content = [case_digest(case), case.spacing and list(case.spacing), *inputs_digest(case)]
             yield {"id": case.id, "split": split, "content": content, "target": target, "group": case.patient}
 
 

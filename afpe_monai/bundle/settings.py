@@ -190,6 +190,29 @@ class Data(BaseModel):
     channels: Any = _setting(
         None, "The manifest's columns that hold a case's images, in order", form="columns"
     )
+    series: Any = _setting(
+        None,
+        "The manifest's columns that hold [a case's series](data.md#series), each on its own grid",
+        form="columns",
+        weights="fix",
+        unless=_for_targets,
+    )
+    covariates: Any = _setting(
+        None,
+        "The manifest's columns that [the network reads beside the scans](data.md#covariates)",
+        form="columns",
+        weights="fix",
+        unless=_for_targets,
+    )
+    segmented: Place | None = _setting(
+        None,
+        "A segmenter's `predictions.csv`, which [adds masks and sizes](data.md#from-a-segmenter)",
+        stages="te",
+        form="path",
+        private=True,
+        resume="same data",
+        unless=_for_targets,
+    )
     task: Annotated[str, AfterValidator(_known_task), "a task's name"] | None = _setting(
         None,
         "`multiclass`, `multilabel` or `regression`, where the labels leave doubt; or "
@@ -240,7 +263,7 @@ class Preprocessing(BaseModel):
     )
     intensity: Scaling | list[Scaling] = _setting(
         "auto",
-        "How [a volume's values are scaled](preprocessing.md#intensity), for all channels or for each",
+        "How [values are scaled](preprocessing.md#intensity): one way, or one for each channel or series",
         unless=_for_volumes,
     )
     window: Annotated[Auto | Range, "two rising numbers, or auto"] = _setting(
@@ -249,11 +272,27 @@ class Preprocessing(BaseModel):
     value_range: Any = _setting(
         None, "What the training scans' values were. Training sets it.", unless=_for_volumes
     )
+    categories: Any = _setting(
+        None,
+        "Those of each covariate. Training sets it.",
+        weights="fix",
+        resume="same data",
+        unless=_for_targets,
+    )
+    cropped: Flag | None = _setting(
+        None,
+        "Whether every case had a mask, so that one without gets no number. Training sets it.",
+        resume="same data",
+        unless=_for_volumes,
+    )
     colour: Auto | Flag = _setting(
         "auto", "Keep red, green and blue, and not brightness alone", weights="fix"
     )
     slice_axis: Any = _setting(
-        "auto", "Which axis a backbone's slices lie across", weights="fix", unless=_for_backbones
+        "auto",
+        "Which axis a backbone's or a series' slices lie across",
+        weights="fix",
+        unless=lambda settings: "" if settings.series else _for_backbones(settings),
     )
     widest_mm: Positive | None = _part(
         "A volume without a mask that is wider is no single object, and gets no number"
@@ -497,6 +536,8 @@ def settings_with(rule: str, *values: Any) -> tuple[str, ...]:
 
 PATHS = settings_with("form", "path")
 COLUMNS = settings_with("form", "columns")
+# What a model reads beside one scan. A config without them is for a model that reads nothing else.
+CASE_INPUTS = ("series", "covariates", "categories")
 # These change where and how fast a run goes, but not what it is.
 INCIDENTAL = settings_with("resume", "free")
 

@@ -13,8 +13,9 @@ from afpe_monai.analysis.calibration import COVERAGE, Calibration
 from afpe_monai.bundle.config import OPTIMIZER_ARGUMENTS, TEMPLATES, Config, without_tracking
 from afpe_monai.bundle.folder import METADATA_KEY, Bundle, Description, shipped_bundles
 from afpe_monai.bundle.migration import convert
-from afpe_monai.bundle.settings import FIELDS, RULES, defaults
+from afpe_monai.bundle.settings import CASE_INPUTS, FIELDS, RULES, defaults
 from afpe_monai.bundle.syntax import as_json, as_plain_text, is_computed, reachable
+from afpe_monai.data.sources.manifest import as_names
 from afpe_monai.files import atomic_path, read_json, stamp, write_json, write_text
 from afpe_monai.tasks import Task
 from afpe_monai.version import __version__
@@ -69,7 +70,7 @@ def inference_config(config: Config) -> dict[str, Any]:
     general = [name for name in defaults("inference") if not RULES[name].unless(config.settings)]
     needed = reachable(items, SHARED_PARTS) + [name for name in general if items.get(name) is not None]
     # A network from elsewhere has no encoding. Loading reads `coordinates` in any case.
-    used = {*reachable(items, ["network_def"]), *defaults("training"), "coordinates"}
+    used = {*reachable(items, ["network_def"]), *defaults("training"), "coordinates"} - {*CASE_INPUTS}
     needed += [name for name in items if name in RULES and RULES[name].weights and name in used]
     settings = {
         name: _literal(config, name) for name in FIELDS if name in needed and name not in own | _OF_THE_CALL
@@ -290,6 +291,17 @@ def describe_recipe(bundle: Bundle, data: str) -> str:
         f"{metadata['required_packages_version']['afpe-monai']}, MONAI {metadata['monai_version']} "
         f"and PyTorch {metadata['pytorch_version']}."
     ]
+    if series := as_names(config["series"]):
+        sentences.append(
+            f"It read the series {', '.join(series)}, each on its own grid; training left some out at random."
+        )
+    if covariates := as_names(config["covariates"]):
+        sentences.append(
+            f"It read the covariates {', '.join(covariates)}, which were scaled on the training cases. "
+            "A missing value got their mean, and was marked as missing."
+        )
+    if config["cropped"]:
+        sentences.append("Each scan was cut to the box around its mask.")
     if config["scan_kind"] == "volume" and (scaling := _SCALINGS.get(str(config["intensity"]))):
         sentences.append(scaling.format(*config["window"]) + ".")
     if isinstance(config.get("pixel_size"), int | float):

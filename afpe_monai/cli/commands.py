@@ -64,6 +64,9 @@ def predict(
     embeddings: Annotated[Path | None, option("An .npz file for what enters the last layer.")] = None,
     manifest: Annotated[Path | None, option("Instead of inputs, a table. It needs no labels.")] = None,
     channels: Annotated[str, option("Its columns of images, as in t1,t2.")] = "",
+    segmented: Annotated[
+        Path | None, option("A segmenter's predictions.csv, for its masks and sizes.")
+    ] = None,
     mask: Annotated[Path | None, option("A label map, or folder of masks, to cut the input by.")] = None,
     labels: Annotated[Any, literal("Predict only these labels of a label map, as in 1,2,5.")] = None,
     spacing: Spacing = None,
@@ -89,6 +92,7 @@ def predict(
         labels=[labels] if isinstance(labels, int) else labels,
         manifest=manifest,
         channels=words(channels),
+        segmented=segmented,
         embeddings=embeddings,
         segmentations=segmentations,
         **given(spacing=spacing, axes=axes, anisotropy=anisotropy, intensity=intensity, window=window),

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypedDict, cast
 
+import numpy as np
 import torch
 from monai.data import MetaTensor
 from torch import Tensor
@@ -25,6 +26,12 @@ class Batch(TypedDict, total=False):
         group: Each sample's patient.
         source: For a segmentation, the fields of each sample's `Source`.
         cells: For a batch of one case that is being predicted, that case's row of its manifest.
+        covariates: `(samples, covariates)`: numbers and indices of categories, NaN where missing.
+        covariate_cells: The same as the text that was given.
+        slots: With series, `image` and its geometry have a row for each series of each sample. This is that
+            row's index, `(samples, series)`, or -1 for a series that is missing.
+        placement: For each of those rows, the 3 × 4 matrix from mm along its own axes to the patient's.
+        frames: `(samples, series)`. Series that share a frame of reference have one number.
     """
 
     image: Tensor
@@ -37,6 +44,11 @@ class Batch(TypedDict, total=False):
     group: list[str | None]
     source: list[dict[str, Any]]
     cells: list[Mapping[str, str]]
+    covariates: Tensor
+    covariate_cells: list[list[str]]
+    slots: Tensor
+    placement: Tensor
+    frames: Tensor
 
 
 def collate(items: Sequence[Any]) -> Batch:
@@ -45,12 +57,17 @@ def collate(items: Sequence[Any]) -> Batch:
     A `MetaTensor` image gives "spacing" and "origin" from its affine, as tensors that survive tracing and
     export. A plain tensor is a point set.
     """
-    samples = [sample for item in items for sample in (item if isinstance(item, list) else [item])]
-    images = [sample["image"] for sample in samples]
+    samples, scans = _samples_of(items), scans_of(items)
+    images = [scan["image"] for scan in scans]
     batch = _stack_images(images) if isinstance(images[0], MetaTensor) else _stack_points(images)
     batch["id"], batch["group"] = ([sample.get(key) for sample in samples] for key in ("id", "group"))
-    if "size" in samples[0]:  # Features state that of the image that they stand for.
-        batch["size"] = torch.tensor([sample["size"] for sample in samples])
+    if "size" in scans[0]:  # Features state that of the image that they stand for.
+        batch["size"] = torch.tensor([scan["size"] for scan in scans])
+    if "scans" in samples[0]:
+        batch |= _stack_series(samples, batch["spacing"], batch["origin"])
+    if "covariates" in samples[0]:
+        batch["covariates"] = torch.stack([sample["covariates"] for sample in samples])
+        batch["covariate_cells"] = [sample["covariate_cells"] for sample in samples]
     if "label" in samples[0]:
         batch["label"] = _stack_labels([_plain(sample["label"]) for sample in samples])
     if "source" in samples[0]:
@@ -58,8 +75,30 @@ def collate(items: Sequence[Any]) -> Batch:
     return batch
 
 
+def scans_of(items: Sequence[Any]) -> list[dict[str, Any]]:
+    """What holds an "image": each sample, or each of its series."""
+    return [scan for sample in _samples_of(items) for scan in sample.get("scans", [sample]) if scan]
+
+
+def _samples_of(items: Sequence[Any]) -> list[dict[str, Any]]:
+    return [sample for item in items for sample in (item if isinstance(item, list) else [item])]
+
+
+def _stack_series(samples: Sequence[dict[str, Any]], spacing: Tensor, origin: Tensor) -> Batch:
+    present = torch.tensor([[scan is not None for scan in sample["scans"]] for sample in samples])
+    batch: Batch = {"slots": torch.where(present, present.flatten().cumsum(0).view_as(present) - 1, -1)}
+    if "frames" in samples[0]:
+        affines = torch.from_numpy(np.array([each for sample in samples for each in sample["affines"]]))
+        directions = affines[:, :3, :3] / spacing.unsqueeze(1)
+        centres = affines[:, :3, 3:] - directions @ origin.double().unsqueeze(2)
+        batch["placement"] = torch.cat([directions, centres], dim=2).float()
+        batch["frames"] = torch.tensor([sample["frames"] for sample in samples])
+    return batch
+
+
 def decollate(batch: Batch) -> Iterator[dict[str, Any]]:
-    """The samples of a batch, without padding and with their geometry in their affines."""
+    """The images of a batch, without padding and with their geometry in their affines."""
+    has_labels = "label" in batch and "slots" not in batch
     for row, image in enumerate(batch["image"]):
         if "size" in batch:
             image = image[(slice(None), *map(slice, batch["size"][row].tolist()))]
@@ -68,7 +107,7 @@ def decollate(batch: Batch) -> Iterator[dict[str, Any]]:
             affine[axes, axes] = batch["spacing"][row].cpu().double()
             affine[axes, -1] = batch["origin"][row].cpu().double()
             image = MetaTensor(image, affine=affine)
-        yield {"image": image} | ({"label": batch["label"][row]} if "label" in batch else {})
+        yield {"image": image} | ({"label": batch["label"][row]} if has_labels else {})
 
 
 def to_device(batch: Batch, device: torch.device | str) -> Batch:

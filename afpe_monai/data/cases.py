@@ -23,14 +23,15 @@ class Case:
 
     Args:
         scan: A `Scan`, the path of a file or of a folder with a DICOM series, or a bare volume. The values
-            of a dictionary of them become `scan` and `channels`, and its keys `channel_names`.
+            of a dictionary of them become `scan` and `channels`, and its keys `channel_names`. A model with
+            the setting `series` reads each on its own grid, and one that is `None` is missing.
         target: A class, a number, a list of findings, a dictionary of numbers or of yes/no findings, or a
             label map: a `Scan`, a path, or an array on the scan's grid. In a `Cohort` it has become one
             number for each output: one-hot for classes, and NaN where unknown.
         patient: Whose scan it is. A patient's cases are never split up.
         id: Names the case in predictions. By default `fit` numbers the cases.
-        covariates: What else is known, such as age or site, for subgroups and folds. The keys `split` and
-            `fold` mean what a manifest's columns do. Networks do not read them.
+        covariates: What else is known, such as age or site. A network reads those that the setting
+            `covariates` names. The keys `split` and `fold` mean what a manifest's columns do.
         mask: A label map that locates the object of interest in `scan`.
         label: The object's value in `mask`, or in `scan` when that is itself a label map.
         spacing: Millimetres per spatial axis, for an image whose file does not say.
@@ -42,6 +43,7 @@ class Case:
         label_name: What the mask's file calls `label`, or the name of a file that holds one object.
         label_map: The mask, if it was read already to find its labels.
         cells: Its row of a manifest, by column. By default `covariates`, as text.
+        series: Which of a model's series `scan` is, once a case has been split into them.
 
     Example:
         >>> case = Case({"t1": "p1/t1.nii.gz", "t2": "p1/t2.nii.gz"}, "benign", "P1", covariates={"age": 61})
@@ -66,10 +68,12 @@ class Case:
     label_name: str | None = None
     label_map: PackedLabelMap | None = field(default=None, repr=False)
     cells: Mapping[str, str] = field(default_factory=dict, repr=False)
+    series: int | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         fields = vars(self)  # A frozen class allows no assignment.
-        if isinstance(named := self.scan, Mapping):
+        if isinstance(self.scan, Mapping):
+            named = {str(name): scan for name, scan in self.scan.items() if not _is_blank(scan)}
             if not named or self.channels:
                 raise InputError("A case needs one scan, or a dictionary with all of its scans.")
             fields["scan"], *fields["channels"] = named.values()
@@ -94,6 +98,11 @@ def as_cell(value: object) -> str:
 
 def _as_names(names: Any) -> tuple[str, ...]:
     return tuple(filter(None, map(as_cell, [names] if np.isscalar(names) or names is None else names)))
+
+
+def _is_blank(scan: object) -> bool:
+    """As an empty cell comes from pandas or from `csv`."""
+    return isinstance(scan, str | float | None) and not as_cell(scan)
 
 
 def _as_source(source: Any) -> Any:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from afpe_monai.data.cases import Case, Cohort
+from afpe_monai.data.covariates import refuse_giveaways
 from afpe_monai.data.phantoms import STRUCTURES
 from afpe_monai.data.scan_types import ScanType, scan_type
 from afpe_monai.data.sources import splits
@@ -59,6 +60,9 @@ def load_cohort(
     unlabelled: int | None = None,
     pixel_size: float | str | None = None,
     phantom_dims: int = 3,
+    series: Sequence[str] | None = None,
+    covariates: Sequence[str] | None = None,
+    segmented: Path | None = None,
 ) -> Cohort:
     """The labelled data that the settings name.
 
@@ -90,6 +94,9 @@ def load_cohort(
         unlabelled: The value of voxels that nobody labelled.
         pixel_size: The setting of that name. 2D images are measured in mm only if it is a number.
         phantom_dims: Whether the phantoms to segment are 2D or 3D.
+        series: The manifest's columns that hold a case's series, or words of their descriptions.
+        covariates: Its columns that the network reads.
+        segmented: A segmenter's predictions.csv, which adds masks and measurements to the manifest.
 
     Returns:
         The cases in their splits, with the task. No image has been decoded.
@@ -100,6 +107,15 @@ def load_cohort(
     segment = segment or bool(task and (find_task(task) if isinstance(task, str) else task).is_dense)
     if segment and kind not in ("volume", "image"):
         raise InputError("This bundle does not segment. Train segment_afpe on label maps.")
+    series, covariates = as_names(series), as_names(covariates)
+    if segment or scan.is_label_map:
+        refuse_unused(
+            "the targets come from label maps", series=series, covariates=covariates, segmented=segmented
+        )
+    if manifest is None and (series or covariates):
+        raise InputError("Series and covariates come from a manifest's columns. Give --manifest.")
+    if not isinstance(manifest, Path | str):
+        refuse_unused("there is no manifest", segmented=segmented)
     if synthetic:
         _announce_phantoms(phantoms, download)
     if segment and manifest is None:
@@ -121,12 +137,17 @@ def load_cohort(
             )
     else:
         if isinstance(manifest, Path | str):
-            roles = {"label_is_value": scan.is_label_map, "segmented": segment, "labelled": True}
+            roles: dict[str, Any] = {
+                "label_is_value": scan.is_label_map,
+                "segmented": segment,
+                "labelled": True,
+            }
+            roles |= {"series": series, "covariates": covariates, "segmenter_table": segmented}
             listing = open_manifest(
                 Path(manifest), as_names(channels), targets, patient_column=patient_column, **roles
             )
         else:
-            listing = manifest_of(manifest, patient_column)
+            listing = manifest_of(manifest, patient_column, bool(series))
             if segment and listing.cases[0].segmentation is None:
                 raise InputError("To segment, each case needs a label map as its target.")
             segment, targets = listing.cases[0].segmentation is not None, targets or listing.free
@@ -149,6 +170,8 @@ def load_cohort(
             cohort = replace(cohort.map(_as_label_map), task=scan.measured)
 
     _note_positives_only(cohort)
+    if covariates and not trained:
+        refuse_giveaways(cohort, covariates)
     cohort = splits.hold_out(replace(cohort, synthetic=synthetic), fold, split_seed)
     if evaluating and manifest is not None and not synthetic:
         cohort = splits.for_evaluation(cohort, split_file, learned_file)
@@ -157,13 +180,16 @@ def load_cohort(
     return replace(splits.note_leaks(cohort), caveats=tuple(dict.fromkeys(caveats)))
 
 
-def read_cases(path: Path | str, kind: str, channels: Sequence[str] | None = None) -> list[Case]:
+def read_cases(
+    path: Path | str, kind: str, channels: Sequence[str] | None = None, **options: Any
+) -> list[Case]:
     """The cases of a manifest in its order, to predict: without targets, and without a split.
 
     A case whose file is missing is listed too, so that reading reports it and the others are predicted.
+    `options` are `open_manifest`'s.
     """
     scan = scan_type(kind)
-    cases = read_unlabelled(Path(path), channels, label_is_value=scan.is_label_map)
+    cases = read_unlabelled(Path(path), channels, label_is_value=scan.is_label_map, **options)
     return list(map(_as_label_map, cases)) if scan.is_label_map else cases
 
 

@@ -23,6 +23,7 @@ from afpe_monai.data.identity import scan_digest
 from afpe_monai.data.readers.dicom.series import files_behind
 from afpe_monai.data.readers.formats import file_stamps
 from afpe_monai.data.scan import Scan
+from afpe_monai.data.series import CaseInputs
 from afpe_monai.data.transforms.base import UnfitInput, with_pixels
 from afpe_monai.errors import InputError, find_input_error, is_out_of_memory, list_problems, out_of_memory
 from afpe_monai.files import cache_file, cache_root, digest_of
@@ -32,12 +33,22 @@ from afpe_monai.version import __version__
 logger = logging.getLogger(__name__)
 
 MEMORY_BUDGET = 2 * 2**30
-_CASE_FIELDS = ("id", "mask", "channels", "spacing", "acquisition", "segmentation", "unlabelled", "label_map")
+_CASE_FIELDS = (
+    "id",
+    "mask",
+    "channels",
+    "spacing",
+    "acquisition",
+    "segmentation",
+    "unlabelled",
+    "label_map",
+    "series",
+)
 
 Sample = dict[str, Any]
 CACHE_FORMAT = 5  # Raise it whenever a reader or a transform changes its result.
 KEPT = ("label", "label_indices", "source")  # What `reading` may leave beside the image.
-AFFINES = ("affine", "original_affine")
+AFFINES = ("affine", "original_affine", "world_affine")
 
 Entry = dict[str, Any]
 
@@ -66,7 +77,10 @@ class Preprocessor:
             return result
         except (MemoryError, RuntimeError) as error:
             if (cause := find_input_error(error)) is not None:  # `Compose` wraps it.
-                raise type(cause)(str(cause)) from error
+                is_unnamed = isinstance(cause, UnfitInput) and case.series is not None
+                raise type(cause)(
+                    f"{case.channel_names[0]}: {cause}" if is_unnamed else str(cause)
+                ) from error
             if not is_out_of_memory(error):
                 raise
         # Outside the handler, so that the traceback does not keep the scan in memory.
@@ -85,6 +99,7 @@ class CachedCases(Dataset):
         cases: The cases.
         reading: Deterministic transforms that leave a `MetaTensor` under "image", and perhaps a "label".
         sampling: Cheap transforms, which may be random and may return several samples for one case.
+        inputs: A case's series pass through both lists one by one, and are then joined.
         memory_budget: How many bytes of images stay in memory.
     """
 
@@ -94,18 +109,20 @@ class CachedCases(Dataset):
         reading: Sequence[Callable],
         sampling: Sequence[Callable],
         *,
+        inputs: CaseInputs | None = None,
         memory_budget: int = MEMORY_BUDGET,
     ) -> None:
-        self.cases = cases
+        self.cases, self.inputs = cases, inputs or CaseInputs()
         if any(isinstance(case, dict) for case in self.cases):
             raise InputError("A data set takes the cases of the cohort. List your own files in a --manifest.")
         self.reading = Compose(reading)
         self.transform = Compose(sampling)
         self.folder = cache_root() / "cases" / digest_of(__version__, CACHE_FORMAT, pickle.dumps([*reading]))
-        self._held: dict[int, Entry] = {}
+        self._parts: dict[int, list[Case]] = {}
+        self._held: dict[tuple[int, int], Entry] = {}
         self._room = self._budget = memory_budget
-        self._names: dict[int, str] = {}
-        self.channel_counts: dict[int, int] = {}
+        self._names: dict[tuple[int, int], str] = {}
+        self.channel_counts: dict[tuple[int, int], int] = {}
         self.quiet = False
 
     def __getstate__(self) -> dict[str, Any]:
@@ -120,13 +137,24 @@ class CachedCases(Dataset):
 
     def images(self, index: int) -> Sample | list[Sample]:
         """A case as `sampling` leaves it, also where the data set gives something else in its place."""
-        case, entry = self.cases[index], self._entry(index)
+        results = {case.series: self._sample(index, part) for part, case in enumerate(self.parts(index))}
+        return self.inputs.join(self.cases[index], results)
+
+    def parts(self, index: int) -> list[Case]:
+        """The case's series, or the case itself."""
+        if index not in self._parts:
+            self._parts[index] = self.inputs.split(self.cases[index])
+        return self._parts[index]
+
+    def _sample(self, index: int, part: int) -> Any:
+        case, entry = self.parts(index)[part], self._entry(index, part)
         sample = {"id": case.id, "group": case.patient, "image": image_of(entry), "label": self._label(index)}
         return self.transform(sample | {key: entry[key] for key in KEPT if key in entry})
 
     def with_cases(self, cases: Sequence[Case], quiet: bool = False) -> "CachedCases":
         """Other cases with the same preprocessing, not held in memory. If `quiet`, they repeat no warning."""
-        other = CachedCases(cases, self.reading.transforms, self.transform.transforms, memory_budget=0)
+        steps = self.reading.transforms, self.transform.transforms
+        other = CachedCases(cases, *steps, inputs=self.inputs, memory_budget=0)
         other.quiet = quiet
         return other
 
@@ -135,7 +163,7 @@ class CachedCases(Dataset):
         return torch.stack([self._label(index) for index in range(len(self))])
 
     def cached_image(self, index: int) -> Tensor:
-        """A case's pixels as `reading` leaves them."""
+        """A case's pixels, or those of its first series, as `reading` leaves them."""
         return self._entry(index)["image"]
 
     def stack(self, index: int) -> tuple[Tensor, Tensor, np.ndarray]:
@@ -158,7 +186,9 @@ class CachedCases(Dataset):
             found, preprocess = [], Preprocessor(self.reading)
             for index in indices:
                 try:
-                    self.channel_counts[index] = len(self._entry(index, preprocess)["image"])
+                    self.inputs.encode([self.cases[index]])
+                    for part in range(len(self.parts(index))):
+                        self.channel_counts[index, part] = len(self._entry(index, part, preprocess)["image"])
                 except UnwritableCacheError:
                     raise
                 except InputError as error:  # A copy, since the traceback would keep the scan in memory.
@@ -179,7 +209,8 @@ class CachedCases(Dataset):
         for index in range(len(self)):
             if problems or self._room <= 0:
                 break
-            self._entry(index)
+            for part in range(len(self.parts(index))):
+                self._entry(index, part)
         return problems
 
     def prepare(self) -> None:
@@ -189,30 +220,31 @@ class CachedCases(Dataset):
         target = self.cases[index].target
         return self._entry(index)["label"] if target is None else torch.tensor(target, dtype=torch.float32)
 
-    def _entry(self, index: int, preprocess: Preprocessor | None = None) -> Entry:
-        if index in self._held:
-            return self._held[index]
-        case, preprocess = self.cases[index], preprocess or Preprocessor(self.reading)
+    def _entry(self, index: int, part: int = 0, preprocess: Preprocessor | None = None) -> Entry:
+        if (key := (index, part)) in self._held:
+            return self._held[key]
+        case, preprocess = self.parts(index)[part], preprocess or Preprocessor(self.reading)
         if isinstance(case.scan, Scan) and (self._room > 0 or not self._budget):  # No later run needs it.
-            return self._hold(index, write_entry(preprocess(case), None))
-        first_use = index not in self._names
+            return self._hold(key, write_entry(preprocess(case), None))
+        first_use = key not in self._names
         if first_use:
             stamps = map(_stamp, (case.scan, case.mask, case.segmentation, *case.channels))
-            self._names[index] = digest_of(
-                case.label, case.spacing, case.acquisition, *stamps, *case.unlabelled
+            series = [] if case.series is None else [case.series]  # Each may be scaled in its own way.
+            self._names[key] = digest_of(
+                case.label, case.spacing, case.acquisition, *stamps, *case.unlabelled, *series
             )
-        path = cache_file(self.folder, f"{self._names[index]}.pt")
+        path = cache_file(self.folder, f"{self._names[key]}.pt")
         entry = load_entry(path, mmap=self._room <= 0, verify=first_use)
         if entry is None:
             # Not held yet: kept among the decoder's freed buffers, entries took three times their size.
             return write_entry(preprocess(case), path)
         for message in entry["warnings"] if first_use and not self.quiet else ():
             logger.warning("%s", message)
-        return self._hold(index, entry)
+        return self._hold(key, entry)
 
-    def _hold(self, index: int, entry: Entry) -> Entry:
+    def _hold(self, place: tuple[int, int], entry: Entry) -> Entry:
         if self._room > 0:
-            self._held[index] = entry
+            self._held[place] = entry
             self._room -= sum(entry[key].nbytes for key in ("image", "label") if key in entry)
         return entry
 
@@ -239,9 +271,9 @@ def check_cases(*datasets: CachedCases, workers: int = 0, allow_unfit: bool = Fa
 
 def _odd_channel_counts(datasets: Sequence[CachedCases]) -> list[str]:
     counts = [
-        (dataset.cases[index].id, count)
+        (dataset.parts(index)[part].id, count)
         for dataset in datasets
-        for index, count in sorted(dataset.channel_counts.items())
+        for (index, part), count in sorted(dataset.channel_counts.items())
     ]
     return [
         f"{name} has {count} channel(s), but most cases have {usual}. Give every case the same channels."
@@ -254,7 +286,7 @@ def _odd_channel_counts(datasets: Sequence[CachedCases]) -> list[str]:
 def _scan_key(case: Case) -> Hashable:
     """Equal for the cases that read the same images, as the labels of one mask do."""
     image = id(case.scan) if isinstance(case.scan, np.ndarray) else case.scan
-    return image, tuple(case.channels), repr(case.spacing), case.acquisition
+    return image, tuple(case.channels), repr(case.spacing), case.acquisition, case.series
 
 
 class UnwritableCacheError(InputError):
@@ -272,6 +304,7 @@ def write_entry(sample: Mapping[str, Any], path: Path | None) -> Entry:
         "warnings": sample.get("warnings", []),
     }
     entry["meta"] |= {key: bool(image.meta[key]) for key in ("has_spacing", "in_memory") if key in image.meta}
+    entry["meta"] |= {key: image.meta[key] for key in ["frame_of_reference"] if key in image.meta}
     entry |= {key: sample[key] for key in KEPT if key in sample}
     try:
         if path is not None:

@@ -10,6 +10,7 @@ from monai.data import MetaTensor
 from torch import Tensor, nn
 from tqdm import tqdm
 
+from afpe_monai.data.batches import scans_of
 from afpe_monai.data.cases import Case
 from afpe_monai.data.dataset import (
     AFFINES,
@@ -22,6 +23,7 @@ from afpe_monai.data.dataset import (
     write_entry,
 )
 from afpe_monai.data.identity import scan_digest
+from afpe_monai.data.series import CaseInputs
 from afpe_monai.errors import InputError
 from afpe_monai.files import cache_file, cache_root, digest_of
 from afpe_monai.networks.ensemble import Ensemble
@@ -44,7 +46,7 @@ def with_cached_features(dataset: CachedCases, network: nn.Module, one_sample: b
     if not (isinstance(network, AFPESliceViT) and network.backbone.frozen):
         return dataset
     steps = dataset.reading.transforms, dataset.transform.transforms
-    features = CachedFeatures(dataset.cases, *steps, network, one_sample=one_sample)
+    features = CachedFeatures(dataset.cases, *steps, network, inputs=dataset.inputs, one_sample=one_sample)
     features.quiet = dataset.quiet or bool(dataset.channel_counts)  # Checking it has warned already.
     return features
 
@@ -69,13 +71,14 @@ class CachedFeatures(CachedCases):
         sampling: Sequence[Callable],
         network: AFPESliceViT,
         *,
+        inputs: CaseInputs | None = None,
         one_sample: bool = False,
         memory_budget: int = MEMORY_BUDGET,
     ) -> None:
-        super().__init__(cases, reading, sampling, memory_budget=0)
+        super().__init__(cases, reading, sampling, inputs=inputs, memory_budget=0)
         self.network = network
         self.one_sample = one_sample
-        self._stored: dict[int, list[Stored]] = {}
+        self._stored: dict[int, dict[int | None, list[Stored]]] = {}
         self._features: dict[Path, Tensor] = {}
         self._feature_room = memory_budget
 
@@ -84,15 +87,17 @@ class CachedFeatures(CachedCases):
         return {**super().__getstate__(), "network": network, "_features": {}, "_feature_room": 0}
 
     def __getitem__(self, index: int) -> Sample | list[Sample]:
-        stored, case = self._locate(index), self.cases[index]
-        if self.one_sample and len(stored) > 1:
-            stored = [stored[int(torch.randint(len(stored), ()))]]
+        case, results = self.cases[index], {}
         shared = {"id": case.id, "group": case.patient, "label": self._label(index)}
-        return [shared | {"image": self._load(each), "size": each.size} for each in stored]
+        for series, stored in self._locate(index).items():
+            if self.one_sample and len(stored) > 1:
+                stored = [stored[int(torch.randint(len(stored), ()))]]
+            results[series] = [shared | {"image": self._load(each), "size": each.size} for each in stored]
+        return self.inputs.join(case, results)
 
     def with_cases(self, cases: Sequence[Case], quiet: bool = False) -> "CachedFeatures":
         steps = self.reading.transforms, self.transform.transforms
-        other = CachedFeatures(cases, *steps, self.network, memory_budget=0)
+        other = CachedFeatures(cases, *steps, self.network, inputs=self.inputs, memory_budget=0)
         other.quiet = quiet
         return other
 
@@ -106,12 +111,13 @@ class CachedFeatures(CachedCases):
         inputs = network.grey_levels, network.to_planes, network.in_channels, network.plane_channels
         return cache_root() / "features" / digest_of(FEATURE_FORMAT, network.backbone.digest(), inputs)
 
-    def _locate(self, index: int) -> list[Stored]:
-        """Where the features of each of a case's samples are. Those that are missing are computed."""
+    def _locate(self, index: int) -> dict[int | None, list[Stored]]:
+        """By series, where the features of each of a case's samples are. Missing ones are computed."""
         if index not in self._stored:
-            samples = self.images(index)
-            samples = samples if isinstance(samples, list) else [samples]
-            self._stored[index] = [self._store(sample["image"]) for sample in samples]
+            self._stored[index] = {
+                case.series: [self._store(scan["image"]) for scan in scans_of([self._sample(index, part)])]
+                for part, case in enumerate(self.parts(index))
+            }
         return self._stored[index]
 
     def _store(self, image: MetaTensor) -> Stored:

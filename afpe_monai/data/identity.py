@@ -7,12 +7,13 @@ from pathlib import Path
 import numpy as np
 from torch import Tensor
 
-from afpe_monai.data.cases import Case, Cohort
+from afpe_monai.data.cases import Case, Cohort, as_cell
 from afpe_monai.data.readers.dicom.series import files_behind, series_headers
 from afpe_monai.data.readers.formats import file_stamps, looks_like_dicom
 from afpe_monai.data.scan import Scan
 from afpe_monai.errors import InputError
 from afpe_monai.files import cache_file, cache_root, digest_of, file_sha256, write_text
+from afpe_monai.tables import name_key
 
 SAMPLED_PIXELS = 2**16
 
@@ -22,6 +23,12 @@ def case_digest(case: Case) -> str:
     scans = (case.scan, *case.channels, case.mask, case.segmentation)
     parts = [scan_digest(scan) for scan in scans if scan is not None]
     return digest_of(*parts, *_selection(case)) if all(parts) else ""
+
+
+def inputs_digest(case: Case) -> list[str]:
+    """Sums up which series a case's scans are, and its covariates. Empty if it has neither."""
+    known = sorted((name_key(str(name)), as_cell(value)) for name, value in case.covariates.items())
+    return [digest_of(list(map(name_key, case.channel_names)), known)] if known or case.channel_names else []
 
 
 def location_digest(case: Case) -> str:

@@ -71,7 +71,7 @@ def fit_preprocessing(kind: str, cohort: Cohort, settings: Mapping[str, Any]) ->
 
     Args:
         kind: What the bundle reads, as for `LoadScand`.
-        cohort: The labelled cases.
+        cohort: The labelled cases. Those with series are split into them.
         settings: The config's top-level settings. Those that it lacks are left out.
 
     Returns:
@@ -138,12 +138,19 @@ def _has_colour(cases: Sequence[Case], load: LoadScand) -> bool:
 
 def _fit_volumes(cohort: Cohort, load: LoadScand, intensity: Any, fits_window: bool) -> dict[str, Any]:
     task = cohort.task if isinstance(cohort.task, Segmentation) else None
-    examined, planes = [], set()
-    for sample in _read_some(cohort.splits["train"], load):
-        with suppress(InputError):
-            examined.append(_examine(sample, _needed_values(sample, task) if fits_window else ()))
-        planes.add(thick_axis(sample["image"]))
-    channels, planes = _by_channel(examined), planes - {None}
+    series = sorted({case.series for case in cohort.splits["train"]} - {None})  # type: ignore[type-var]
+    channels, planes = [], set()
+    for index in series or [None]:
+        examined = []
+        for sample in _read_some([case for case in cohort.splits["train"] if case.series == index], load):
+            with suppress(InputError):
+                examined.append(_examine(sample, _needed_values(sample, task) if fits_window else ()))
+            planes.add(thick_axis(sample["image"]))
+        if series and not any(examined):  # Reading all cases says why.
+            examined = [[_Channel("", "percentile", False, False, (0, 0))]]
+        # A series has one scale, as a channel has.
+        channels += [[each for scan in examined for each in scan]] if series else _by_channel(examined)
+    planes -= {None}
     given, scales = np.ravel(intensity).tolist(), []
     # Another count of channels is reported when the cases are read.
     for index in range(len(given) if len(given) > 1 else max(len(channels), 1)):

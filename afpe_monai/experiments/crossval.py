@@ -13,12 +13,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from afpe_monai.analysis.bootstrap import check_resamples
+from afpe_monai.analysis.bootstrap import Estimate, bootstrap, check_resamples
 from afpe_monai.analysis.calibration import Calibration
 from afpe_monai.analysis.cautions import recorded_warnings
-from afpe_monai.analysis.clinical import subgroups_of
+from afpe_monai.analysis.clinical import Results, subgroups_of
+from afpe_monai.analysis.comparison import by_folds
 from afpe_monai.analysis.evaluation import read_worst_slices, write_evaluation
-from afpe_monai.analysis.predictions import Predictions, join_predictions, read_predictions
+from afpe_monai.analysis.predictions import Predictions, join_predictions, read_predictions, score
 from afpe_monai.analysis.report import check_report_folder, format_cell
 from afpe_monai.bundle.config import Config, resolve
 from afpe_monai.bundle.folder import METADATA_KEY, Bundle
@@ -29,7 +30,8 @@ from afpe_monai.bundle.syntax import as_plain_text
 from afpe_monai.bundle.weights import load_weights
 from afpe_monai.bundle.writing import copy_terms, describe_decisions, describe_recipe, write_bundle
 from afpe_monai.data.cases import Case, Cohort
-from afpe_monai.data.sources.splits import Folds, held_back, write_split
+from afpe_monai.data.covariates import predict_linearly
+from afpe_monai.data.sources.splits import Folds, held_back, hold_out, write_split
 from afpe_monai.errors import InputError
 from afpe_monai.experiments.plan import quietly
 from afpe_monai.experiments.recipe import DIGEST, Checker, Recipe, Setup, evaluate, is_of_old_form
@@ -45,13 +47,15 @@ from afpe_monai.experiments.runner import (
 )
 from afpe_monai.files import atomic_path, check_format, claim, read_json, stamp, write_json
 from afpe_monai.tensor_files import save_tensors
-from afpe_monai.workflow.datasets import FITTED, fit_config
+from afpe_monai.workflow.datasets import FITTED, case_inputs, fit_config
 
 logger = logging.getLogger(__name__)
 
 # One fold's few cases would raise these doubts, which the pooled scores raise or settle themselves.
 SETTLED_BY_POOLING = ("is not shown to beat", "Too few patients", "unfamiliar to the model")
 RECORD = "crossval.json"
+ALONE = "covariates_alone.csv"
+LINEAR_MODEL = "The covariates alone were scored by a linear model, fitted to the same training cases."
 ENSEMBLE = (
     "The folds' models were averaged. Any thresholds or intervals of that ensemble were set out of fold."
 )
@@ -124,6 +128,12 @@ def crossval(
                 derived = _pool(folders, f"test/{name}")
                 write_evaluation(derived, output / name, context, cautions=cautions, **options)
         pooled = _pool(folders, "test", setup.cohort)
+        added, verdict = [], ""
+        if names := case_inputs(recipe.resolve({})).covariates:
+            alone = covariates_alone(setup.cohort, names, by, setup.config["split_seed"], pooled)
+            alone.write(output / ALONE)
+            table, verdict = _what_images_add(pooled, alone, setup.metric, **options)
+            added, methods = [table], f"{methods} {LINEAR_MODEL} {verdict}"
         summary = write_evaluation(
             pooled,
             output,
@@ -133,6 +143,7 @@ def crossval(
             subgroups=subgroups_of([listed[name] for name in pooled.ids], subgroups),
             methods=methods,
             worst_slices=read_worst_slices(folder / "test" for folder in folders.values()),
+            results=added,
             cautions=cautions,
             **options,
         )
@@ -143,6 +154,7 @@ def crossval(
             splits = {"train": list(listed.values()), "test": test}
             write_split(ensemble.split_file, replace(setup.cohort, splits=splits))
         scored = _score_test(ensemble, output, setup.metric, resamples, subgroups) if test else ""
+    scored = f"{verdict}\n" * bool(verdict) + scored
     return f"Out of fold:\n{summary}\n{scored}Ensemble: {ensemble.root}"
 
 
@@ -187,6 +199,47 @@ def _pool(folders: Mapping[str, Path], part: str, cohort: Cohort | None = None) 
         own = read_predictions(folder / part / "predictions.csv", cohort.task if cohort else None)
         folds.append(replace(own, facts={**own.facts, "fold": [name] * len(own.ids)}))
     return join_predictions(folds)
+
+
+def covariates_alone(
+    cohort: Cohort, names: Sequence[str], by: int | str, seed: int, pooled: Predictions
+) -> Predictions:
+    """What a linear model of the covariates predicts out of fold, for the cases of `pooled`."""
+    found = {}
+    for index in range(len(pooled.folds)):
+        fold = hold_out(cohort, {"by": by, "index": index}, seed)
+        found |= zip((case.id for case in fold.splits["test"]), predict_linearly(fold, names), strict=True)
+    # A case that the network gave no number is left out of both.
+    predicted = np.where(pooled.withheld[:, None], np.nan, [found[name] for name in pooled.ids])
+    notes = {"note": np.where(pooled.withheld, pooled.notes, "").tolist()} if pooled.withheld.any() else {}
+    facts = {"fold": pooled.facts["fold"], **notes}
+    return replace(pooled, predicted=predicted, facts=facts, unfamiliar=None, extras={})
+
+
+def _what_images_add(
+    pooled: Predictions, alone: Predictions, metric: str, seed: int, resamples: int
+) -> tuple[Results, str]:
+    """A table and a sentence. The difference is paired by fold, as `compare` does it."""
+    runs, folds = {"with the images": pooled, "covariates alone": alone}, pooled.folds.values()
+    scores = {name: [score(run.take(rows))[metric] for rows in folds] for name, run in runs.items()}
+    means, differences = by_folds(scores)
+    (gap,), none = differences.values(), np.empty(0)
+    rows = {
+        name: {metric: bootstrap(run, resamples=resamples, seed=seed)[metric]}
+        | {"mean_of_folds": Estimate(means[name], none)}
+        for name, run in runs.items()
+    }
+    rows["difference"] = {"mean_of_folds": Estimate(gap.value, none, gap.ci95)}
+    interval = " (95% interval {:+.3g} to {:+.3g})".format(*gap.ci95) if np.isfinite(gap.ci95).all() else ""
+    sentence = (
+        f"Over the folds, the covariates alone had a mean {metric} of {means['covariates alone']:.3g}, "
+        f"and the images changed it by {gap.value:+.3g}{interval}."
+    )
+    note = (
+        "The covariates alone go through a linear model, so the difference also holds what the network gains "
+        "by combining them in other ways. Its interval is Nadeau and Bengio's, paired by fold."
+    )
+    return Results("covariates", "What the images add", "model", rows, note), sentence
 
 
 def _describe(members: Sequence[Bundle], setup: Setup, by: int | str, cases: Sequence[Case]) -> str:

@@ -1,6 +1,7 @@
 """`afpe-monai plan`: measure a data set, and write a whole recipe for it."""
 
 import logging
+import math
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -16,11 +17,13 @@ from afpe_monai.bundle.settings import COLUMNS
 from afpe_monai.bundle.syntax import as_json, as_plain_text, is_computed
 from afpe_monai.data.cases import Case
 from afpe_monai.data.cohorts import read_cases
+from afpe_monai.data.geometry import Grid, same_voxels
 from afpe_monai.data.readers.guards import warn_once
 from afpe_monai.data.scan import Scan
 from afpe_monai.data.scan_types import RADIOGRAPH, VIDEO, VOLUME, ScanType, scan_type
+from afpe_monai.data.series import CaseInputs
 from afpe_monai.data.sources.columns import find_image_columns, names_label_maps
-from afpe_monai.data.sources.manifest import prepare_cases
+from afpe_monai.data.sources.manifest import as_names, prepare_cases
 from afpe_monai.data.sources.registry import LISTS, sources_in
 from afpe_monai.data.transforms import Resized
 from afpe_monai.errors import InputError
@@ -29,6 +32,7 @@ from afpe_monai.experiments.proposal import (
     Measurements,
     Proposal,
     add_time,
+    advise_cropping,
     estimate_seconds,
     measure,
     propose_geometry,
@@ -37,7 +41,7 @@ from afpe_monai.experiments.proposal import (
 )
 from afpe_monai.files import read_json, write_json
 from afpe_monai.networks.backbone import describe_backbone
-from afpe_monai.workflow.datasets import fit_config, load_data, loader, reading
+from afpe_monai.workflow.datasets import case_inputs, fit_config, load_data, loader, reading
 
 DATA_SETTINGS = ("dataset_dir", "manifest")
 ALWAYS_PROPOSED = ("encoding", "coordinates", "scales")
@@ -102,11 +106,14 @@ class Plan:
         self.overlay = {name: shipped[name] for name in (*ALWAYS_PROPOSED, "learn_scales")}
         self.overlay |= _choose_network(self.source, len(cases), asked, proposal)
         config, pretrained = self.fitted(proposal.settings), "backbone" in self.overlay
-        steps = reading(config)
-        self.measured = measure(cases, Compose(steps[: list(map(type, steps)).index(Resized)]), self.scan)
+        steps, inputs = reading(config), case_inputs(config)
+        scans = inputs.split_all(cases) if inputs.series else cases
+        self.measured = measure(scans, Compose(steps[: list(map(type, steps)).index(Resized)]), self.scan)
         if config.settings.slice_axis not in (None, "z"):
             self.scan = replace(self.scan, axes=("across", "down", "slice"))
-        propose_geometry(proposal, self.measured, self.scan, pretrained)
+        propose_geometry(proposal, self.measured, self.scan, pretrained, bool(inputs.series))
+        if self.scan.takes_mask and not any(case.mask for case in cases):
+            advise_cropping(proposal, self.measured)
         if self.scan.has_time:
             paper = resolve(shipped_bundles()[BUNDLE_FOR[VIDEO]], overrides=proposal.stated)
             add_time(proposal, *_time_axis(config if pretrained else paper))
@@ -123,9 +130,10 @@ class Plan:
 
     def __str__(self) -> str:
         task, measured = self.cohort.task, self.measured
+        unit = "series" if self.overlay.get("series") else "cases"
         lines = [
             f"{self.cohort.name}: a {task.kind} task, with the outputs {', '.join(task.outputs)}.",
-            f"{len(measured.size)} training cases of {measured.channels} channel(s). Median (10% to 90%):",
+            f"{len(measured.size)} training {unit} of {measured.channels} channel(s). Median (10% to 90%):",
             measured.describe(self.scan),
         ]
         return "\n".join([*lines, "", *self.proposal.reasons])
@@ -203,39 +211,64 @@ def quietly(least: int = logging.ERROR) -> Iterator[None]:
 def _choose_bundle(
     named: str | None, data: Mapping[str, Path], cases: Sequence[Case] | None, proposal: Proposal
 ) -> Bundle:
-    """The bundle for this type of scan. A manifest's columns of scans become the channels."""
+    """The bundle for this type of scan. Several scans of a case become its channels or its series."""
     if named:
         resolve(Bundle.find(named), overrides=proposal.stated)  # a mistyped setting comes before any reading
-    channels, manifest, folder = (
-        proposal.stated.get("channels"),
-        data.get("manifest"),
-        data.get("dataset_dir"),
-    )
+    channels, series = (as_names(proposal.stated.get(name)) for name in ("channels", "series"))
+    manifest, folder = data.get("manifest"), data.get("dataset_dir")
     if manifest and not manifest.exists():
         manifest = (folder or Path()) / manifest
-    columns = find_image_columns(manifest) if manifest and not channels else []
-    if columns and [column.lower() for column in columns] != ["image"]:
-        channels = proposal.choose("channels", list(map(as_plain_text, columns)), "these columns name scans")
-    if named:
-        return Bundle.find(named)
-    cases = None if cases is None else prepare_cases(cases)
+    cases = None if cases is None else prepare_cases(cases, has_series=True)
     lists = [manifest] if manifest else [folder / name for name in LISTS] if folder else []
     targets = proposal.stated.get("targets") or ()
-    if (
-        cases[0].segmentation
-        if cases
-        else any(path.is_file() and names_label_maps(path, targets) for path in lists)
-    ):
+    if named:
+        segments = Bundle.find(named).task.is_dense
+    elif cases:
+        segments = cases[0].segmentation is not None
+    else:
+        segments = any(path.is_file() and names_label_maps(path, targets) for path in lists)
+    if not (channels or series):
+        names = dict.fromkeys(name for case in cases or () for name in case.channel_names)
+        columns = list(map(as_plain_text, find_image_columns(manifest) if manifest else names))
+        why = ""
+        if len(columns) > 1 and not segments:
+            why = _why_series(cases or read_cases(str(manifest), VOLUME.name, series=columns), len(columns))
+        if why:
+            series = proposal.choose("series", columns, f"{why}, and each keeps its own")
+        elif manifest and columns and [column.lower() for column in columns] != ["image"]:
+            hint = ". If they show different views, give --series" * (len(columns) > 1 and not segments)
+            channels = proposal.choose("channels", columns, f"these columns name scans{hint}")
+    if named:
+        return Bundle.find(named)
+    if segments:
         proposal.reasons.append(f"bundle {SEGMENTER}: the data has label maps to learn.")
         return Bundle.find(SEGMENTER)
     if cases or manifest:
-        scan = _scan_type_of(cases or read_cases(str(manifest), VOLUME.name, channels))
+        cases = cases or read_cases(str(manifest), VOLUME.name, channels, series=series)
+        inputs = CaseInputs(series)
+        scan = _scan_type_of(inputs.split_all(cases[:TRIED_CASES]) or inputs.split(cases[0]))
     elif present := sources_in(data["dataset_dir"]):
         scan = present[0].scan
     else:
         raise InputError(f"{folder} holds no published data set. List your scans in a --manifest.")
     proposal.reasons.append(f"bundle {BUNDLE_FOR[scan]}: it reads {scan.name}s.")
     return Bundle.find(BUNDLE_FOR[scan])
+
+
+def _why_series(cases: Sequence[Case], count: int) -> str:
+    """Why the `count` scans of a case cannot be its channels as they are. Empty if they can."""
+    if any(len(case.channel_names) < count for case in cases):
+        return "some cases lack one of these scans. They need no common grid"
+    scan = _scan_type_of(cases)
+    for case in cases[:: math.ceil(len(cases) / TRIED_CASES)]:
+        with suppress(InputError):  # It is reported when all cases are read.
+            first, *others = (Grid.of(scan.load(each), "") for each in (case.scan, *case.channels))
+            if not all(
+                each.shape == first.shape and (not scan.has_slices or same_voxels(first, each))
+                for each in others
+            ):
+                return "these scans lie on different grids"
+    return ""
 
 
 def _choose_network(

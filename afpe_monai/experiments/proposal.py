@@ -17,6 +17,7 @@ from afpe_monai.data.cases import Case
 from afpe_monai.data.dataset import Preprocessor
 from afpe_monai.data.preprocessing import WIDEST_SLICE
 from afpe_monai.data.scan_types import ScanType
+from afpe_monai.data.sources.manifest import as_names
 from afpe_monai.data.transforms.augmentation import augment
 from afpe_monai.encodings.scales import THICK_SLICE_BASE, correlation_length
 from afpe_monai.errors import InputError
@@ -84,7 +85,9 @@ def estimate_seconds(config: Config, measured: Measurements) -> tuple[float, flo
     settings, splits = config.settings, config.objects["cohort"].splits
     extracting, step = _time_steps(config, splits["train"][:TIMED_CASES])
     scored = len(splits["val"]) * (settings.clips or 1) / settings.val_interval
-    once = (measured.reading_seconds + extracting) * sum(map(len, splits.values()))
+    once = (measured.reading_seconds * max(len(as_names(settings.series)), 1) + extracting) * sum(
+        map(len, splits.values())
+    )
     return once, step * (len(splits["train"]) + scored / 2) * settings.epochs
 
 
@@ -107,10 +110,12 @@ def _time_steps(config: Config, cases: Sequence[Case]) -> tuple[float, float]:
         image, geometry, extracted = batch["image"], geometry_of(batch), started
         if is_frozen:
             with torch.no_grad():
-                image = (
-                    network.extract(image)[:1].repeat_interleave(count, dim=0).cpu().to(device)
-                )  # waits for a GPU
-            geometry, extracted = {name: value[0] for name, value in geometry.items()}, time.perf_counter()
+                image = network.extract(image).cpu().to(device)  # waits for a GPU
+            # The first sample, `count` times. With series, `slots` repeats its images.
+            inputs = {"image": image, **geometry}
+            repeated = ("slots", "frames", "covariates") if "slots" in inputs else inputs
+            inputs |= {name: inputs[name][[0] * count] for name in repeated if name in inputs}
+            image, geometry, extracted = inputs.pop("image"), inputs, time.perf_counter()
         with precision.autocast(count):
             output = network(image, **geometry).float()
         loss = task.losses(output, batch["label"]).sum() if sampler else output.sum()
@@ -134,6 +139,8 @@ FEWEST_SLICES = 6
 # What a pretrained backbone is shown. Below the least side, a slice has too few patches for it.
 BACKBONE_SIDES = {(2, False): (84, 224), (3, False): (84, 112), (2, True): (84, 112)}
 BACKBONE_SLICES = 32
+WIDE_MM = 200
+SHRUNK = 1.5
 
 
 @dataclass
@@ -153,13 +160,19 @@ class Proposal:
 
 
 def propose_geometry(
-    proposal: Proposal, measured: Measurements, scan: ScanType, pretrained: bool = False
+    proposal: Proposal,
+    measured: Measurements,
+    scan: ScanType,
+    pretrained: bool = False,
+    has_series: bool = False,
 ) -> None:
     """Choose the coordinates, the size, any patch and the scales of the spatial axes."""
     extent = np.median(measured.extent, axis=0)
     low, high = np.percentile(measured.extent, [10, 90], axis=0)
     physical = measured.has_spacing and bool((high / low > MIXED_EXTENT).any())
-    if physical:
+    if has_series and scan.has_slices and measured.has_spacing:
+        physical, why = True, "series then share the patient's coordinates"
+    elif physical:
         why = (
             f"fields of view differ by up to {(high / low).max():.1f}×, so only mm mean the same in each case"
         )
@@ -182,6 +195,18 @@ def propose_geometry(
     proposal.choose("scales", f"{length:.3g} mm" if physical else scales, why)
     if not physical:
         proposal.settings["tied_axes"] = []  # the scales of the bundle's tied axes may now differ
+
+
+def advise_cropping(proposal: Proposal, measured: Measurements) -> None:
+    """Say so if `image_size` shrinks a wide field of view, in which one organ is then a few pixels."""
+    width, pixels = (np.median(each, axis=0)[:2].max() for each in (measured.extent, measured.size))
+    shown = max(per_axis("image_size", proposal.settings["image_size"], 3)[:2])
+    if measured.has_spacing and width > WIDE_MM and pixels > SHRUNK * shown:
+        proposal.reasons.append(
+            f"The scans are {width:.0f} mm wide, and shrink from {pixels:.0f} to {shown} pixels. "
+            "If the answer lies in one organ, cut them to it: give a column mask, or a segmenter's "
+            "predictions.csv as --segmented."
+        )
 
 
 def _propose_slices(proposal: Proposal, measured: Measurements, scan: ScanType) -> None:

@@ -25,7 +25,7 @@ from afpe_monai.analysis.report import format_cell
 from afpe_monai.bundle.folder import Bundle
 from afpe_monai.bundle.syntax import as_plain_text
 from afpe_monai.data.cases import Cohort
-from afpe_monai.data.identity import case_digest
+from afpe_monai.data.identity import case_digest, inputs_digest
 from afpe_monai.data.sources.splits import Folds, check_classes, fold_column, make_folds
 from afpe_monai.errors import InputError, find_input_error, list_problems
 from afpe_monai.experiments.recipe import DIGEST, Recipe, evaluate, is_of_old_form, portable, refuse_changes
@@ -197,7 +197,8 @@ class Runner:
         if not same:
             raise InputError(
                 f"The {self.kind} in {self.output} was begun with other data: a scan, a label map, "
-                "a label, a patient or a fold has changed. Restore it, or start a new one elsewhere."
+                "a label, a covariate, a patient or a fold has changed. "
+                "Restore it, or start a new one elsewhere."
             )
 
     def refuse_unused(self, reasons: Mapping[str, str], *used: str) -> None:
@@ -257,7 +258,14 @@ def data_digest(cohort: Cohort, folds: Folds | None = None) -> str:
     """Sums up each case's files, spacing, label, patient, split and fold, wherever the files lie."""
     cases = {
         split: [
-            (case.id, cohort.synthetic or case_digest(case), case.spacing, case.target, case.patient)
+            (
+                case.id,
+                cohort.synthetic or case_digest(case),
+                case.spacing,
+                case.target,
+                case.patient,
+                *inputs_digest(case),
+            )
             for case in own
         ]
         for split, own in cohort.splits.items()

@@ -13,7 +13,7 @@ from afpe_monai.errors import InputError, is_out_of_memory
 from afpe_monai.networks.backbone import find_backbone
 from afpe_monai.networks.positions import Positions
 
-GEOMETRY = ("spacing", "size", "origin", "positions")
+GEOMETRY = ("spacing", "size", "origin", "positions", "slots", "placement", "frames", "covariates")
 HEAD_NAMES = ("head", "classifier", "fc")
 _NUMBERING_HOOKS = threading.Lock()  # torch counts its hooks without one
 

@@ -22,9 +22,10 @@ def ensemble(member: nn.Module, count: int) -> "Ensemble":
     members = [copy.deepcopy(member) for _ in range(count)]
     if isinstance(member, FeretMLP):
         return _FeretEnsemble(members)
-    return (
-        Ensemble(members) if isinstance(member, Encoder | AFPEUNet | AFPESegNet) else PlainEnsemble(members)
-    )
+    # TorchScript needs `Ensemble`'s fixed arguments, which leave out series and covariates.
+    is_fixed = isinstance(member, Encoder) and not (member.series or member.covariates)
+    is_fixed |= isinstance(member, AFPEUNet | AFPESegNet)
+    return Ensemble(members) if is_fixed else PlainEnsemble(members)
 
 
 class Ensemble(Network):
@@ -72,9 +73,18 @@ class _SharingEnsemble(Ensemble):
         spacing: Tensor | None = None,
         size: Tensor | None = None,
         origin: Tensor | None = None,
+        slots: Tensor | None = None,
+        placement: Tensor | None = None,
+        frames: Tensor | None = None,
+        covariates: Tensor | None = None,
     ) -> Tensor:
         features, whole = self._extract(image, size)
-        return self._combine([member(features, spacing, whole, origin) for member in self.members])
+        return self._combine(
+            [
+                member(features, spacing, whole, origin, slots, placement, frames, covariates)
+                for member in self.members
+            ]
+        )
 
     def predict(self, image: Tensor, **geometry: Tensor) -> Output:
         features, geometry["size"] = self._extract(image, geometry.get("size"))
@@ -93,7 +103,7 @@ class _FeretEnsemble(Ensemble):
 
 
 class PlainEnsemble(Ensemble):
-    """Of networks from elsewhere, which get only the geometry that they name."""
+    """Of networks that get whichever of a batch's tensors they name."""
 
     def forward(self, image: Tensor, **geometry: Tensor) -> Tensor:  # type: ignore[override]
         return self._combine([adapt(member)(image, **geometry) for member in self.members])

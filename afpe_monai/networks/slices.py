@@ -12,6 +12,7 @@ from afpe_monai.encodings.scales import Scales
 from afpe_monai.errors import InputError
 from afpe_monai.networks.backbone import Backbone
 from afpe_monai.networks.base import Tokens
+from afpe_monai.networks.fusion import SERIES_DROPOUT, SeriesFusion
 from afpe_monai.networks.positions import TIME_AXIS, Positions, name_axes, per_axis, random_subset
 from afpe_monai.networks.vit import Encoder
 
@@ -67,6 +68,9 @@ class AFPESliceViT(Encoder):
         temperature: float = 1e4,
         coordinates: str = "normalized",
         seed: int = 0,
+        series: int = 0,
+        series_dropout: float = SERIES_DROPOUT,
+        covariates: Sequence[int] = (),
     ) -> None:
         if spatial_dims not in (2, 3):
             raise InputError(f"A 2D backbone takes 2 or 3 axes, not {spatial_dims}.")
@@ -81,7 +85,7 @@ class AFPESliceViT(Encoder):
         plane_channels = 3 if colour else 1
         feature_channels = extractor.out_channels * max(in_channels // plane_channels, 1)
         super().__init__(
-            nn.Linear(feature_channels, hidden_size),
+            nn.Identity() if series else nn.Linear(feature_channels, hidden_size),
             Positions(
                 hidden_size,
                 axes,
@@ -99,6 +103,8 @@ class AFPESliceViT(Encoder):
             num_heads,
             num_classes,
             dropout_rate=dropout_rate,
+            series=SeriesFusion(series, feature_channels, hidden_size, series_dropout) if series else None,
+            covariates=covariates,
         )
         self.backbone = extractor
         self.in_channels = in_channels

@@ -12,6 +12,7 @@ from afpe_monai.encodings.scales import Scales
 from afpe_monai.errors import InputError
 from afpe_monai.networks.base import Network, Output, Tokens
 from afpe_monai.networks.blocks import TransformerBlock
+from afpe_monai.networks.fusion import SERIES_DROPOUT, CovariateScaler, SeriesFusion
 from afpe_monai.networks.positions import (
     Positions,
     check_token_count,
@@ -25,7 +26,10 @@ from afpe_monai.networks.positions import (
 
 
 class Encoder(Network):
-    """A class-token transformer, with the arguments of `AFPEViT`. `patch_embedding` projects the tokens."""
+    """A class-token transformer, with the arguments of `AFPEViT`.
+
+    `patch_embedding` projects the tokens, unless `series` is there to do that for each series.
+    """
 
     def __init__(
         self,
@@ -41,6 +45,8 @@ class Encoder(Network):
         qkv_bias: bool = False,
         post_norm: bool = False,
         final_norm_eps: float = 1e-5,
+        series: SeriesFusion | None = None,
+        covariates: Sequence[int] = (),
     ) -> None:
         super().__init__()
         hidden_size = positions.encoding.dim
@@ -61,7 +67,11 @@ class Encoder(Network):
         self.blocks = nn.ModuleList(blocks)
         self.last_block = last_block
         self.norm = nn.LayerNorm(hidden_size, eps=final_norm_eps)
-        self.head = nn.Linear(hidden_size, num_classes)
+        scaler = CovariateScaler(covariates) if covariates else None
+        self.head = nn.Linear(hidden_size + (scaler.width if scaler else 0), num_classes)
+        self.series = series
+        self.covariates = scaler
+        self.covariate_embedding = nn.Linear(scaler.width, hidden_size, bias=False) if scaler else None
 
     def tokenize(
         self, image: Tensor, spacing: Tensor | None, size: Tensor | None, origin: Tensor | None
@@ -78,6 +88,10 @@ class Encoder(Network):
         spacing: Tensor | None = None,
         size: Tensor | None = None,
         origin: Tensor | None = None,
+        slots: Tensor | None = None,
+        placement: Tensor | None = None,
+        frames: Tensor | None = None,
+        covariates: Tensor | None = None,
     ) -> Tensor:
         """Return `(batch, num_classes)` for `image` `(batch, channels, *axes)`.
 
@@ -86,8 +100,10 @@ class Encoder(Network):
             spacing: mm or seconds per voxel, `(axes,)` or `(batch, axes)`. Physical coordinates need it.
             size: Each image's voxel counts before padding, `(batch, axes)`.
             origin: The physical position of each first voxel. By default each image is centred on zero.
+            slots, placement, frames, covariates: For a network with series or covariates, as in a `Batch`.
         """
-        return self.forward_head(self.forward_features(image, spacing, size, origin))
+        encoded = self.forward_features(image, spacing, size, origin, slots, placement, frames, covariates)
+        return self.forward_head(encoded)
 
     def predict(self, image: Tensor, **geometry: Tensor) -> Output:
         encoded = self.forward_features(image, **geometry)
@@ -99,23 +115,50 @@ class Encoder(Network):
         spacing: Tensor | None = None,
         size: Tensor | None = None,
         origin: Tensor | None = None,
+        slots: Tensor | None = None,
+        placement: Tensor | None = None,
+        frames: Tensor | None = None,
+        covariates: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         """The class token's features, and its attention in the last block `(batch, heads, patches)`."""
-        sequence, valid = self.embed(image, spacing, size, origin)
+        sequence, valid = self.embed(image, spacing, size, origin, slots, placement, frames)
+        return self.encode(sequence, valid, covariates)
+
+    def encode(
+        self, sequence: Tensor, valid: Tensor | None, covariates: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """`forward_features`, from what `embed` returns. Covariates join the class token, and follow it."""
+        beside: list[Tensor] = []
+        if self.covariates is not None and self.covariate_embedding is not None:
+            if covariates is None:
+                raise InputError("This network reads covariates. Give it a batch from Predictor.prepare.")
+            beside.append(self.covariates(covariates))
+            first = sequence[:, :1] + self.covariate_embedding(beside[0]).unsqueeze(1)
+            sequence = torch.cat([first, sequence[:, 1:]], dim=1)
         for block in self.blocks:
             sequence = block(sequence, valid)
         features, attention = self.last_block.first_token(sequence, valid)
-        return self.norm(features), attention[..., 1:]
+        beside.insert(0, self.norm(features))
+        return torch.cat(beside, dim=1), attention[..., 1:]
 
     def forward_head(self, encoded: tuple[Tensor, Tensor]) -> Tensor:
         """The logits for what `forward_features` returns."""
         return self.head(encoded[0])
 
     def embed(
-        self, image: Tensor, spacing: Tensor | None, size: Tensor | None, origin: Tensor | None
+        self,
+        image: Tensor,
+        spacing: Tensor | None = None,
+        size: Tensor | None = None,
+        origin: Tensor | None = None,
+        slots: Tensor | None = None,
+        placement: Tensor | None = None,
+        frames: Tensor | None = None,
     ) -> tuple[Tensor, Tensor | None]:
-        """The class token and the patch tokens, and with `size` which of them are more than padding."""
+        """The class token and the patch tokens, and which of them are more than padding, if any is not."""
         tokens = self.tokenize(image, spacing, size, origin)
+        if self.series is not None:
+            tokens = self.series(tokens, slots, placement, frames)
         sequence, valid = tokens.features + self.positions(tokens.coordinates), tokens.valid
         sequence = torch.cat([self.cls_token.expand(sequence.shape[0], -1, -1), sequence], dim=1)
         sequence = self.dropout(sequence.to(self.cls_token.dtype))
@@ -152,6 +195,9 @@ class AFPEViT(Encoder):
         axes: The name of each axis, saved with the weights. One named "time" is in seconds.
         train_tokens: While training, keep only this many random patches of each image.
         seed: Seeds the encoding.
+        series: How many series a case may have, each on its own grid. Training sets it.
+        series_dropout: While training, the chance that a series is left out.
+        covariates: The number of categories of each covariate; 0 for a number. Training sets it.
     """
 
     patch_voxels: Tensor
@@ -183,6 +229,9 @@ class AFPEViT(Encoder):
         axes: Sequence[str] | None = None,
         train_tokens: int | None = None,
         seed: int = 0,
+        series: int = 0,
+        series_dropout: float = SERIES_DROPOUT,
+        covariates: Sequence[int] = (),
     ) -> None:
         axes = name_axes(spatial_dims, axes)
         patch = per_axis("patch_size", patch_size, spatial_dims)
@@ -193,8 +242,8 @@ class AFPEViT(Encoder):
         super().__init__(
             nn.Sequential(
                 nn.LayerNorm(patch_values) if patch_norm else nn.Identity(),
-                nn.Linear(patch_values, hidden_size),
-                nn.LayerNorm(hidden_size) if patch_norm else nn.Identity(),
+                nn.Identity() if series else nn.Linear(patch_values, hidden_size),
+                nn.LayerNorm(hidden_size) if patch_norm and not series else nn.Identity(),
             ),
             Positions(
                 hidden_size,
@@ -217,6 +266,10 @@ class AFPEViT(Encoder):
             qkv_bias=qkv_bias,
             post_norm=post_norm,
             final_norm_eps=final_norm_eps,
+            series=SeriesFusion(series, patch_values, hidden_size, series_dropout, patch_norm)
+            if series
+            else None,
+            covariates=covariates,
         )
         self.in_channels = in_channels
         self.patch_size = patch

@@ -5,7 +5,7 @@ import logging
 import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +15,11 @@ import torch
 from afpe_monai.bundle.config import FEWEST_VALIDATIONS, Config
 from afpe_monai.bundle.folder import Bundle
 from afpe_monai.bundle.migration import convert
-from afpe_monai.bundle.settings import FIELDS, RULES, settings_with
-from afpe_monai.bundle.syntax import as_json
+from afpe_monai.bundle.settings import CASE_INPUTS, FIELDS, RULES, settings_with
+from afpe_monai.bundle.syntax import as_json, as_plain_text
 from afpe_monai.data.cases import Case, Cohort
 from afpe_monai.data.cohorts import load_cohort
+from afpe_monai.data.covariates import find_categories
 from afpe_monai.data.crops import MEMORY_BUDGET, Augmentation, CropSampler
 from afpe_monai.data.dataset import CachedCases, Preprocessor
 from afpe_monai.data.preprocessing import (
@@ -29,8 +30,11 @@ from afpe_monai.data.preprocessing import (
     fit_crops,
     fit_preprocessing,
 )
+from afpe_monai.data.series import CaseInputs
+from afpe_monai.data.sources.manifest import as_names
 from afpe_monai.data.sources.registry import find_list
 from afpe_monai.data.transforms import LoadScand, WindowVolumed
+from afpe_monai.data.transforms.loading import ACQUIRED
 from afpe_monai.data.transforms.scaling import WINDOWED
 from afpe_monai.errors import InputError, unknown_name
 from afpe_monai.files import file_sha256, read_json
@@ -57,6 +61,7 @@ _DATA_SETTINGS = (
         "patient_column",
     ),
     *("channels", "targets", "task", "blank", "uncertain", "structures", "unlabelled", "pixel_size"),
+    *("series", "covariates", "segmented"),
 )
 
 
@@ -91,6 +96,8 @@ def load_data(config: Config) -> Cohort:
         is_own = _is_training_table(config, settings.manifest)
         if not is_own and "patient_column" not in config.typed:
             options["patient_column"] = None
+        if not is_own and "segmented" not in config.typed:
+            options["segmented"] = None
         # A packed bundle has forgotten its split, which the same table and seed give again.
         options["evaluating"] = not is_own or bundle.split_file.is_file()
     elif resumed := resumed_run(config):
@@ -120,7 +127,12 @@ def fit_config(config: Config, cohort: Cohort, run: Bundle | None = None) -> Con
     config |= {"num_outputs": len(task.channels)} | (_inherited(config, parent) if parent else {})
     if isinstance(task, Segmentation):
         config |= {"spatial_dims": task.spatial_dims, "scan_kind": "volume" if task.unit == "ml" else "image"}
-    if config.items["slice_axis"] == "auto" and "backbone" not in config.items:
+    config |= _fit_inputs(config, cohort, parent)
+    cases, inputs = cohort.splits["train"], case_inputs(config)
+    scans = _split_series(inputs, cases) if inputs.series else cases
+    if config.items["slice_axis"] == "auto" and inputs.series and config.settings.scan_kind == "volume":
+        config |= {"slice_axis": ACQUIRED}  # One patch then suits every plane.
+    elif config.items["slice_axis"] == "auto" and "backbone" not in config.items:
         config |= {"slice_axis": None}  # Only a backbone sees slices.
     if run:
         config |= _as_resumed(config, stored_items(run))
@@ -128,13 +140,58 @@ def fit_config(config: Config, cohort: Cohort, run: Bundle | None = None) -> Con
         settings = config.settings.model_copy(update={"value_range": None})
         names = [name for name in FIELDS if name in config.items and not RULES[name].unless(settings)]
         config |= fit_preprocessing(
-            settings.scan_kind, cohort, {name: getattr(settings, name) for name in names}
+            settings.scan_kind,
+            replace(cohort, splits={"train": scans}),
+            {name: getattr(settings, name) for name in names},
         )
         if "backbone_config" in config.items:
             config |= {"backbone_config": config.build("backbone_config")}
         config |= _fit_crops(config, cohort)
-    cases = cohort.splits["train"]
-    return config | _fit_length(config, len(cases)) | {"num_channels": _count_channels(config, cases)}
+    return config | _fit_length(config, len(cases)) | {"num_channels": _count_channels(config, scans)}
+
+
+def case_inputs(config: Config) -> CaseInputs:
+    settings = config.settings
+    series, covariates = (
+        [name.strip() for name in as_names(each)] for each in (settings.series, settings.covariates)
+    )
+    if series and any(len(each) != len(series) for each in [settings.intensity] if isinstance(each, list)):
+        raise InputError(f"intensity needs one value, or one for each of the series {', '.join(series)}.")
+    placed = settings.scan_kind == "volume" and settings.coordinates == "physical"
+    return CaseInputs(series, covariates, settings.categories or (), bool(settings.cropped), placed)
+
+
+def _fit_inputs(config: Config, cohort: Cohort, parent: Bundle | None) -> dict[str, Any]:
+    """What the network needs to read series and covariates, and whether cases need a mask.
+
+    All cases count, so that all folds get one layout. Training alone decides what a category means.
+    """
+    inputs, network = case_inputs(config), config.items["network_def"]
+    cases = [case for own in cohort.splits.values() for case in own]
+    categories = inputs.categories if parent else find_categories(cases, inputs.covariates)
+    fitted: dict[str, Any] = {
+        "categories": [list(map(as_plain_text, own)) for own in categories] or None,
+        "cropped": ("CropToMaskd" in str(config.items["reading"]) and all(case.mask for case in cases))
+        or None,
+    }
+    for name, value in {"series": len(inputs.series), "covariates": list(map(len, categories))}.items():
+        is_ours = isinstance(network, dict) and network["_target_"].endswith(("AFPEViT", "AFPESliceViT"))
+        if value and not is_ours:
+            raise InputError(
+                f"Only AFPEViT and AFPESliceViT read {name}. Use one of them, or leave out --{name}."
+            )
+        if value or (is_ours and name in network):
+            fitted[f"network_def#{name}"] = value
+    return fitted
+
+
+def _split_series(inputs: CaseInputs, cases: Sequence[Case]) -> list[Case]:
+    scans = inputs.split_all(cases)
+    if cases and not scans:
+        inputs.split(cases[0])  # It says why.
+    for index in sorted({*range(len(inputs.series))} - {scan.series for scan in scans}):
+        raise InputError(f"No training case has the series {inputs.series[index]}. Check its spelling.")
+    return scans
 
 
 def _fit_crops(config: Config, cohort: Cohort) -> dict[str, Any]:
@@ -181,7 +238,9 @@ def _as_resumed(config: Config, stored: dict[str, Any]) -> dict[str, Any]:
 def _inherited(config: Config, parent: Bundle) -> dict[str, Any]:
     """What the weights of `parent` fix comes with them."""
     file = parent.config("inference")
-    theirs = Config(parent, convert(read_json(file), file, strict=False), "inference")
+    theirs = Config(
+        parent, dict.fromkeys(CASE_INPUTS) | convert(read_json(file), file, strict=False), "inference"
+    )
     items = [
         name for name in settings_with("weights", "fix") if name in config.items and name in theirs.items
     ]
@@ -268,7 +327,8 @@ def dataset(config: Config, split: str, data: Sequence[Case] | None = None) -> C
     cohort: Cohort = config.objects["cohort"]
     cases = (cohort.every_case() if split == "all" else cohort.splits[split]) if data is None else data
     sampling = config.build("train#sampling") if is_random else None
-    return CachedCases(cases, reading(config), config.build("sampling") if sampling is None else sampling)
+    sampling = config.build("sampling") if sampling is None else sampling
+    return CachedCases(cases, reading(config), sampling, inputs=case_inputs(config))
 
 
 class _Stacks(Sequence):

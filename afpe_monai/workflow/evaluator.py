@@ -134,7 +134,7 @@ class Evaluator(monai.engines.Evaluator):
             if isinstance(item.scan, Path) and item.scan.is_dir():  # It may be a whole study.
                 first, *others = self.predictor.readout.choose([item.scan])
                 item = item if others or first.is_dir() else replace(item, scan=first)
-            self.samples = self._preprocess(item)
+            self.samples = self.predictor.inputs.read(item, self._preprocess)
             self.state.batch = {**collate([self.samples]), "cells": [item.cells]}
         return self.state.batch
 

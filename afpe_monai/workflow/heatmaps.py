@@ -13,7 +13,7 @@ from ignite.engine import Events
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from afpe_monai.data.batches import geometry_of, to_device
+from afpe_monai.data.batches import Batch, geometry_of, to_device
 from afpe_monai.data.scan_types import ScanType
 from afpe_monai.data.transforms.base import source_indices
 from afpe_monai.data.writing import output_names
@@ -48,15 +48,19 @@ class HeatmapWriter:
         if not outcomes or outcomes[0].logits is None:
             return
         batch, predictor = to_device(engine.state.batch, self.predictor.device), self.predictor
-        middle = len(batch["image"]) // 2  # of a video's clips
-        heat = attention_map(self.network, batch["image"], geometry_of(batch))[middle].cpu().numpy()
-        source = source_indices((samples[middle] if isinstance(samples, Sequence) else samples)["image"])
-        panels = _panels(batch["image"][middle, 0].cpu().numpy(), heat, predictor.scan, source)
+        middle = len(batch["id"]) // 2  # of a video's clips
+        sample = samples[middle] if isinstance(samples, Sequence) else samples
         caption = engine.gather(outcomes, predictor.decisions.calibration_temperature).describe(0)
-        case, picture = outcomes[0].id, io.BytesIO()
-        figure = _draw(panels, f"{'SYNTHETIC  ' * predictor.model.synthetic}{case[-60:]}\n{caption}")
-        figure.savefig(picture, format="png", dpi=100)
-        self._save(self.names[case], Path(case).absolute().parent.name, picture.getvalue())
+        case, scans = outcomes[0].id, sample.get("scans", [sample])
+        for series, heat in attention_maps(self.network, batch, middle).items():
+            image, name = scans[series]["image"], "".join(predictor.inputs.series[series : series + 1])
+            panels = _panels(
+                image.as_tensor()[0].numpy(), heat.cpu().numpy(), predictor.scan, source_indices(image)
+            )
+            title = f"{'SYNTHETIC  ' * predictor.model.synthetic}{case[-60:]}  {name}".strip()
+            _draw(panels, f"{title}\n{caption}").savefig(picture := io.BytesIO(), format="png", dpi=100)
+            stem = self.names[case] + re.sub(r"[^\w.-]+", "_", name and f".{name}")
+            self._save(stem, Path(case).absolute().parent.name, picture.getvalue())
 
     def _save(self, name: str, folder: str, content: bytes) -> None:
         """If another picture has the name, the scan's folder goes before it, and then a number behind it."""
@@ -70,10 +74,23 @@ class HeatmapWriter:
 
 
 @torch.no_grad()
-def attention_map(network: Encoder, image: Tensor, geometry: dict[str, Tensor]) -> Tensor:
-    """The class token's attention, averaged over heads, at each voxel. 1 means an even share."""
-    attention = network.forward_features(image, **geometry)[1].mean(dim=1)
-    return network.spread(attention / attention.mean(dim=-1, keepdim=True), list(image.shape[2:]))
+def attention_maps(network: Encoder, batch: Batch, sample: int) -> dict[int, Tensor]:
+    """By series, the class token's attention at each voxel, averaged over heads. 1 is an even share."""
+    geometry = geometry_of(batch)
+    covariates = geometry.pop("covariates", None)
+    sequence, valid = network.embed(batch["image"], **geometry)
+    attention = network.encode(sequence, valid, covariates)[1][sample].mean(dim=0)
+    is_real = torch.ones_like(attention, dtype=torch.bool) if valid is None else valid[sample, 1:]
+    rows = batch["slots"][sample].tolist() if "slots" in batch else [sample]
+    shares, is_real = (each.view(len(rows), -1) for each in (attention / attention[is_real].mean(), is_real))
+    sizes = (
+        batch["size"].tolist() if "size" in batch else [list(batch["image"].shape[2:])] * len(batch["image"])
+    )
+    return {
+        series: network.spread(shares[series, is_real[series]][None], sizes[row])[0]
+        for series, row in enumerate(rows)
+        if row >= 0
+    }
 
 
 def _panels(

@@ -39,6 +39,7 @@ def predict(
     channels: Sequence[str] | None = None,
     embeddings: Path | None = None,
     segmentations: Path | None = None,
+    segmented: Path | None = None,
     **settings: Any,
 ) -> None:
     """Print and write a prediction for each readable input, then raise if any was not readable."""
@@ -51,6 +52,10 @@ def predict(
         raise InputError("--manifest lists the files, and their masks. Leave out the other inputs.")
     if channels and not manifest:
         raise InputError("--channels names columns of a manifest. Give --manifest too.")
+    if segmented and not manifest:
+        raise InputError("--segmented adds to a manifest. Give --manifest too.")
+    if segmented and segmented.resolve() == output.resolve():
+        raise InputError(f"The results would replace --segmented {segmented}. Give another --output.")
     predictor = Predictor(bundle, **settings)
     if embeddings and (predictor.task.is_dense or predictor.network.get_classifier() is None):
         raise InputError(
@@ -59,7 +64,7 @@ def predict(
         )
     handlers = [] if heatmaps is None else [HeatmapWriter(predictor, heatmaps)]
     cases = (
-        predictor.read_manifest(manifest, channels)
+        predictor.read_manifest(manifest, channels, segmented)
         if manifest
         else predictor.find_cases(inputs, mask, labels)
     )
@@ -71,6 +76,8 @@ def find_inputs(config: Config) -> list[Case]:
     settings, channels = config.settings, loader(config).num_channels
     if settings.mask and settings.segments:
         raise InputError(f"{config.bundle.root.name} segments whole scans. Leave out the mask.")
+    if settings.dataset_dir and (settings.series or settings.covariates):
+        return Predictor(config).find_cases(settings.dataset_dir, settings.mask)
     trained_on, choose = config.bundle.trained_on, (config.build("readout") or Readout()).choose
     return find_cases(
         settings.dataset_dir, settings.scan_kind, settings.mask, None, trained_on, channels, choose

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from afpe_monai.bundle.config import Config
 from afpe_monai.bundle.folder import Bundle
 from afpe_monai.bundle.weights import load_strictly, read_weights
-from afpe_monai.data.batches import collate, geometry_of
+from afpe_monai.data.batches import collate, geometry_of, scans_of
+from afpe_monai.data.covariates import fit_linear
 from afpe_monai.data.dataset import CachedCases
 from afpe_monai.data.features import CachedFeatures
 from afpe_monai.errors import InputError
@@ -19,6 +20,7 @@ from afpe_monai.files import read_json
 from afpe_monai.networks.backbone import Backbone, find_backbone, load_backbone
 from afpe_monai.networks.base import Network, PlainNetwork
 from afpe_monai.networks.slices import AFPESliceViT
+from afpe_monai.networks.vit import Encoder
 from afpe_monai.tables import class_key
 from afpe_monai.tasks import Segmentation, Task
 
@@ -47,6 +49,21 @@ def initialize(network: Network, config: Config, task: Task, dataset: CachedCase
         _start_backbone(backbone, settings.backbone, parent)
     if parent:
         _take_over(network, task, parent)
+    if isinstance(network, Encoder) and not knows_an_output(parent, task):
+        _start_covariates(network, task, dataset, is_scaled=bool(parent))
+
+
+@torch.no_grad()
+def _start_covariates(network: Encoder, task: Task, dataset: CachedCases, is_scaled: bool) -> None:
+    """Start from their linear model, so that the scans have only to learn what that leaves."""
+    if (scaler := network.covariates) is None:
+        return
+    values = dataset.inputs.encode(dataset.cases)
+    if not is_scaled:
+        scaler.fit(values)
+    weight, bias = fit_linear(task, scaler(values), dataset.labels())
+    network.head.weight[:, -scaler.width :] = weight
+    network.head.bias.copy_(bias)
 
 
 @torch.no_grad()
@@ -56,9 +73,10 @@ def standardize_features(network: nn.Module, dataset: CachedCases) -> None:
         return
     tokens = []
     for index in range(0, len(dataset), math.ceil(len(dataset) / STANDARDIZED_CASES)):
-        image = collate([dataset[index]])["image"].to(network.feature_mean.device)
-        features = image if isinstance(dataset, CachedFeatures) else network.extract(image)
-        tokens.append(features.movedim(1, -1).flatten(0, -2))
+        for scan in scans_of([dataset[index]]):  # One by one, since padding must not count.
+            image = scan["image"].as_tensor()[None].float().to(network.feature_mean.device)
+            features = image if isinstance(dataset, CachedFeatures) else network.extract(image)
+            tokens.append(features.movedim(1, -1).flatten(0, -2))
     network.standardize(torch.cat(tokens))
 
 

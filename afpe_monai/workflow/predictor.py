@@ -5,6 +5,7 @@ import shutil
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from itertools import compress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -28,14 +29,15 @@ from afpe_monai.data.cohorts import read_cases
 from afpe_monai.data.dataset import Preprocessor
 from afpe_monai.data.geometry import Source
 from afpe_monai.data.inputs import find_cases
-from afpe_monai.data.readers.search import Paths
+from afpe_monai.data.readers.search import Paths, as_paths
 from afpe_monai.data.scan import Scan
 from afpe_monai.data.scan_types import scan_type
 from afpe_monai.data.transforms import CheckShapeRanged
 from afpe_monai.data.writing import as_stored_probabilities
 from afpe_monai.errors import InputError
 from afpe_monai.networks.base import Network, PlainNetwork
-from afpe_monai.workflow.datasets import reading
+from afpe_monai.networks.fusion import CovariateScaler, SeriesFusion, lie_apart
+from afpe_monai.workflow.datasets import case_inputs, reading
 from afpe_monai.workflow.evaluator import Evaluator
 from afpe_monai.workflow.outcomes import Outcome, Segmented, decode
 from afpe_monai.workflow.segmenting import Tally, class_indices, keep_largest
@@ -99,6 +101,8 @@ class Predictor:
         self.task, self.scan = config.objects.get("segmentation", model.task), scan_type(self.kind)
         checks = [CheckShapeRanged(model.target_range)] * self.scan.is_label_map
         self.preprocessing = Compose([*reading(config), *checks, *config.build("sampling")])
+        self.inputs = case_inputs(config)
+        self._unseen: set[str] = set()
         self.inferer = config.build("inferer" if config.stage == "inference" else "validate#inferer")
         self.limits = config.build("postprocessing_limits")
         self.readout: Readout = config.build("readout") or Readout()
@@ -112,23 +116,60 @@ class Predictor:
     def find_cases(
         self, paths: Paths, mask: Path | str | None = None, labels: Sequence[int] | None = None
     ) -> list[Case]:
-        """The cases in files and folders, with `mask` and `labels` as for `afpe-monai predict`."""
+        """The cases in files and folders, with `mask` and `labels` as for `afpe-monai predict`.
+
+        For a model of series, each path is one study's folder.
+        """
         if not paths:
             raise InputError("Name the files or folders to predict.")
         if mask is not None and self.task.is_dense:
             raise InputError(f"{self.bundle.root.name} segments whole scans. Leave out the mask.")
+        if self.inputs.covariates:
+            raise InputError(
+                f"{self.bundle.root.name} reads the covariates {', '.join(self.inputs.covariates)}. "
+                "Give a --manifest with those columns."
+            )
+        if self.inputs.series:
+            if mask or labels:
+                raise InputError("Give a study's mask in a --manifest.")
+            return [Case(path.absolute(), id=str(path)) for path in dict.fromkeys(as_paths(paths))]
         channels = self.preprocessing.transforms[0].num_channels
         return find_cases(
             paths, self.kind, mask, labels, self.model.trained_on, channels, self.readout.choose
         )
 
-    def read_manifest(self, path: Path | str, channels: Sequence[str] | None = None) -> list[Case]:
-        """The cases of a manifest. By default `channels` are the columns that training read."""
-        return read_cases(path, self.kind, channels or self.config.settings.channels)
+    def read_manifest(
+        self, path: Path | str, channels: Sequence[str] | None = None, segmented: Path | str | None = None
+    ) -> list[Case]:
+        """The cases of a manifest. By default `channels` are the columns that training read.
+
+        `segmented` is a segmenter's predictions.csv, as for the setting of that name.
+        """
+        if segmented and (self.task.is_dense or self.scan.is_label_map):
+            raise InputError(
+                f"{self.bundle.root.name} takes no masks and no covariates. Leave out --segmented."
+            )
+        return read_cases(
+            path,
+            self.kind,
+            channels or self.config.settings.channels,
+            series=self.inputs.series,
+            covariates=self.inputs.covariates,
+            segmenter_table=Path(segmented) if segmented else None,
+        )
+
+    def require_one_scan(self, user: str) -> None:
+        """Refuse a model that needs more than `user`, such as an app or an export, can give it."""
+        for name in ("series", "covariates"):
+            if names := getattr(self.inputs, name):
+                raise InputError(
+                    f"{user} cannot take {self.bundle.root.name}, which reads the {name} {', '.join(names)}. "
+                    "Use afpe-monai predict, or Predictor in Python."
+                )
 
     def prepare(self, case: Input) -> Batch:
         """The network's inputs for one case: one sample, or a video's clips."""
-        return collate([Preprocessor(self.preprocessing)(self._as_cases([case])[0])])
+        return collate([self.inputs.read(self._as_cases([case])[0], Preprocessor(self.preprocessing))])
 
     def predict(
         self, inputs: Iterable[Input] | Input, segmentations: Path | str | None = None
@@ -184,13 +225,50 @@ class Predictor:
             if not is_scored and not np.isfinite(values[rows]).all():  # Where scored, the score shows it.
                 raise InputError(f"{name}: the network gave outputs that are not finite.")
             true = batch["label"][rows[0]].numpy() if is_scored else None
+            if reason := self._misplaced(inputs, rows[0]):
+                outcomes.append(Outcome(name, batch["group"][rows[0]], true, facts={"note": reason}))
+                continue
             outcomes.append(outcome := Outcome(name, batch["group"][rows[0]], true, values[rows]))
             if features is not None:
                 outcome.statistics = CaseStatistics.of(batch, features.float().cpu().numpy(), rows)
             if members is not None:
                 each = decode(self.task, members[rows].movedim(-1, 0).cpu().numpy()).mean(axis=1)
                 outcome.facts = self._disagreement(each.std(axis=0, ddof=1))
+            if self.config.stage != "training" and (note := self._lacking(inputs, rows[0])):
+                outcome.facts["note"] = note
         return outcomes
+
+    def _misplaced(self, batch: Batch, row: int) -> str:
+        """Why a sample gets no number, if the network relies on an alignment that its series lack."""
+        if "frames" not in batch or self.config.stage == "training":
+            return ""
+        seen = torch.stack(
+            [part.seen_apart for part in self.network.modules() if isinstance(part, SeriesFusion)]
+        )
+        for one, other in (
+            (lie_apart(batch["slots"], batch["frames"])[row] & ~seen.any(dim=0)).nonzero().tolist()
+        ):
+            return (
+                f"{self.inputs.series[one]} and {self.inputs.series[other]} share no frame of reference, as "
+                "they always did in training. Register them, or leave one out."
+            )
+        return ""
+
+    def _lacking(self, batch: Batch, row: int) -> str:
+        """Which series and covariates a sample went without."""
+        slots = batch["slots"][row].tolist() if "slots" in batch else []
+        absent, unseen = [name for name, slot in zip(self.inputs.series, slots, strict=True) if slot < 0], []
+        if "covariates" in batch:
+            scalers = [part for part in self.network.modules() if isinstance(part, CovariateScaler)]
+            missing = torch.stack([part.missing(batch["covariates"])[row] for part in scalers]).all(dim=0)
+            named = zip(self.inputs.covariates, batch["covariate_cells"][row], strict=True)
+            for name, cell in compress(named, missing.tolist()):
+                absent += [name] * (not cell)
+                unseen += [f"No training case had the {name} {cell!r}, so it counts as missing."] * bool(cell)
+        for text in set(unseen) - self._unseen:
+            logger.warning("%s", text)
+        self._unseen.update(unseen)
+        return " ".join([f"Without {', '.join(absent)}."] * bool(absent) + unseen)
 
     def _segment(self, batch: Batch, inputs: Batch) -> Outcome:
         source, outcome = Source(**batch["source"][0]), Outcome(batch["id"][0], batch["group"][0])

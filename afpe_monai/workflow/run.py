@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 from tqdm import tqdm
 
@@ -30,7 +31,7 @@ from afpe_monai.bundle.writing import (
     write_bundle,
     write_temperature,
 )
-from afpe_monai.data.batches import collate
+from afpe_monai.data.batches import Batch, collate
 from afpe_monai.data.cases import Case, Cohort
 from afpe_monai.data.dataset import CachedCases, check_cases
 from afpe_monai.data.identity import table_digests
@@ -38,6 +39,7 @@ from afpe_monai.data.sources.splits import write_split
 from afpe_monai.errors import InputError
 from afpe_monai.files import write_json
 from afpe_monai.networks.base import Network
+from afpe_monai.networks.fusion import drop_series
 from afpe_monai.tasks.base import higher_is_better
 from afpe_monai.tasks.segmentation import CASE_METRICS
 from afpe_monai.tensor_files import save_tensors
@@ -191,6 +193,7 @@ class Run(Description):
         channels = (
             settings.channels if isinstance(settings.channels, list) else self.train.cases[0].channel_names
         )
+        channels = () if settings.series else channels
         # Scans differ in size, and every network takes that of its training crops.
         describe_input(metadata, [shape[0], *(config.build("crop_size") or shape[1:])], channels)
         backbone = config.items.get("backbone_config", {})
@@ -234,15 +237,23 @@ def fit_detector(predictor: Predictor, val: CachedCases, train: Sequence[Case]) 
 
     most = MOST_DESCRIBED_SCANS if predictor.task.is_dense else MOST_DESCRIBED_CASES
 
+    def batch_of(item: Any) -> Batch:
+        batch = collate([item])
+        if fusion := getattr(predictor.network, "series", None):  # Lacking one is no reason for the flag.
+            batch["slots"] = drop_series(batch["slots"][:1], fusion.dropout).ge(0) * (batch["slots"] + 1) - 1
+        return batch
+
     def describe(cases: Sequence[Case]) -> CaseStatistics | None:
         chosen = np.random.default_rng(0).permutation(len(cases))[:most]
         dataset = val.with_cases([cases[index] for index in sorted(chosen)], quiet=True)
         indices = tqdm(range(len(dataset)), "Describing the data", leave=False, delay=2, disable=None)
-        found = [each.statistics for index in indices for each in predictor.step(collate([dataset[index]]))]
+        found = [each.statistics for index in indices for each in predictor.step(batch_of(dataset[index]))]
         is_whole = all(each is not None and np.isfinite(each.features).all() for each in found)
         return CaseStatistics.stack(found) if is_whole else None  # type: ignore[arg-type]
 
-    learned, held_out = describe(train), describe(val.cases)
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        learned, held_out = describe(train), describe(val.cases)
     if learned is None or held_out is None or not np.ptp(learned.features, axis=0).any():
         logger.info(
             "The network gives no features that tell cases apart, so it cannot flag unfamiliar inputs."

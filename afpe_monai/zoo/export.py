@@ -39,6 +39,7 @@ def export(bundle: str, output: Path, overwrite: bool = False) -> None:
     if output.exists() and not overwrite:
         raise InputError(f"{output} exists. Choose another --output, or add --overwrite.")
     predictor = Predictor(bundle, device="cpu")
+    predictor.require_one_scan("An export")
     trial, synthetic = _example_inputs(predictor, variant=1), predictor.bundle.synthetic
     with tempfile.TemporaryDirectory() as folder, _quiet():
         # TorchScript stores its own file name, and MONAI Deploy finds the configs only under that name.

@@ -67,19 +67,19 @@ def test_mixed_fields_of_view_get_millimetres_and_the_overlay_trains(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_manifest_alone_gives_a_command_that_trains_two_channels(tmp_path, monkeypatch, capsys):
+def test_a_manifest_alone_gives_a_command_that_trains_two_series(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     write_pairs(tmp_path)
     main(["plan", "--manifest", "list.csv", "--epochs", "1"])
     *reasons, command = capsys.readouterr().out.splitlines()
     overlay = read_json(tmp_path / "plan.json")
-    assert overlay["channels"] == ["ct", "mr"]
+    assert (overlay["series"], overlay["coordinates"]) == (["ct", "mr"], "physical")
     assert (overlay["image_size"], overlay["patch_size"]) == ([16, 12, 6], [4, 4, 1])
     for name in ("bundle", "image_size", "patch_size", "coordinates", "scales", "batch_size", "epochs"):
         assert any(line.startswith(f"{name} ") for line in reasons)
     main([*shlex.split(command)[1:], "--resamples", "20"])
     assert read_json(tmp_path / "runs/plan/configs/inference.json")["intensity"] == ["hu", "percentile"]
-    assert load_bundle("runs/plan").in_channels == 2
+    assert len(load_bundle("runs/plan").series.weight) == 2
 
 
 def test_large_scans_lose_their_fine_axes_and_keep_their_thick_slices():

@@ -104,6 +104,7 @@ def _oriented(values: np.ndarray, stored: StoredVolume, source: SourceGrid, **me
         "from_array": stored.from_array,
         "modality": stored.modality,
     }
+    meta |= {"frame_of_reference": stored.frame_of_reference} if stored.frame_of_reference else {}
     return Oriented(values, stored.affine @ source.to_stored, source, meta)
 
 

@@ -36,6 +36,7 @@ class StoredVolume:
     trigger_times: tuple[float, ...] = ()
     differs_in: str = ""
     body_size: tuple[float, float] = (math.nan, math.nan)
+    frame_of_reference: str = ""
 
 
 def is_identity(affine: np.ndarray) -> bool:

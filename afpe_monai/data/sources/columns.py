@@ -9,11 +9,11 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 
-from afpe_monai.data.cases import Case
+from afpe_monai.data.cases import Case, as_cell
 from afpe_monai.data.readers import formats
 from afpe_monai.data.sources.decathlon import listed_images, read_decathlon
 from afpe_monai.data.sources.patients import BY_CASE, BY_FOLDER, CASE_COLUMN, PATIENT_COLUMNS
-from afpe_monai.errors import InputError, caveat
+from afpe_monai.errors import InputError, Problems, caveat
 from afpe_monai.tables import Row, Table, is_missing, name_key, read_table
 
 logger = logging.getLogger(__name__)
@@ -53,6 +53,8 @@ class Manifest:
         roles: The column for each of `_ROLES` that the table fills.
         free: Those that may be targets.
         cases: One for each row, if they were made in Python.
+        series: The series in each of `images`, if those hold series.
+        covariates: The columns that a network reads.
     """
 
     table: Table
@@ -60,6 +62,8 @@ class Manifest:
     roles: dict[str, str]
     free: list[str]
     cases: Sequence[Case] = ()
+    series: Sequence[str] = ()
+    covariates: Sequence[str] = ()
 
 
 def open_manifest(
@@ -71,6 +75,9 @@ def open_manifest(
     label_is_value: bool,
     segmented: bool = False,
     patient_column: str | None = None,
+    series: Sequence[str] = (),
+    covariates: Sequence[str] = (),
+    segmenter_table: Path | None = None,
 ) -> Manifest:
     """Read a manifest's table. A column named in `channels` or `targets` has no other role.
 
@@ -78,11 +85,28 @@ def open_manifest(
         labelled: False where labels are ignored, and so may be missing or wrong.
         label_is_value: Whether a number under `label` is a value in the mask, and not a target.
         segmented: Whether a column names the label maps to learn.
-        patient_column: The setting of that name.
+        patient_column, series, covariates: The settings of those names. If no series is a column, the
+            images are studies.
+        segmenter_table: A segmenter's predictions.csv, which adds columns.
     """
-    table = _read(path, channels, labelled=labelled, name_classes=not (label_is_value or segmented))
+    for setting, names in (("series", series), ("covariates", covariates)):
+        if len(set(map(name_key, names))) < len(names):
+            raise InputError(f"--{setting} names one twice: {', '.join(names)}. Name each once.")
+    if series and channels:
+        raise InputError("Give --series, which keep their own grids, or --channels, but not both.")
+    name_classes = not (label_is_value or segmented)
+    table = _read(path, channels, labelled=labelled, name_classes=name_classes, series=series)
     taken = {table.find(name) for name in targets}
-    images = _image_columns(table, channels, taken)
+    listed = [name for name in series if table.find(name)]
+    if series and not listed and not _find_first(table, _IMAGE_NAMES, taken):
+        raise InputError(
+            f"{path} has no column for the series {', '.join(series)}, and no column 'image' of studies' "
+            f"folders. It has: {', '.join(table.columns)}."
+        )
+    images = list(map(table.column, listed)) or _image_columns(table, channels, taken)
+    own = len(table.columns)
+    table = _with_segmenter(table, images, segmenter_table, strict=labelled) if segmenter_table else table
+    added = table.columns[own:]
     roles = find_roles(table, {*taken, *images}, patient_column)
     if segmented:  # It sees the whole scan, so a mask is among the unused files.
         roles = {role: column for role, column in roles.items() if role not in ("mask", "label")}
@@ -96,13 +120,63 @@ def open_manifest(
     if "split" in roles and not any(row[roles["split"]] for row in table.rows):
         del roles["split"]
     scans = [column for column in others if column not in taken and _names_scans(table, column)]
-    _warn_of_unused(table, images, scans, stated=bool(channels))
+    _warn_of_unused(table, images, scans, stated=bool(channels or series))
+    read = list(map(table.column, covariates))
+    for column in read:
+        if column in taken or (labelled and not targets and name_key(column) in TARGET_NAMES):
+            raise InputError(f"The covariate {column} gives the target away: it is the target. Leave it out.")
+        if column not in others or column in scans:
+            raise InputError(f"{column} names a case's files, patient or split, so it is no covariate.")
     free = [
         c
         for c in others
-        if c not in scans and name_key(c) != "image" and not CASE_COLUMN.fullmatch(name_key(c))
+        if c not in (*scans, *read, *added)
+        and name_key(c) != "image"
+        and not CASE_COLUMN.fullmatch(name_key(c))
     ]
-    return Manifest(table, images, roles, free)
+    return Manifest(table, images, roles, free, series=listed, covariates=read)
+
+
+def _with_segmenter(table: Table, images: Sequence[str], path: Path, *, strict: bool) -> Table:
+    """`table` with what a segmenter measured in each image, and for volumes the first one's label map.
+
+    Unless `strict`, an image that the segmenter has no answer for gets empty cells.
+    """
+    measured = read_table(path, ["id"])
+    if not (sizes := [column for column in measured.columns if column.startswith("pred_")]):
+        raise InputError(f"--segmented {path} has no column pred_NAME. Give a segmenter's predictions.csv.")
+    by_id = {formats.portable(row[measured.column("id")]): row for row in measured.rows}
+    by_place = {Path(name).resolve(): row for name, row in by_id.items()}
+    label_maps, column = defaultdict(list), measured.find("segmentation")
+    for file in path.parent.rglob("*.nii.gz"):
+        label_maps[file.name].append(file.absolute())
+    crops = any(row[column].endswith(".nii.gz") for row in measured.rows) if column else False
+    names = {(i, size): f"{i}_{size}" if len(images) > 1 else size for i in images for size in sizes}
+    added, problems, rows = [*names.values(), *["mask"] * crops], Problems(), []
+    if taken := [name for name in added if table.find(name)]:
+        raise InputError(f"{table.path} has a column {taken[0]}, which --segmented gives too. Remove one.")
+    files = {image: Files(table, image, search=True) for image in images}
+    for row in table.rows:
+        cells = dict.fromkeys(added, "")
+        for image in (image for image in images if not is_missing(row[image])):
+            found = by_place.get(files[image].listed(row).resolve()) or by_id.get(
+                formats.portable(row[image])
+            )
+            if found is None:
+                problems += [f"{table.where(row)}: {path.name} has no row for {row[image]}."] * strict
+                continue
+            cells |= {names[image, size]: as_cell(measured.number(found, size)) for size in sizes}
+            if crops and not cells["mask"] and (name := found[str(column)]):
+                if len(own := label_maps[name]) != 1:
+                    problems.append(
+                        f"{len(own)} files in and below {path.parent} are called {name}. Keep one."
+                    )
+                cells["mask"] = str(own[0]) if own else ""
+        if crops and strict and not cells["mask"]:
+            problems.append(f"{table.where(row)}: it has no label map in {path.name}. Remove the row.")
+        rows.append(Row(row.line, row.cells | cells))
+    problems.raise_if_any(table.path)
+    return replace(table, columns=[*table.columns, *added], rows=rows)
 
 
 def find_roles(table: Table, taken: set[str | None], patient_column: str | None) -> dict[str, str]:
@@ -126,11 +200,13 @@ def find_image_columns(path: Path) -> list[str]:
     return columns
 
 
-def _read(path: Path, channels: Sequence[str], *, labelled: bool, name_classes: bool) -> Table:
+def _read(
+    path: Path, channels: Sequence[str], *, labelled: bool, name_classes: bool, series: Sequence[str] = ()
+) -> Table:
     if path.suffix.lower() == ".json":
         table = read_decathlon(path, labelled=labelled, name_classes=name_classes)
     else:
-        table = read_table(path, required=channels, expected=() if channels else _IMAGE_NAMES)
+        table = read_table(path, required=channels, expected=() if channels else (*series, *_IMAGE_NAMES))
     if not table.rows:
         raise InputError(f"{path} lists no images. Add a row for each.")
     return table
@@ -209,6 +285,7 @@ def _warn_of_unused(table: Table, images: list[str], scans: list[str], *, stated
     message, hint = f"The files under {', '.join(scans)} are not used.", ""
     if further := [column for column in scans if not _MASK_NAME.search(column)]:
         hint = f"To read them as channels, give {_channels_setting([*images, *further])}."
+        hint += " To keep each on its own grid, name them as --series."
     if stated:
         logger.info("%s", message)
     else:

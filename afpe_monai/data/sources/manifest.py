@@ -19,7 +19,7 @@ from afpe_monai.data.sources.columns import Files, Manifest, find_roles, open_ma
 from afpe_monai.data.sources.labels import TargetReader
 from afpe_monai.data.sources.splits import Listed, read_split_name
 from afpe_monai.errors import InputError, Problems
-from afpe_monai.tables import Row, Table, is_missing
+from afpe_monai.tables import Row, Table, is_missing, parse_number
 
 logger = logging.getLogger(__name__)
 
@@ -46,9 +46,9 @@ def read_labelled(manifest: Manifest, read_target: TargetReader | None, problems
     return listed
 
 
-def read_unlabelled(path: Path, channels: Sequence[str] | None, *, label_is_value: bool) -> list[Case]:
+def read_unlabelled(path: Path, channels: Sequence[str] | None, **options: Any) -> list[Case]:
     """A manifest's cases in its order, whether or not their files exist. Labels and splits are ignored."""
-    manifest = open_manifest(path, as_names(channels), labelled=False, label_is_value=label_is_value)
+    manifest = open_manifest(path, as_names(channels), labelled=False, **options)
     problems = Problems()
     cases: dict[str, Case] = {}
     for row, _, case in _read_rows(manifest, _readers(manifest, Files.listed), problems):
@@ -76,8 +76,17 @@ def _readers(manifest: Manifest, locate: Callable[[Files, Row], Path]) -> _Reade
     if manifest.cases:
         return readers
     first, *others = (Files(table, column, search=True) for column in manifest.images)
-    readers["scan"] = partial(locate, first)
-    readers["channels"] = lambda row: tuple(locate(files, row) for files in others)
+    if manifest.series:
+        named = list(zip(manifest.series, manifest.images, (first, *others), strict=True))
+        # With every cell empty, locating the first says so.
+        readers["scan"] = lambda row: (
+            {name: locate(files, row) for name, column, files in named if not is_missing(row[column])}
+            or locate(first, row)
+        )
+    else:
+        readers["scan"] = partial(locate, first)
+        readers["channels"] = lambda row: tuple(locate(files, row) for files in others)
+    readers["covariates"] = lambda row: {c: _read_covariate(table, row, c) for c in manifest.covariates}
     if "mask" in roles:
         masks = Files(table, roles["mask"], search=False)  # A search by id might find the image.
         readers["mask"] = lambda row: locate(masks, row) if row[roles["mask"]] else None
@@ -102,15 +111,21 @@ def _read_rows(
             yield row, split, replace(manifest.cases[row.line], **fields)
             continue
         case = Case(id=name if fields.get("label") is None else f"{name}#{fields['label']}", **fields)
-        if len({case.scan, *case.channels}) < len(manifest.images):
-            problems.append(f"{manifest.table.where(row)}: two channels are the same file. Correct a path.")
+        if len({case.scan, *case.channels}) <= len(case.channels):
+            what = "series" if manifest.series else "channels"
+            problems.append(f"{manifest.table.where(row)}: two {what} are the same file. Correct a path.")
         yield row, split, case
 
 
 def _names(manifest: Manifest) -> list[str]:
-    """Each row's image as listed, followed by any channel or mask of which that image has several."""
+    """Each row's first image as listed, followed by any channel or mask of which that image has several."""
     table, (first, *others) = manifest.table, manifest.images
-    names = [unicodedata.normalize("NFC", portable(row[first])) or table.where(row) for row in table.rows]
+    columns = manifest.images if manifest.series else ()
+    cells = [next((row[c] for c in columns if not is_missing(row[c])), row[first]) for row in table.rows]
+    names = [
+        unicodedata.normalize("NFC", portable(cell)) or table.where(row)
+        for cell, row in zip(cells, table.rows, strict=True)
+    ]
     for column in filter(None, (*others, manifest.roles.get("mask"))):
         pairs = [(name, portable(row[column])) for name, row in zip(names, table.rows, strict=True)]
         files_of = defaultdict(set)
@@ -122,6 +137,11 @@ def _names(manifest: Manifest) -> list[str]:
 
 def _read_patient(table: Table, row: Row, column: str) -> str | None:
     return None if is_missing(row[column]) else row[column]
+
+
+def _read_covariate(table: Table, row: Row, column: str) -> str:
+    """A number with a decimal point, since only the table can tell what its commas mean."""
+    return row[column] if parse_number(row[column]) is None else f"{table.number(row, column):.15g}"
 
 
 def _read_mask_label(table: Table, row: Row, column: str) -> int | None:
@@ -159,8 +179,8 @@ class _CaseTable(Table):
         return f"Case {row[_ID]}"
 
 
-def prepare_cases(given: Iterable[Case]) -> list[Case]:
-    """The cases with ids, the same covariates, their scans in one order, and label maps set apart."""
+def prepare_cases(given: Iterable[Case], has_series: bool = False) -> list[Case]:
+    """The cases with ids, the same covariates, their channels in one order, and label maps set apart."""
     if not (cases := list(given)) or not all(isinstance(case, Case) for case in cases):
         raise InputError("Give a list of cases, each as Case(scan, target).")
     blank = dict.fromkeys((name for case in cases for name in case.cells), "")
@@ -170,15 +190,15 @@ def prepare_cases(given: Iterable[Case]) -> list[Case]:
     ]
     if repeated := [name for name, count in Counter(case.id for case in cases).items() if count > 1]:
         raise InputError(f"Several cases have the id {repeated[0]!r}. Give each its own, or give none.")
-    cases = [_with_label_map(_in_order_of(case, cases[0])) for case in cases]
+    cases = [_with_label_map(_in_order_of(case, case if has_series else cases[0])) for case in cases]
     if odd := [case.id for case in cases if (case.segmentation is None) != (cases[0].segmentation is None)]:
         raise InputError(f"Only one of the cases {cases[0].id} and {odd[0]} has a label map. Give each one.")
     return cases
 
 
-def manifest_of(given: Iterable[Case], patient_column: str | None) -> Manifest:
+def manifest_of(given: Iterable[Case], patient_column: str | None, has_series: bool = False) -> Manifest:
     """A row for each case, with its covariates and its target."""
-    cases = prepare_cases(given)
+    cases = prepare_cases(given, has_series)
     targets = [_target_cells(case.target) for case in cases]
     free = dict.fromkeys((column for cells in targets for column in cells), "")
     rows = [Row(n, {**case.cells, **free, **targets[n], _ID: case.id}) for n, case in enumerate(cases)]
@@ -192,7 +212,10 @@ def _in_order_of(case: Case, first: Case) -> Case:
     """`case` with its scans in the order of the first case's, and with absolute paths."""
     scans = [scan.absolute() if isinstance(scan, Path) else scan for scan in (case.scan, *case.channels)]
     if set(case.channel_names) != set(first.channel_names) or len(case.channels) != len(first.channels):
-        raise InputError(f"The cases {first.id} and {case.id} have different scans. Give each the same ones.")
+        raise InputError(
+            f"The cases {first.id} and {case.id} have different scans. Give each the same ones, "
+            "or name them as series."
+        )
     scan, *channels = [scans[case.channel_names.index(name)] for name in first.channel_names] or scans
     return replace(case, scan=scan, channels=tuple(channels), channel_names=first.channel_names)
 

@@ -10,7 +10,14 @@ from dataclasses import dataclass
 from typing import Any, cast
 
 import torch
-from monai.transforms import Compose, MapTransform, Randomizable, RandomizableTrait, Transform
+from monai.transforms import (
+    Compose,
+    InvertibleTransform,
+    MapTransform,
+    Randomizable,
+    RandomizableTrait,
+    Transform,
+)
 from torch import Tensor
 from torch.nn import functional
 
@@ -28,11 +35,14 @@ def augment(batch: Batch, transform: Callable) -> Batch:
         raise InputError(
             "A Compose in train#augmentation holds MONAI's transforms and ours. List them apart."
         )
+    if "placement" in batch and any(isinstance(part, InvertibleTransform) for part in parts):
+        raise InputError("MONAI's spatial transforms would move a case's series apart. Use RandBatchAffined.")
     if isinstance(transform, Randomizable):
         transform.set_random_state(int(torch.randint(2**31, ())))  # so that a resumed run repeats it
     augmented = collate([transform(sample) for sample in decollate(batch)])
     del augmented["id"], augmented["group"]  # They are unknown to `decollate`.
-    return to_device(augmented, batch["image"].device)
+    kept = {key: value for key, value in batch.items() if key != "size"}
+    return to_device(cast(Batch, kept | augmented), batch["image"].device)
 
 
 def _parts_of(transform: Callable) -> Iterator[Callable]:
@@ -50,11 +60,10 @@ class BatchAugmentation(Transform, RandomizableTrait):
         if "size" not in data:
             return {**data, **self.change(data)}
         batch: dict[str, Any] = dict(data)
-        batch |= {key: batch[key].clone() for key in ("image", "spacing", "origin") if key in batch}
+        geometry = [key for key in ("spacing", "origin", "placement") if key in batch]
+        batch |= {key: batch[key].clone() for key in ("image", *geometry)}
         for row, size in enumerate(data["size"].tolist()):
-            views: dict[str, Tensor] = {
-                key: batch[key][row : row + 1] for key in ("spacing", "origin") if key in batch
-            }
+            views: dict[str, Tensor] = {key: batch[key][row : row + 1] for key in geometry}
             views["image"] = batch["image"][(slice(row, row + 1), slice(None), *map(slice, size))]
             for key, value in cast(dict, self.change(cast(Batch, views))).items():
                 views[key][:] = value
@@ -71,6 +80,8 @@ class BatchAugmentation(Transform, RandomizableTrait):
 @dataclass
 class RandBatchAffined(BatchAugmentation):
     """Rotate, zoom, shift, mirror and cut images in one resampling. The spacing follows.
+
+    So does a series' place in the patient, which keeps a case's series aligned.
 
     Args:
         degrees: Greatest rotation, true in mm, in the plane of the first two spatial axes.
@@ -103,6 +114,11 @@ class RandBatchAffined(BatchAugmentation):
             changed["spacing"] = spacing * functional.pad(lengths.abs(), [first, 0], value=1)
         if "spacing" in data and "origin" in data:
             changed["origin"] = data["origin"] + (spacing - changed["spacing"]) * (counts - 1) / 2
+        if "placement" in data:
+            turn, middle = rotation * lengths.sign().unsqueeze(1), data["origin"] + spacing * (counts - 1) / 2
+            moved = (middle + offset * extent / 2).unsqueeze(2) - turn @ middle.unsqueeze(2)
+            changed["placement"] = data["placement"][..., :3] @ torch.cat([turn, moved], dim=2)
+            changed["placement"][..., 3] += data["placement"][..., 3]
         return changed
 
     def augment(self, images: Tensor) -> Tensor:

@@ -83,6 +83,10 @@ class LoadScand(ImageTransform):
         scan = self._with_spacing(_read(kind, image, sample, self.colour), kind, sample)
         if kind is VOLUME and not scan.meta.get("in_memory"):
             scan = self._with_axes(scan)
+            is_placed = Grid.of(scan, "").is_placed and not scan.meta.get("identity_header")
+            if is_placed and sample.get("series") is not None and not scan.meta.get("from_array"):
+                # Later steps move the origin, in "original_affine" too.
+                scan = with_pixels(scan, scan.as_tensor(), world_affine=scan.meta["original_affine"])
         if self.colour:
             scan = _in_colour(scan, sample)
         if further := sample.get("channels"):

@@ -173,7 +173,7 @@ class WindowVolumed(ImageTransform):
 
     Args:
         window: The Hounsfield units that become black and white.
-        intensity: The model's scale, for all channels or for each: `hu` (the window), `hu+1024`,
+        intensity: The model's scale, for all channels or series, or for each: `hu` (the window), `hu+1024`,
             `percentile` (the scan's own 0.5th to 99.5th), `as_is` (0–255 already), `unit` (0–1), or
             `by_file`, which takes CT in HU and MedMNIST's arrays.
         value_range: What `fit_preprocessing` found in each channel of the training scans. Scans like those
@@ -206,7 +206,10 @@ class WindowVolumed(ImageTransform):
         channels, name = channels_of(image), scan_name_of(sample)
         if all(values.is_constant for values in channels):
             raise InputError(f"{name} is blank: every voxel is {channels[0].extremes[0]:g}. Export it again.")
-        scales = self.stated or self.intensity
+        scales, ranges = self.stated or self.intensity, self.value_range
+        if (series := sample.get("series")) is not None:
+            scales = scales if isinstance(scales, str) else scales[series]
+            ranges = ranges and ranges[series : series + 1]
         scales = [scales] * len(channels) if isinstance(scales, str) else scales
         if len(scales) != len(channels):
             raise InputError(
@@ -215,7 +218,7 @@ class WindowVolumed(ImageTransform):
             )
         pixels, scalings = image.as_tensor().to(torch.float32, copy=not self.in_place), []
         for index, (values, scale) in enumerate(zip(channels, scales, strict=True)):
-            trained = self.value_range[min(index, len(self.value_range) - 1)] if self.value_range else None
+            trained = ranges[min(index, len(ranges) - 1)] if ranges else None
             if scale == "by_file":
                 is_medmnist = image.meta.get("in_memory") or values.voxels.shape in MEDMNIST_SHAPES
                 scale = "as_is" if is_medmnist and values.guess() == "as_is" else "hu"

@@ -63,6 +63,11 @@ def find_scans(
         raise InputError(
             f"{predictor.bundle.name} reads label maps, not DICOM scans. Use afpe-monai predict."
         )
+    predictor.require_one_scan("MONAI Deploy")
+    if predictor.inputs.cropped:
+        raise InputError(
+            f"MONAI Deploy gives no mask, which {predictor.bundle.root.name} needs. Use afpe-monai predict."
+        )
     if not source.exists():
         raise InputError(f"{source}: no such file or folder.")
     modalities = modalities or _modalities_of(predictor)

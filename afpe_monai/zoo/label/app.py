@@ -45,6 +45,7 @@ class BundleTask(InferTask):
     """MONAI Label's own `BundleInferTask` lowercases class names, and takes one sample for each file."""
 
     def __init__(self, predictor: Predictor) -> None:
+        predictor.require_one_scan("MONAI Label")
         self.predictor = predictor
         bundle = predictor.bundle
         caveats = [RESEARCH_ONLY] + [SYNTHETIC_WARNING] * bundle.synthetic

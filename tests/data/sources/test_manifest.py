@@ -39,6 +39,7 @@ def test_every_column_reaches_the_case(read, tmp_path):
         "covariates": {},
         "acquisition": None,
         "channel_names": (),
+        "series": None,
     }
     assert cohort.splits["val"][0].patient is None
     assert not cohort.generated_split

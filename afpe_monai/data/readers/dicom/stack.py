@@ -109,6 +109,7 @@ def read_series(path: Path, holds_labels: bool, acquisition: int | None = None) 
         trigger_times=_trigger_times(stacks),
         differs_in=_difference_between([stack[0] for stack in stacks]),
         body_size=dicom.body_size(first.header),
+        frame_of_reference=str(first.header.get("FrameOfReferenceUID") or ""),
     )
 
 
