@@ -91,26 +91,27 @@ def write_acdc(data: Path, folder: Path) -> tuple[list[str], Iterator[list[Any]]
 def write_phantoms(data: Path, folder: Path) -> tuple[list[str], Iterator[list[Any]]]:
     """One ball shows in the axial series alone, and one in the sagittal. Which of them lies higher?
 
-    Each series has a field of view of its own. `sagittal_moved` has lost its place in the patient.
+    Each series has a field of view of its own, which says nothing of the balls. `sagittal_moved` has lost its place in the patient.
     """
     random = np.random.default_rng(0)
 
-    def draw(name: str, ball: np.ndarray, spacing: Sequence[int], away: float) -> None:
-        size = 96 // np.array(spacing)
-        first = ball + random.uniform(-30, 30, 3) - (size - 1) / 2 * spacing
+    def draw(name: str, middle: np.ndarray, spacing: Sequence[int], away: float) -> float:
+        size, ball = 96 // np.array(spacing), middle + random.uniform(-22, 22, 3)
+        first = middle + random.uniform(-20, 20, 3) - (size - 1) / 2 * spacing
         fine = first + (np.moveaxis(np.indices([48] * 3), 0, -1) - 23.5) * 2 + (size - 1) / 2 * spacing
         inside = (np.linalg.norm(fine - ball, axis=-1) < 12).reshape(np.ravel([size, 48 // size], "F"))
         voxels = (300 + 400 * inside.mean(axis=(1, 3, 5)) + random.normal(0, 30, size)).astype(np.int16)
         for suffix, shift in {"": 0, "_moved": away}.items() if away else [("", 0)]:
             affine = nibabel.affines.from_matvec(np.diag(spacing), first + shift)
             nibabel.Nifti1Image(voxels, affine).to_filename(folder / f"{name}{suffix}.nii")
+        return ball[2]
 
     def describe(number: int, split: str) -> list[Any]:
-        first, second = random.uniform(-200, 200, 3) + random.uniform(-30, 30, (2, 3))
-        draw(f"{number}_axial", first, (6, 6, 24), 0)
-        draw(f"{number}_sagittal", second, (24, 6, 6), 1000)
+        middle = random.uniform(-200, 200, 3)
+        axial = draw(f"{number}_axial", middle, (6, 6, 24), 0)
+        sagittal = draw(f"{number}_sagittal", middle, (24, 6, 6), 1000)
         names = [f"{number}_{name}.nii" for name in ("axial", "sagittal", "sagittal_moved")]
-        return [number, split, "axial" if first[2] > second[2] else "sagittal", *names]
+        return [number, split, "axial" if axial > sagittal else "sagittal", *names]
 
     splits = [split for split, count in PHANTOMS.items() for _ in range(count)]
     columns = ["patient_id", "split", "label", "axial", "sagittal", "sagittal_moved"]

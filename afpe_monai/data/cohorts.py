@@ -146,6 +146,8 @@ def load_cohort(
             listing = open_manifest(
                 Path(manifest), as_names(channels), targets, patient_column=patient_column, **roles
             )
+            for name in series if listing.series and not trained else ():  # Only new data may lack one.
+                listing.table.column(name)
         else:
             listing = manifest_of(manifest, patient_column, bool(series))
             if segment and listing.cases[0].segmentation is None:

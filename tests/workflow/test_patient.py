@@ -114,7 +114,7 @@ def test_what_cannot_give_the_inputs_says_so(trained, manifest, tmp_path):
         Predictor(trained.root).read_manifest(tmp_path / "new.csv")
     with pytest.raises(InputError, match="An export cannot take run, which reads the series t2, adc"):
         export(str(trained.root), tmp_path / "model.ts")
-    with pytest.raises(InputError, match="No training case has the series dwi"):
+    with pytest.raises(InputError, match="has no column 'dwi'"):
         train("organ3d_afpe", tmp_path / "a", **settings(manifest, series=["t2", "dwi"]))
     with pytest.raises(InputError, match="Only AFPEViT and AFPESliceViT read series"):
         train("organ3d_afpe", tmp_path / "b", "baseline", stock=True, manifest=str(manifest), **COLUMNS)
