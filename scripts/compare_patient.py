@@ -52,6 +52,7 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "camus": {"targets": ["ef"]},
     "acdc": {"targets": ["diagnosis"], "image_size": [84, 84, 32]},
     "phantoms": {"targets": ["label"], "backbone": None, "patch_size": [4, 4, 1], "epochs": 20}
+    | {"batch_size": 16, "average_epochs": 1, "train#augmentation": []}
     | {
         "network_def#hidden_size": 48,
         "network_def#mlp_dim": 96,
@@ -59,7 +60,7 @@ SETTINGS: dict[str, dict[str, Any]] = {
         "val_interval": 4,
     },
 }
-PHANTOMS = {"train": 600, "val": 100, "test": 300}
+PHANTOMS = {"train": 400, "val": 100, "test": 200}
 
 
 def write_camus(data: Path, folder: Path) -> tuple[list[str], Iterator[list[Any]]]:
@@ -91,7 +92,7 @@ def write_acdc(data: Path, folder: Path) -> tuple[list[str], Iterator[list[Any]]
 def write_phantoms(data: Path, folder: Path) -> tuple[list[str], Iterator[list[Any]]]:
     """One ball shows in the axial series alone, and one in the sagittal. Which of them lies higher?
 
-    Each series has a field of view of its own, which says nothing of the balls. `sagittal_moved` has lost its place in the patient.
+    Each has its own field of view, which says nothing of the balls. `sagittal_moved` has lost its place.
     """
     random = np.random.default_rng(0)
 
@@ -99,8 +100,8 @@ def write_phantoms(data: Path, folder: Path) -> tuple[list[str], Iterator[list[A
         size, ball = 96 // np.array(spacing), middle + random.uniform(-22, 22, 3)
         first = middle + random.uniform(-20, 20, 3) - (size - 1) / 2 * spacing
         fine = first + (np.moveaxis(np.indices([48] * 3), 0, -1) - 23.5) * 2 + (size - 1) / 2 * spacing
-        inside = (np.linalg.norm(fine - ball, axis=-1) < 12).reshape(np.ravel([size, 48 // size], "F"))
-        voxels = (300 + 400 * inside.mean(axis=(1, 3, 5)) + random.normal(0, 30, size)).astype(np.int16)
+        inside = (np.linalg.norm(fine - ball, axis=-1) < 20).reshape(np.ravel([size, 48 // size], "F"))
+        voxels = (300 + 400 * inside.mean(axis=(1, 3, 5)) + random.normal(0, 15, size)).astype(np.int16)
         for suffix, shift in {"": 0, "_moved": away}.items() if away else [("", 0)]:
             affine = nibabel.affines.from_matvec(np.diag(spacing), first + shift)
             nibabel.Nifti1Image(voxels, affine).to_filename(folder / f"{name}{suffix}.nii")

@@ -60,7 +60,8 @@ def collate(items: Sequence[Any]) -> Batch:
     samples, scans = _samples_of(items), scans_of(items)
     images = [scan["image"] for scan in scans]
     batch = _stack_images(images) if isinstance(images[0], MetaTensor) else _stack_points(images)
-    batch["id"], batch["group"] = ([sample.get(key) for sample in samples] for key in ("id", "group"))
+    names: Any = {key: [sample.get(key) for sample in samples] for key in ("id", "group")}
+    batch.update(names)
     if "size" in scans[0]:  # Features state that of the image that they stand for.
         batch["size"] = torch.tensor([scan["size"] for scan in scans])
     if "scans" in samples[0]:

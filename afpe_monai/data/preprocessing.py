@@ -139,7 +139,8 @@ def _has_colour(cases: Sequence[Case], load: LoadScand) -> bool:
 def _fit_volumes(cohort: Cohort, load: LoadScand, intensity: Any, fits_window: bool) -> dict[str, Any]:
     task = cohort.task if isinstance(cohort.task, Segmentation) else None
     series = sorted({case.series for case in cohort.splits["train"]} - {None})  # type: ignore[type-var]
-    channels, planes = [], set()
+    channels: list[Sequence[_Channel]] = []
+    planes = set()
     for index in series or [None]:
         examined = []
         for sample in _read_some([case for case in cohort.splits["train"] if case.series == index], load):

@@ -205,7 +205,7 @@ def covariates_alone(
     cohort: Cohort, names: Sequence[str], by: int | str, seed: int, pooled: Predictions
 ) -> Predictions:
     """What a linear model of the covariates predicts out of fold, for the cases of `pooled`."""
-    found = {}
+    found: dict[str, np.ndarray] = {}
     for index in range(len(pooled.folds)):
         fold = hold_out(cohort, {"by": by, "index": index}, seed)
         found |= zip((case.id for case in fold.splits["test"]), predict_linearly(fold, names), strict=True)

@@ -40,6 +40,7 @@ def test_every_column_reaches_the_case(read, tmp_path):
         "acquisition": None,
         "channel_names": (),
         "series": None,
+        "unlabelled": (),
     }
     assert cohort.splits["val"][0].patient is None
     assert not cohort.generated_split
