@@ -51,7 +51,7 @@ ROWS: dict[str, dict[str, dict[str, Any]]] = {
 SETTINGS: dict[str, dict[str, Any]] = {
     "camus": {"targets": ["ef"]},
     "acdc": {"targets": ["diagnosis"], "image_size": [84, 84, 32]},
-    "phantoms": {"targets": ["label"], "backbone": None, "patch_size": [4, 4, 1], "epochs": 20}
+    "phantoms": {"targets": ["label"], "backbone": None, "patch_size": [4, 4, 1], "epochs": 40}
     | {"batch_size": 16, "average_epochs": 1, "train#augmentation": []}
     | {
         "network_def#hidden_size": 48,
