@@ -12,6 +12,7 @@ from afpe_monai.data.dataset import CachedCases, Preprocessor
 from afpe_monai.data.series import CaseInputs, choose_series
 from afpe_monai.data.transforms.augmentation import augment
 from afpe_monai.networks import AFPEViT
+from afpe_monai.networks.ensemble import ensemble
 from afpe_monai.networks.fusion import drop_series
 from tests.data.readers.builders import write_nifti, write_series
 
@@ -102,6 +103,7 @@ def test_neither_other_cases_nor_the_order_of_names_change_an_output(tmp_path):
     whole, part, together = (network(batch["image"], **geometry_of(batch)) for batch in batches)
     torch.testing.assert_close(together, torch.cat([whole, part, whole]))
     assert not torch.allclose(whole, part)
+    torch.testing.assert_close(ensemble(network, 2)(batches[1]["image"], **geometry_of(batches[1])), part)
 
 
 def test_training_drops_series_but_never_all():
