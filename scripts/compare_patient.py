@@ -1,9 +1,10 @@
 """The tables on series and covariates in docs/results.md. Repeat the command to go on with it.
 
-    python scripts/compare_patient.py DATA OUTPUT [--sets camus,acdc,phantoms] [--seeds 0,1,2]
+    python scripts/compare_patient.py DATA OUTPUT [--sets camus,acdc,phantoms] [--seeds 0,1,2] [--folds]
 
 DATA holds camus/ and acdc/. Each table goes to OUTPUT/patient_SET.json, for scripts/update_results.py.
-Every row is what `plan` proposes for its columns, with the settings below.
+Every row is what `plan` proposes for its columns, with the settings below. ACDC is always cross-validated,
+and with --folds the others are too, without their test split.
 """
 
 import argparse
@@ -133,10 +134,10 @@ def predict(trainer: Trainer, cases: Sequence[Case]) -> Predictions:
     return replace(evaluator.predictions(), true=dataset.labels().numpy())
 
 
-def score_row(name: str, row: str, plan: Plan, seed: int) -> dict[str, Predictions]:
+def score_row(name: str, row: str, plan: Plan, seed: int, folds: bool) -> dict[str, Predictions]:
     """The test predictions of a row, and of the rows that follow from its models."""
     parts: dict[str, list[Predictions]] = {}
-    for fold in [{"by": FOLDS, "index": index} for index in range(FOLDS)] if name == "acdc" else [None]:
+    for fold in [{"by": FOLDS, "index": index} for index in range(FOLDS)] if folds else [None]:
         trainer = train(plan, {"seed": seed, "fold": fold, "output_dir": None})
         cohort = trainer.config.objects["cohort"]
         found = {row: predict(trainer, test := cohort.splits["test"])}
@@ -160,7 +161,7 @@ def make_manifest(name: str, data: Path, output: Path) -> Path:
     return manifest
 
 
-def compare(name: str, data: Path, output: Path, seeds: Sequence[int]) -> None:
+def compare(name: str, data: Path, output: Path, seeds: Sequence[int], folds: bool) -> None:
     manifest, file = make_manifest(name, data, output), output / f"patient_{name}.json"
     runs = read_json(file)["runs"] if file.is_file() else {}
     for row, columns in ROWS[name].items():
@@ -169,7 +170,7 @@ def compare(name: str, data: Path, output: Path, seeds: Sequence[int]) -> None:
         started = time.process_time()
         plan = make_plan(None, {"manifest": manifest, **columns, **SETTINGS[name]})
         for seed in left:
-            for variant, pooled in score_row(name, row, plan, seed).items():
+            for variant, pooled in score_row(name, row, plan, seed, folds or name == "acdc").items():
                 pooled.write(output / name / "predictions" / f"{variant}_seed{seed}.csv")
                 estimates, now = bootstrap(pooled), time.process_time()
                 runs[f"{variant}_seed{seed}"] = {
@@ -193,6 +194,7 @@ if __name__ == "__main__":
     parser.add_argument("output", type=Path)
     parser.add_argument("--sets", default=",".join(ROWS))
     parser.add_argument("--seeds", default="0,1,2")
+    parser.add_argument("--folds", action="store_true")
     asked = parser.parse_args()
     for each in asked.sets.split(","):
-        compare(each, asked.data, asked.output, list(map(int, asked.seeds.split(","))))
+        compare(each, asked.data, asked.output, list(map(int, asked.seeds.split(","))), asked.folds)
