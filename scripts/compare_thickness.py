@@ -8,6 +8,8 @@ The table goes to OUTPUT/thickness.json, for update_results.py.
 
 import logging
 import sys
+import time
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,11 +17,12 @@ from typing import Any
 import nibabel
 import numpy as np
 import torch
-from compare_segmentation import epoch_seconds
+from ignite.engine import Events
 from monai.networks.nets import DynUNet
 from torch import Tensor, nn
 from torch.nn import functional
 
+from afpe_monai import Trainer
 from afpe_monai.experiments.recipe import Recipe, evaluate
 from afpe_monai.experiments.runner import Job, run_jobs
 from afpe_monai.experiments.study import study
@@ -29,6 +32,7 @@ from afpe_monai.tasks.segmentation import UNLABELLED
 from afpe_monai.workflow import Bundle
 
 RESAMPLES = 200
+WARM_STEPS, TIMED_STEPS = 3, 15
 
 
 class ResamplingDynUNet(nn.Module):
@@ -98,6 +102,25 @@ VARIANTS: dict[str, dict[str, Any]] = {
     },
     "the kernel, with AdamW": {"optimizer#orthogonalize": False},
 }
+
+
+class StepsTimedError(Exception):
+    """Ends a run that was begun only to time it."""
+
+
+def epoch_seconds(recipe: Recipe, overrides: dict[str, Any]) -> float:
+    """CPU time, which other programs on the machine disturb less than they do the clock."""
+    trainer, times = Trainer(recipe.resolve(overrides | {"output_dir": None})), []
+
+    @trainer.on(Events.ITERATION_COMPLETED)
+    def lap() -> None:
+        times.append(time.process_time())
+        if len(times) == WARM_STEPS + TIMED_STEPS:
+            raise StepsTimedError
+
+    with suppress(StepsTimedError):
+        trainer.run()
+    return (times[-1] - times[WARM_STEPS - 1]) / TIMED_STEPS * trainer.state.epoch_length
 
 
 def write_thick(manifest: Path, factor: int, folder: Path) -> Path:

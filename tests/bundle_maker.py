@@ -114,7 +114,7 @@ def make_segmenter(folder, **overrides) -> Path:
         network.output.bias.zero_()
         network.output.weight -= network.output.weight.mean(dim=1, keepdim=True)
         for _ in range(40):  # Until BatchNorm knows such noise.
-            network(torch.rand(1, 1, 24, 24, 4), torch.ones(3))
+            network(torch.randn(1, 1, 24, 24, 4), torch.ones(3))
     output.weights.parent.mkdir(exist_ok=True)
     torch.save(network.state_dict(), output.weights)
     return output.root

@@ -30,8 +30,6 @@ TINY["segment_afpe"] = {
     "slices": 3,
     "batch_size": 2,
 }
-SMALL_UNET = {"network_def#features": [6, 8, 8], "network_def#num_layers": 1, "network_def#num_heads": 2}
-TINY_HEART = SMALL_UNET | {name: value for name, value in TINY["segment_afpe"].items() if name != "features"}
 
 
 def configs(bundle, *names):
@@ -42,7 +40,7 @@ def tiny(name, stock=False, **settings):
     """With `stock`, for a network that is not ours."""
     ours = ("network_def", "train_tokens", "patch_size", "features") if stock else ()
     unused = (*ours, "phantoms") if settings.get("manifest") or settings.get("dataset_dir") else ours
-    sizes = TINY_HEART if name.startswith("heart") else TINY[name]
+    sizes = TINY["segment_afpe" if name.startswith("heart") else name]
     own = {key: value for key, value in sizes.items() if not key.startswith(unused)}
     return {"batch_size": 16, **own, "epochs": 2, "val_interval": 1, "device": "cpu", **settings}
 

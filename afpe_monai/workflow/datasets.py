@@ -258,7 +258,7 @@ def _inherited(config: Config, parent: Bundle) -> dict[str, Any]:
                 f"{parent.root.name} was trained without network_def#{name}. Use its own train.json."
             )
     elif isinstance(own, dict) and (own["_target_"], network["_target_"]) == ("AFPESegNet", "AFPEUNet"):
-        # The heart models, and the segmenters of release 0.2.0.
+        # The segmenters of release 0.2.0.
         values["network_def"] = network | {"out_channels": "@num_outputs", "spatial_dims": "@spatial_dims"}
         values.setdefault("normalization", [0, 255])
     for name, value in values.items():

@@ -23,8 +23,6 @@ RECIPES = [
     ("chestx_afpe", "paper", {"phantoms": 60, "batch_size": 4}),
     ("echonet_afpe", "small", {"phantoms": 24, "batch_size": 4}),
     ("feret_mlp", "train", {"phantoms": 100, "batch_size": 8}),
-    ("heart_mr_afpe", "train", {"phantoms": 12}),
-    ("heart_echo_afpe", "train", {"phantoms": 24, "batch_size": 8}),
 ]
 
 

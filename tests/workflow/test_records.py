@@ -91,10 +91,10 @@ def test_stated_terms_do_not_hide_a_parents_unstated_ones(segmenter, balls, tmp_
 
 def test_a_hearts_weights_bring_their_pixel_size_and_their_terms(balls, tmp_path):
     settings = {"manifest": balls, "finetune_from": "heart_mr_afpe", "stock": True, "epochs": 1}
-    with pytest.raises(InputError, match=r"trained with pixel_size 1\.6"):
+    with pytest.raises(InputError, match=r"trained with pixel_size 1\.5"):
         train("segment_afpe", tmp_path / "run", pixel_size=1.25, **settings)
     tuned = train("segment_afpe", tmp_path / "run", **settings)
-    assert [read_json(tuned.config(name))["pixel_size"] for name in ("train", "inference")] == [1.6, 1.6]
+    assert [read_json(tuned.config(name))["pixel_size"] for name in ("train", "inference")] == [1.5, 1.5]
     header, text = terms(tuned, tmp_path)
     assert (header, "under CC BY-NC-SA 4.0" in text, UNSTATED in text) == ("cc-by-nc-sa-4.0", True, True)
     assert "ACDC" in (tuned.root / "docs/data_license.txt").read_text()

@@ -26,7 +26,7 @@ from afpe_monai.workflow.optimization import TaskLoss
 from tests.bundle_maker import make_segmenter
 from tests.data.readers.builders import write_cine, write_nifti, write_series
 from tests.data.readers.test_segments import square, write_contours
-from tests.runs import SMALL_UNET, assert_same_weights, configs, evaluate, flags, infer, tiny, train
+from tests.runs import assert_same_weights, configs, evaluate, flags, infer, tiny, train
 from tests.zoo.commands import refusal, run, snapshot
 
 SPACING = (1.0, 1.2, 6.0)
@@ -630,7 +630,7 @@ def train_heart(name, output, *overlays, **settings):
 
 @pytest.mark.parametrize(("name", "unit"), [("heart_mr_afpe", "ml"), ("heart_echo_afpe", "px")])
 def test_a_heart_trains_on_phantoms_of_its_own_kind(name, unit, tmp_path):
-    trained = train_heart(name, tmp_path, phantoms=10, **SMALL_UNET)
+    trained = train_heart(name, tmp_path, phantoms=10, features=[6, 8, 8])
     assert (trained.synthetic, trained.task.unit) == (True, unit)
 
 
@@ -638,7 +638,7 @@ def test_a_recipe_that_does_not_crop_refuses_label_maps_of_several_sizes(tmp_pat
     manifest = write_cases(tmp_path)
     for name, values in zip(("scan0", "labels0"), ball(0, (40, 34, 7)), strict=True):
         write_nifti(tmp_path / f"{name}.nii.gz", values, SPACING)
-    settings = {"manifest": str(manifest), "structures": NAMES, "batch_size": 4, **SMALL_UNET}
+    settings = {"manifest": str(manifest), "structures": NAMES, "batch_size": 4, "features": [6, 8, 8]}
     with pytest.raises(InputError, match=r"differ in size.*Train segment_afpe"):
         train_heart("heart_echo_afpe", tmp_path / "run", **settings)
 
@@ -656,7 +656,7 @@ def test_fine_tuning_a_heart_to_other_labels_keeps_its_weights_and_licence(paren
     settings = {"manifest": str(manifest), "finetune_from": parent, "learning_rate": 1e-9, "epochs": 1}
     tuned = train_heart("segment_afpe", tmp_path / "run", structures=NAMES, **settings)
     ours, theirs = torch.load(tuned.weights), torch.load(Bundle.find(parent).weights)
-    torch.testing.assert_close(ours["down.1.0.weight"], theirs["down.1.0.weight"])
+    torch.testing.assert_close(ours["down.1.within.weight"], theirs["down.1.within.weight"])
     assert len(ours["output.weight"]) == 3
     assert "CC BY-NC-SA 4.0" in (tuned.root / "docs/README.md").read_text()
     assert "CC BY-NC-SA 4.0" in (tuned.root / "LICENSE").read_text()

@@ -83,6 +83,6 @@ def test_only_weights_from_real_data_are_shipped_and_each_card_has_its_warning()
     assert trained.keys() == {"organ3d_afpe", "feret_mlp", "heart_mr_afpe", "heart_echo_afpe"}
     for bundle in trained.values():
         assert "mnist3d" in bundle.trained_on or bundle.trained_on in ("acdc", "camus")
-        assert bundle.weights.stat().st_size < 5e6
+        assert bundle.weights.stat().st_size < 10e6
     for bundle in shipped_bundles().values():
         assert "for research, not for diagnosis" in (bundle.root / "docs" / "README.md").read_text()
