@@ -483,10 +483,11 @@ class Evaluation(BaseModel):
         stages="e",
         form="columns",
     )
-    largest_piece: Auto | Flag | Annotated[list, "a list of names"] = _setting(
+    largest_piece: Literal["auto", "together"] | Flag | Annotated[list, "a list of names"] = _setting(
         "auto",
         "Keep only the largest connected component of all structures, of none, or of those named. `auto` "
-        "does where that helps on validation, and never where a training label has several.",
+        "does where that helps on validation, and never where a training label has several. `together` "
+        "takes all structures as one, such as a heart.",
         unless=_for_label_maps,
     )
     surface_tolerance: Positive = _setting(

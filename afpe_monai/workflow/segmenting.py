@@ -244,6 +244,8 @@ class Tally:
 
 def class_indices(task: Segmentation, structures: bool | Sequence[str]) -> list[dict[int, int]]:
     """Of all structures, of none, or of those named, each with the class that it is without its structure."""
+    if structures == "together":
+        return [dict.fromkeys(range(1, len(task.channels)), 0)]
     names = (
         task.outputs * structures if isinstance(structures, bool) else [str(n).strip() for n in structures]
     )
