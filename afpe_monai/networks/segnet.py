@@ -183,7 +183,8 @@ class AFPESegNet(Network):
             return (self._pad(to_maps(slab.to(device).float()[None])) for slab in image.split(depth, -1))
 
         slabs, skips = read(), []
-        down: Any = self.down  # A `ModuleList` forgets its members' type.
+        down: list[Any] = list(self.down)  # A `ModuleList` forgets its members' type.
+        block: Any
         for level, block in enumerate(down):
             if level == 1 and image[0].numel() > MOST_VOXELS_WAITING:
                 skips.append(down[0].stream(read(), along, depth))
