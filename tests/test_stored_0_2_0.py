@@ -6,13 +6,14 @@ from pathlib import Path
 import nibabel
 import numpy as np
 import pytest
+import torch
 from monai.bundle import run
 
 from afpe_monai.errors import InputError
 from afpe_monai.files import read_json
 from afpe_monai.tables import read_table
 from afpe_monai.workflow import Bundle
-from tests.runs import evaluate
+from tests.runs import evaluate, train
 from tests.zoo.commands import run as command
 from tests.zoo.commands import snapshot
 
@@ -50,6 +51,14 @@ def test_a_segmentation_predicts_as_it_did():
     predict("segmentation", "volume.nii.gz", "--segmentations", "now")
     now, then = (nibabel.load(f"{folder}/volume.nii.gz").get_fdata() for folder in ("now", "labels"))
     assert (now == then).mean() > 0.99
+
+
+def test_a_segmentation_brings_its_network_to_fine_tuning():
+    command("get", "packed/segmentation_v0.2.0.zip", "zoo")
+    settings = {"finetune_from": "zoo/segmentation", "learning_rate": 1e-9, "epochs": 1, "stock": True}
+    tuned = train("segment_afpe", Path("tuned"), **settings)
+    ours, theirs = (torch.load(each.weights) for each in (tuned, Bundle(Path("zoo/segmentation"))))
+    torch.testing.assert_close(ours["down.1.0.weight"], theirs["down.1.0.weight"])
 
 
 def test_a_run_scores_as_it_did_and_resumes_on_its_own_data_alone():

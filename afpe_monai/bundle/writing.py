@@ -324,6 +324,8 @@ def describe_decisions(bundle: Bundle, stating_values: bool) -> str:
         )
     if stating_values and (names := bundle.chosen.get("largest_piece")):
         sentences.append(f"Only the largest connected component was kept of {', '.join(names)}.")
+    if bundle.task.is_dense and _config(bundle).get("largest_piece") == "together":
+        sentences.append("Only the largest connected component of all structures together was kept.")
     return " ".join(sentences)
 
 

@@ -259,7 +259,8 @@ def _inherited(config: Config, parent: Bundle) -> dict[str, Any]:
             )
     elif isinstance(own, dict) and (own["_target_"], network["_target_"]) == ("AFPESegNet", "AFPEUNet"):
         # The segmenters of release 0.2.0.
-        values["network_def"] = network | {"out_channels": "@num_outputs", "spatial_dims": "@spatial_dims"}
+        built = {name: as_json(theirs.build(f"network_def#{name}")) for name in network}
+        values["network_def"] = built | {"out_channels": "@num_outputs", "spatial_dims": "@spatial_dims"}
         values.setdefault("normalization", [0, 255])
     for name, value in values.items():
         if name in config.typed and as_json(config.build(name)) != value:

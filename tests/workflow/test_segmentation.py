@@ -16,6 +16,7 @@ from scipy import ndimage
 from scipy.spatial import distance
 
 from afpe_monai import Case, InputError, Predictor, Scan
+from afpe_monai.analysis.label_maps import keep_largest_components
 from afpe_monai.analysis.predictions import read_predictions
 from afpe_monai.data import load_cohort
 from afpe_monai.errors import unwrapped
@@ -23,6 +24,7 @@ from afpe_monai.files import read_json
 from afpe_monai.tables import read_table, write_table
 from afpe_monai.workflow import Bundle, SegmentWindows
 from afpe_monai.workflow.optimization import TaskLoss
+from afpe_monai.workflow.segmenting import class_indices
 from tests.bundle_maker import make_segmenter
 from tests.data.readers.builders import write_cine, write_nifti, write_series
 from tests.data.readers.test_segments import square, write_contours
@@ -596,6 +598,12 @@ def test_in_its_canonical_pose_a_scan_gets_one_label_map_however_it_is_stored(mi
     assert torch.equal(segment(stored(image), True), stored(segment(image, True)))
     is_moved = stored(image).shape != image.shape or bool(mirrored)
     assert torch.equal(segment(stored(image), False), stored(segment(image, False))) != is_moved
+
+
+def test_structures_that_are_kept_together_lose_only_what_touches_none_of_them(trained):
+    labels = np.array([1, 2, 1, 0, 2, 2], np.uint8).reshape(-1, 1, 1)
+    kept = keep_largest_components(labels, class_indices(trained.task, "together"))
+    assert kept.ravel().tolist() == [1, 2, 1, 0, 0, 0]
 
 
 def resident(name):

@@ -4,7 +4,9 @@ import re
 
 import nibabel
 import numpy as np
+import pydicom
 import pytest
+from nibabel.orientations import apply_orientation
 from PIL import Image
 
 from afpe_monai.analysis.predictions import read_predictions
@@ -38,7 +40,7 @@ def volume(real_data, patient, phase, part="images"):
 
 @pytest.mark.parametrize(
     ("name", "data", "metric", "least", "ef_error"),
-    [("heart_mr_afpe", "acdc", "dice", 0.90, 3.5), ("heart_echo_afpe", "camus", "dice_lv", 0.925, 6)],
+    [("heart_mr_afpe", "acdc", "dice", 0.90, 3.5), ("heart_echo_afpe", "camus", "dice_lv", 0.938, 5)],
 )
 @pytest.mark.slow
 def test_the_shipped_weights_reach_their_stated_scores(
@@ -197,3 +199,21 @@ def test_a_scanners_cine_gives_a_short_table(real_data, tmp_path, capfd):
     curve = read_table(tmp_path / "cine.volumes.csv").rows
     assert len(curve) == 20
     assert 0.2 < float(curve[int(float(row["pred_es_frame"]))]["seconds"]) < 0.4
+    labels = np.asarray(nibabel.load(tmp_path / "cine.nii.gz").dataobj)
+    grid = np.linalg.inv(nibabel.load(tmp_path / "cine.nii.gz").affine)
+    for contour in (real_data / "sunnybrook/contours").glob("*-icontour-*"):
+        number = int(contour.name.split("-")[2])
+        corner = pydicom.dcmread(real_data / f"sunnybrook/cine/{number}.dcm").ImagePositionPatient
+        index = round((grid @ [-corner[0], -corner[1], corner[2], 1])[2])
+        assert (labels[..., index, (number - 1) % 20] == 3).any(), contour.name
+
+
+@pytest.mark.parametrize(
+    "order", [[[0, 1], [1, 1], [2, -1]], [[1, -1], [0, 1], [2, 1]], [[2, 1], [0, -1], [1, -1]]]
+)
+def test_a_stack_gets_one_label_map_however_its_voxels_are_stored(real_data, patient, order):
+    ed, predictor = volume(real_data, patient, "ED"), Predictor("heart_mr_afpe")
+    voxels, spacing = ed.get_fdata(), np.array(ed.header.get_zooms())
+    moved = Scan.from_array(apply_orientation(voxels, order), spacing[np.argsort(np.array(order)[:, 0])])
+    first, second = predictor.predict([Scan.from_array(voxels, spacing), moved]).label_maps
+    assert np.count_nonzero(apply_orientation(first, order) != second) < 0.003 * np.count_nonzero(first)
