@@ -50,7 +50,6 @@ from afpe_monai.tasks import Regression, Segmentation
 
 EF = Regression(("ef",))
 MOST_DOUBTFUL = 0.25  # of a video's frames, or of a beat's
-LEAST_CERTAINTY = 0.73
 WIDEST_SPREAD = 15  # EF points between beats
 MUSCLE_DENSITY = 1.05  # g/ml
 LEAST_RIGHT = 0.05  # of the left ventricle's cavity
@@ -168,12 +167,14 @@ class BeatEjection(Readout):
     Args:
         ventricle: The cavity's name among the structures. `wall` and `atrium` show whether it is one.
         view: In an evaluation, only the pictures with this in their path give an EF.
+        least_certainty: The share of its outlines that the network must be sure of. It goes with the weights.
     """
 
     ventricle: str
     wall: str
     atrium: str
     view: str = ""
+    least_certainty: float = 0.73
 
     needs_certainty = True
 
@@ -188,7 +189,7 @@ class BeatEjection(Readout):
         volumes = np.array([self.summarize(task, stack[..., i, None], source) for i in range(len(seconds))])
         faults = self._find_faults(task, stack, seen.image)
         doubtful = np.array(faults) != ""
-        beats, note = _choose_beats(seconds, volumes, faults, seen.certainty)
+        beats, note = _choose_beats(seconds, volumes, faults, seen.certainty, self.least_certainty)
         ef = float(np.mean([beat.ef for beat in beats])) if beats else math.nan
         write = partial(_write_checks, source, seen, stack, volumes, doubtful, beats)
         if not source.has_spacing:
@@ -262,7 +263,7 @@ def _write_stack(
 
 
 def _choose_beats(
-    seconds: np.ndarray, volumes: np.ndarray, faults: Sequence[str], certainty: float
+    seconds: np.ndarray, volumes: np.ndarray, faults: Sequence[str], certainty: float, least: float
 ) -> tuple[list[Beat], str]:
     """The beats that can be trusted, and what a reader must know."""
     doubtful = np.array(faults) != ""
@@ -272,7 +273,7 @@ def _choose_beats(
             [],
             f"No EF: {doubtful.mean():.0%} of its frames show no plausible ventricle: {commonest}",
         )
-    if certainty < LEAST_CERTAINTY:
+    if certainty < least:
         return (
             [],
             f"No EF: no plausible ventricle: the network is sure of only {certainty:.0%} of its outlines",
