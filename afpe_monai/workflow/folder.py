@@ -23,7 +23,10 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 RECORDS = ("checkpoint.pt", "history.json", "split.csv", "learned.csv", "fingerprint.json", "validation.csv")
-TABLES = ("scores", "classes", "structures", "calibration", "operating_points", "agreement", "subgroups")
+TABLES = (
+    *("scores", "classes", "structures", "lesions", "cases"),
+    *("calibration", "operating_points", "agreement", "subgroups"),
+)
 PARTS = ("configs", "models", *RECORDS, "logs", "docs", "LICENSE")
 
 

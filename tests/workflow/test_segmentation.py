@@ -606,6 +606,15 @@ def test_structures_that_are_kept_together_lose_only_what_touches_none_of_them(t
     assert kept.ravel().tolist() == [1, 2, 1, 0, 0, 0]
 
 
+def test_a_scored_segmenter_trains_further_and_is_scored_again(manifest, tmp_path):
+    command = ["train", "segment_afpe", "--manifest", manifest, "--output", tmp_path, "--resamples", 20]
+    command += ["--features", "[6,8]", "--image_size", 16]
+    run(*command, "--epochs", 1)
+    run(*command, "--epochs", 2, "--resume", "True")
+    assert len(Bundle(tmp_path).history()) == 2
+    assert len(read_table(tmp_path / "evaluation/tables/cases.csv").rows) == 3
+
+
 def resident(name):
     return 1024 * int(Path("/proc/self/status").read_text().split(f"{name}:")[1].split()[0])
 
