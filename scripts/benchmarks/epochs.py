@@ -21,8 +21,6 @@ RECIPES = [
     ("organ3d_afpe", None, {"phantoms": 1400}),
     ("feret_mlp", None, {"phantoms": 1200}),
     ("segment_afpe", None, {"phantoms": 60}),
-    ("heart_mr_afpe", None, {"phantoms": 60}),
-    ("heart_echo_afpe", None, {"phantoms": 300}),
     ("chestx_afpe", "small", {"phantoms": 1200}),
     ("echonet_afpe", "small", {"phantoms": 400}),
 ]

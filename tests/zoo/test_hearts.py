@@ -40,7 +40,7 @@ def volume(real_data, patient, phase, part="images"):
 
 @pytest.mark.parametrize(
     ("name", "data", "metric", "least", "ef_error"),
-    [("heart_mr_afpe", "acdc", "dice", 0.90, 3.5), ("heart_echo_afpe", "camus", "dice_lv", 0.938, 5)],
+    [("heart_mr_afpe", "acdc", "dice", 0.92, 3), ("heart_echo_afpe", "camus", "dice_lv", 0.938, 5)],
 )
 @pytest.mark.slow
 def test_the_shipped_weights_reach_their_stated_scores(
