@@ -257,11 +257,14 @@ def _inherited(config: Config, parent: Bundle) -> dict[str, Any]:
             raise InputError(
                 f"{parent.root.name} was trained without network_def#{name}. Use its own train.json."
             )
+        if network["_target_"] == "AFPESegNet" and network["spatial_dims"] == 2:
+            values["network_def#mixing"] = "none"  # It has no weights across slices.
     elif isinstance(own, dict) and (own["_target_"], network["_target_"]) == ("AFPESegNet", "AFPEUNet"):
         # The segmenters of release 0.2.0.
         built = {name: as_json(theirs.build(f"network_def#{name}")) for name in network}
         values["network_def"] = built | {"out_channels": "@num_outputs", "spatial_dims": "@spatial_dims"}
-        values.setdefault("normalization", [0, 255])
+    if config.settings.segments and "normalization" in config.items and theirs.settings.segments:
+        values.setdefault("normalization", [0, 255])  # Without that setting, a recipe divides by 255.
     for name, value in values.items():
         if name in config.typed and as_json(config.build(name)) != value:
             raise InputError(

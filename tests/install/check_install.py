@@ -95,7 +95,9 @@ def untouched(environment):
 
 def test_the_release_holds_the_bundles_their_weights_and_the_template(release, wheel):
     wanted = {f"bundles/{name}" for name in files_in(ROOT / "bundles")}
-    non_commercial = {f"bundles/{name}/models/model.pt" for name in HEARTS}
+    non_commercial = {
+        f"bundles/{name}/models/{file}.pt" for name in HEARTS for file in ("model", "familiarity")
+    }
     assert {f"bundles/{name}/models/model.pt" for name in TRAINED} | non_commercial <= wanted
     wanted -= non_commercial
     in_wheel = {name.removeprefix("afpe_monai/") for name in zipfile.ZipFile(wheel).namelist()}
