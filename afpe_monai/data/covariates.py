@@ -61,6 +61,13 @@ def encode_covariates(case: Case, names: Sequence[str], categories: Sequence[Seq
     return torch.tensor(values, dtype=torch.float32)
 
 
+def stack_covariates(
+    cases: Sequence[Case], names: Sequence[str], categories: Sequence[Sequence[str]]
+) -> Tensor:
+    """`encode_covariates` of each case, `(cases, covariates)`."""
+    return torch.stack([encode_covariates(case, names, categories) for case in cases])
+
+
 def _no_number(name: str, cell: str) -> str:
     return f"{name} is {cell!r}, but it holds numbers. Write digits without a unit, or nothing if unknown."
 
@@ -70,7 +77,7 @@ def refuse_giveaways(cohort: Cohort, names: Sequence[str]) -> None:
     # A patient's further cases would repeat a match that is mere luck.
     cases = list({case.patient or case.id: case for case in cohort.every_case()}.values())
     categories, task = find_categories(cohort.every_case(), names), cohort.task
-    values = torch.stack([encode_covariates(case, names, categories) for case in cases]).numpy()
+    values = stack_covariates(cases, names, categories).numpy()
     true = np.array([case.target for case in cases], float)
     targets = dict(zip(task.outputs, true.T, strict=True))
     if isinstance(task, Multiclass):
@@ -117,10 +124,7 @@ def _tells(keys: Sequence[Hashable], target: np.ndarray) -> bool:
 def predict_linearly(cohort: Cohort, names: Sequence[str]) -> np.ndarray:
     """The test cases' predictions from their covariates alone, by a linear model of the training cases."""
     categories = find_categories(cohort.every_case(), names)
-    train, test = (
-        torch.stack([encode_covariates(case, names, categories) for case in cohort.splits[split]])
-        for split in ("train", "test")
-    )
+    train, test = (stack_covariates(cohort.splits[split], names, categories) for split in ("train", "test"))
     scaler = CovariateScaler(list(map(len, categories)))
     scaler.fit(train)
     targets = torch.tensor([case.target for case in cohort.splits["train"]])

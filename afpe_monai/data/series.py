@@ -10,12 +10,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from scipy.cluster.hierarchy import DisjointSet
 from torch import Tensor
 
 from afpe_monai.data.cases import Case
-from afpe_monai.data.covariates import covariate_cells, encode_covariates
+from afpe_monai.data.covariates import covariate_cells, stack_covariates
 from afpe_monai.data.geometry import source_indices
 from afpe_monai.data.readers.dicom.series import files_behind, list_series
 from afpe_monai.data.readers.formats import file_stamps
@@ -106,7 +105,7 @@ class CaseInputs:
 
     def encode(self, cases: Sequence[Case]) -> Tensor:
         """The covariates, `(cases, covariates)`."""
-        return torch.stack([encode_covariates(case, self.covariates, self.categories) for case in cases])
+        return stack_covariates(cases, self.covariates, self.categories)
 
     def read(self, case: Case, preprocess: Callable[[Case], Any]) -> Any:
         return self.join(case, {part.series: preprocess(part) for part in self.split(case)})

@@ -276,11 +276,10 @@ def scored(
     known = np.where(true == UNLABELLED, 0, stack)
     pair = (stack, true) if source.is_volume else (stack[..., 0], true[..., 0])
     scores = compare_labels(*pair, task.members, source.spacing[: pair[0].ndim], tolerance)
+    sizes = _if_labelled(measure_sizes(task, true, source), source)
     return replace(
         outcome,
-        true=_if_labelled(measure_sizes(task, true, source), source).astype(
-            np.float32
-        ),  # as predicted ones are
+        true=sizes.astype(np.float32),  # as the predicted sizes are
         values=dict(zip(task.columns, measure_sizes(task, known, source).tolist(), strict=True)),
         scores={name: _if_labelled(values, source) for name, values in scores.items()},
     )
